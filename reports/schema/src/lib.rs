@@ -1,0 +1,17 @@
+//! Everything that `parity` stores or exchanges, as plain serde types.
+//!
+//! [`record`] is what one arm leaves behind, [`result`] is `result.json`, and [`golden`] is an
+//! accepted curve. Floats round-trip exactly; non-finite ones are `"nan"`, `"inf"` and `"-inf"`.
+
+pub mod arm;
+pub mod collective;
+mod float;
+pub mod golden;
+pub mod layout;
+mod names;
+pub mod record;
+pub mod result;
+pub mod settings;
+mod stored;
+
+pub use stored::{FORMAT, StoredError};

@@ -1,0 +1,92 @@
+//! The training settings that both arms of a pair share.
+
+use serde::{Deserialize, Serialize};
+
+use crate::float;
+use crate::names::named_enum;
+
+named_enum! {
+    /// How the learning rate falls after warm-up.
+    Decay {
+        None = "none",
+        Linear = "linear",
+        Cosine = "cosine",
+    }
+}
+
+named_enum! {
+    Arithmetic {
+        Native = "native",
+        Exact = "exact",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Training {
+    pub seq_len: usize,
+    pub global_batch: usize,
+    pub ignore_id: Option<i64>,
+    /// The length of the learning-rate schedule. A run may be cut shorter.
+    pub steps: usize,
+    pub lr: f64,
+    pub warmup_steps: usize,
+    pub decay: Decay,
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub weight_decay: f64,
+    #[serde(with = "float")]
+    pub clip_norm: f64,
+    /// How far a routing bias moves in a step.
+    pub load_balance_rate: f64,
+    /// Present under exact arithmetic.
+    pub pieces: Option<Pieces>,
+}
+
+/// What fixes the pieces of exact arithmetic's sums, so that every arm's shards align to them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pieces {
+    /// Consecutive tokens in a piece of a sum over tokens.
+    pub tokens: usize,
+    /// A multiple of every arm's tp degree. Sums over columns have at least this many pieces.
+    pub tp: usize,
+}
+
+impl Training {
+    /// The contract's defaults around the settings that have none.
+    pub fn new(seq_len: usize, global_batch: usize, steps: usize, lr: f64) -> Self {
+        Self {
+            seq_len,
+            global_batch,
+            ignore_id: None,
+            steps,
+            lr,
+            warmup_steps: 0,
+            decay: Decay::None,
+            betas: [0.9, 0.95],
+            eps: 1e-8,
+            weight_decay: 0.1,
+            clip_norm: 1.0,
+            load_balance_rate: 0.0,
+            pieces: None,
+        }
+    }
+
+    /// The learning rate of `step`, counted from 1.
+    pub fn learning_rate(&self, step: usize) -> f64 {
+        if step <= self.warmup_steps {
+            return self.lr * step as f64 / self.warmup_steps as f64;
+        }
+        let progress =
+            (step - self.warmup_steps - 1) as f64 / (self.steps - self.warmup_steps) as f64;
+        match self.decay {
+            Decay::None => self.lr,
+            Decay::Linear => self.lr * (1.0 - progress),
+            Decay::Cosine => self.lr * (1.0 + (std::f64::consts::PI * progress).cos()) / 2.0,
+        }
+    }
+
+    /// What the gradients are multiplied by before the update.
+    pub fn clip_factor(&self, grad_norm: f64) -> f64 {
+        (self.clip_norm / (grad_norm + 1e-6)).clamp(0.0, 1.0)
+    }
+}
