@@ -1,0 +1,388 @@
+#!/usr/bin/env python3
+"""Writes the small cases in fixtures/ with what transformers computes for them in float64."""
+
+import argparse
+import csv
+import json
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from reference_trainer import Run, Settings, checkpoint_names, train
+
+FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
+
+STEPS = 8
+# Both divide among 2, 3, 4 and 6 ranks.
+SEQ_LEN = 24
+GLOBAL_BATCH = 12
+
+PAD_ID = 7
+IGNORE_ID = 3
+
+# At a near tie in routing, fp32 may honestly pick another expert than float64, and the runs then
+# part with no bug present. Draws that come this close are refused.
+MIN_MARGIN = 1e-5
+MAX_DRAWS = 50
+MAX_CASE_BYTES = 250_000
+CHECK_TOLERANCE = 2e-6
+
+
+def learnable_tokens(
+    rng: np.random.Generator, vocab_size: int, sequences: int = STEPS * GLOBAL_BATCH
+) -> Tensor:
+    """A noisy walk along a fixed successor table, so that the loss falls."""
+    successor = rng.permutation(vocab_size)
+    tokens = rng.integers(vocab_size, size=sequences * SEQ_LEN + 1)
+    for position in np.flatnonzero(rng.random(len(tokens) - 1) < 0.8):
+        tokens[position + 1] = successor[tokens[position]]
+    return torch.from_numpy(tokens)
+
+
+def ragged_tokens(rng: np.random.Generator, vocab_size: int) -> Tensor:
+    """Padding, very uneven numbers of counted targets, and data that wraps in mid-batch."""
+    sequences = 29
+    tokens = learnable_tokens(rng, vocab_size, sequences)
+    tokens[2::11] = PAD_ID
+    counted = [SEQ_LEN, 0, 1, 2, *rng.integers(1, SEQ_LEN + 1, size=sequences - 4)]
+    for targets, count in zip(tokens[1:].view(sequences, SEQ_LEN), counted, strict=True):
+        targets[count:] = IGNORE_ID
+    # A tail too short to be a sequence, which wrapping must skip.
+    return torch.cat([tokens, torch.from_numpy(rng.integers(vocab_size, size=10))])
+
+
+@dataclass(frozen=True)
+class Case:
+    """A recipe. `config` is written as it stands, so that old spellings and absent keys survive."""
+
+    config: dict[str, Any]
+    settings: Settings
+    stored_as: torch.dtype = torch.float32
+    files: int = 1
+    tokens: Callable[[np.random.Generator, int], Tensor] = learnable_tokens
+    bias_std: float = 0.0
+
+
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+DEEPSEEK = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "num_nextn_predict_layers": 0,
+}
+
+CASES = {
+    "llama-tied-odd": Case(
+        config={
+            **LLAMA,
+            "vocab_size": 101,
+            "hidden_size": 36,
+            "intermediate_size": 50,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 3,
+            "head_dim": 10,
+            "max_position_embeddings": 128,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+            "tie_word_embeddings": True,
+            "pad_token_id": PAD_ID,
+        },
+        settings=Settings(
+            STEPS,
+            SEQ_LEN,
+            GLOBAL_BATCH,
+            lr=5e-3,
+            warmup_steps=3,
+            decay="cosine",
+            ignore_id=IGNORE_ID,
+        ),
+        stored_as=torch.bfloat16,
+        files=2,
+        tokens=ragged_tokens,
+    ),
+    "llama-rope3": Case(
+        config={
+            **LLAMA,
+            "vocab_size": 64,
+            "hidden_size": 48,
+            "intermediate_size": 40,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 384,
+            "rms_norm_eps": 1e-6,
+            # The wavelengths are 6.3, 19.9, 62.8 and up, and the bands meet at 12 and 32: the
+            # first is kept, the second blended and the rest divided by the factor.
+            "rope_theta": 1000.0,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.5,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 48,
+            },
+            "tie_word_embeddings": False,
+        },
+        settings=Settings(
+            STEPS,
+            SEQ_LEN,
+            GLOBAL_BATCH,
+            lr=5e-3,
+            warmup_steps=2,
+            decay="linear",
+            betas=(0.8, 0.99),
+            eps=1e-5,
+            weight_decay=0.3,
+            clip_norm=1.5,
+        ),
+        stored_as=torch.float16,
+    ),
+    "deepseek-yarn": Case(
+        config={
+            **DEEPSEEK,
+            "vocab_size": 48,
+            "hidden_size": 24,
+            "intermediate_size": 36,
+            "moe_intermediate_size": 12,
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 0,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 6,
+            "q_lora_rank": None,
+            "kv_lora_rank": 12,
+            "qk_nope_head_dim": 4,
+            "qk_rope_head_dim": 12,
+            "v_head_dim": 6,
+            "n_routed_experts": 6,
+            "n_shared_experts": 2,
+            "num_experts_per_tok": 2,
+            "n_group": 1,
+            "topk_group": 1,
+            "norm_topk_prob": False,
+            "routed_scaling_factor": 1.5,
+            "max_position_embeddings": 1024,
+            "rms_norm_eps": 1e-5,
+            "rope_interleave": False,
+            # Spelt as in DeepSeek's published configs. The ramp is 0, 0, 1/3, 2/3, 1, 1, and
+            # either beta at its default would change it.
+            "rope_theta": 200.0,
+            "rope_scaling": {
+                "type": "yarn",
+                "factor": 4.0,
+                "mscale": 1.2,
+                "mscale_all_dim": 0.7,
+                "beta_fast": 8.0,
+                "beta_slow": 2.0,
+                "original_max_position_embeddings": 256,
+            },
+            "tie_word_embeddings": False,
+        },
+        settings=Settings(STEPS, SEQ_LEN, GLOBAL_BATCH, lr=3e-3),
+    ),
+    "deepseek-balanced": Case(
+        config={
+            **DEEPSEEK,
+            "vocab_size": 60,
+            "hidden_size": 20,
+            "intermediate_size": 36,
+            "moe_intermediate_size": 8,
+            "num_hidden_layers": 3,
+            "first_k_dense_replace": 1,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 14,
+            "kv_lora_rank": 12,
+            "qk_nope_head_dim": 4,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 6,
+            "n_routed_experts": 12,
+            "n_shared_experts": 1,
+            "num_experts_per_tok": 3,
+            "n_group": 3,
+            "topk_group": 2,
+            "norm_topk_prob": True,
+            "routed_scaling_factor": 2.5,
+            "max_position_embeddings": 128,
+            "rms_norm_eps": 1e-6,
+            "rope_interleave": True,
+            "rope_parameters": {"rope_type": "default", "rope_theta": 1000.0},
+            "tie_word_embeddings": True,
+        },
+        # Tokens whose targets are ignored still count towards the load.
+        settings=Settings(
+            STEPS, SEQ_LEN, GLOBAL_BATCH, lr=3e-3, ignore_id=IGNORE_ID, load_balance_rate=0.01
+        ),
+        bias_std=0.05,
+    ),
+}
+
+
+def draw_weights(case: Case, rng: np.random.Generator) -> dict[str, Tensor]:
+    """Weights that keep activations near 1. At the usual 0.02, RoPE hardly moves the loss."""
+    # A deep copy, since transformers rewrites the RoPE table in place.
+    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(case.config)))
+    shapes = checkpoint_names(transformers.AutoModelForCausalLM.from_config(config).state_dict())
+    if case.config["tie_word_embeddings"]:
+        del shapes["lm_head.weight"]
+    weights = {}
+    for name, like in sorted(shapes.items()):
+        if name.endswith("e_score_correction_bias"):
+            values = rng.normal(0.0, case.bias_std, like.shape)
+        elif name.endswith("norm.weight"):
+            values = rng.uniform(0.6, 1.4, like.shape)
+        else:
+            values = rng.normal(0.0, like.shape[-1] ** -0.5, like.shape)
+        weights[name] = torch.from_numpy(values).to(case.stored_as)
+    return weights
+
+
+def write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def write_checkpoint(folder: Path, case: Case, weights: dict[str, Tensor]) -> None:
+    dtype = str(case.stored_as).removeprefix("torch.")
+    write_json(folder / "config.json", {**case.config, "dtype": dtype})
+    if case.files == 1:
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+        return
+    weight_map = {
+        name: f"model-{index % case.files + 1:05}-of-{case.files:05}.safetensors"
+        for index, name in enumerate(weights)
+    }
+    for file in set(weight_map.values()):
+        part = {name: weight for name, weight in weights.items() if weight_map[name] == file}
+        save_file(part, folder / file, {"format": "pt"})
+    total_size = sum(weight.nbytes for weight in weights.values())
+    write_json(
+        folder / "model.safetensors.index.json",
+        {"metadata": {"total_size": total_size}, "weight_map": weight_map},
+    )
+
+
+def write_expected(folder: Path, run: Run) -> None:
+    rows = enumerate(zip(run.loss, run.grad_norm, strict=True), start=1)
+    lines = [f"{step},{loss!r},{norm!r}\n" for step, (loss, norm) in rows]
+    (folder / "expected.csv").write_text("step,loss,grad_norm\n" + "".join(lines))
+    grads = {name: grad.float() for name, grad in run.grads_step1.items()}
+    save_file(grads, folder / "grads_step1.safetensors")
+
+
+def read_expected(folder: Path) -> Run:
+    rows = list(csv.DictReader((folder / "expected.csv").read_text().splitlines()))
+    return Run(
+        loss=[float(row["loss"]) for row in rows],
+        grad_norm=[float(row["grad_norm"]) for row in rows],
+        grads_step1=load_file(folder / "grads_step1.safetensors"),
+    )
+
+
+def gaps(run: Run, truth: Run) -> dict[str, float]:
+    """The largest gaps between two runs. A NaN anywhere comes through."""
+    if odd := run.grads_step1.keys() ^ truth.grads_step1.keys():
+        raise ValueError(f"gradients on one side only: {sorted(odd)}")
+    # An idle expert's gradient is zero.
+    grad_gaps = [
+        float((run.grads_step1[name].double() - grad).norm() / grad.norm().clamp(min=1e-30))
+        for name, grad in truth.grads_step1.items()
+    ]
+    return {
+        "max_abs_loss": float(np.abs(np.subtract(run.loss, truth.loss)).max()),
+        "max_rel_grad_norm": float(np.abs(np.divide(run.grad_norm, truth.grad_norm) - 1).max()),
+        "max_rel_l2_grad_step1": float(np.max(grad_gaps)),
+    }
+
+
+def try_draw(folder: Path, case: Case, seed: int) -> bool:
+    """Writes the case as drawn from `seed`, unless its routing comes near a tie."""
+    rng = np.random.default_rng(seed)
+    write_checkpoint(folder, case, draw_weights(case, rng))
+    tokens = case.tokens(rng, case.config["vocab_size"])
+    truth = train(folder, tokens, case.settings, torch.float64)
+    margins = [margin for margin in asdict(truth.margins).values() if margin is not None]
+    if any(margin < MIN_MARGIN for margin in margins):
+        return False
+
+    np.save(folder / "tokens.npy", tokens.numpy().astype("<u2"))
+    write_expected(folder, truth)
+    description = {
+        **case.settings.to_case(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+        "seed": seed,
+        "fp32_vs_fp64": gaps(train(folder, tokens, case.settings, torch.float32), truth),
+    }
+    if margins:
+        description["routing"] = asdict(truth.margins)
+    write_json(folder / "case.json", description)
+    return True
+
+
+def make(folder: Path, case: Case) -> None:
+    # Drawn aside, so that a failure leaves the stored case as it was.
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch)
+        if not any(try_draw(draft, case, seed) for seed in range(MAX_DRAWS)):
+            sys.exit(f"{folder.name}: all {MAX_DRAWS} draws route within {MIN_MARGIN} of a tie")
+        size = sum(file.stat().st_size for file in draft.iterdir())
+        if size >= MAX_CASE_BYTES:
+            sys.exit(f"{folder.name}: {size} bytes, and the limit is {MAX_CASE_BYTES}")
+        folder.mkdir(parents=True, exist_ok=True)
+        # transformers would prefer a stale model.safetensors to a new indexed set.
+        for stale in folder.glob("model*.safetensors*"):
+            stale.unlink()
+        for file in draft.iterdir():
+            shutil.copyfile(file, folder / file.name)
+    print(f"{folder.name}: wrote {size} bytes")
+
+
+def check(folder: Path) -> bool:
+    """Whether training a stored case again gives its stored answers."""
+    tokens = torch.from_numpy(np.load(folder / "tokens.npy").astype(np.int64))
+    run = train(folder, tokens, Settings.from_case(folder / "case.json"), torch.float64)
+    found = gaps(run, read_expected(folder))
+    passed = all(gap <= CHECK_TOLERANCE for gap in found.values())
+    figures = ", ".join(f"{name} {gap:.1e}" for name, gap in found.items())
+    print(f"{folder.name}: {'ok' if passed else 'FAILED'} ({figures})")
+    return passed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help="default: all")
+    parser.add_argument("--dir", type=Path, default=FIXTURES, help="default: fixtures/")
+    parser.add_argument(
+        "--check", action="store_true", help="write nothing; train the stored cases and compare"
+    )
+    args = parser.parse_args()
+    stored = sorted(path.parent.name for path in args.dir.glob("*/case.json"))
+    known = stored if args.check else list(CASES)
+    if not known:
+        parser.error(f"no cases in {args.dir}")
+    if unknown := [name for name in args.cases if name not in known]:
+        parser.error(f"unknown case {unknown[0]}; choose from {', '.join(known)}")
+
+    # The order of sums, and so the last digits, would otherwise depend on the number of cores.
+    torch.set_num_threads(1)
+    transformers.logging.disable_progress_bar()
+    names = args.cases or known
+    if args.check:
+        failed = [name for name in names if not check(args.dir / name)]
+        return 1 if failed else 0
+    for name in names:
+        make(args.dir / name, CASES[name])
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
