@@ -1,1 +1,22 @@
+//! Deterministic kernels on burn's tensors: `burn-flex` on the CPU, CubeCL on `burn-cuda`.
+//!
+//! Every sum has a fixed order that depends on neither the number of cores nor an element's
+//! position in its tensor. A sum into a [`DType::Grid`] tensor does not depend on order at all.
 
+mod backend;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+#[cfg(not(feature = "cuda"))]
+#[path = "no_cuda.rs"]
+mod cuda;
+mod device;
+mod ops;
+mod self_test;
+mod tensor;
+
+pub use backend::{AdamW, Attention, Reduce, Rotation};
+pub use cuda::{Communicator, Gpus, Nccl};
+pub use device::{Device, DeviceError};
+pub use ops::{LOSS_GRID_BITS, NO_ROW, NOT_FINITE, Operand, SquareSum};
+pub use tensor::{DType, Out, Tensor};

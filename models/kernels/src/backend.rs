@@ -1,0 +1,140 @@
+//! What a device must implement. Callers have checked the shapes, and no tensor is empty.
+
+use crate::tensor::Storage;
+use crate::{DType, DeviceError, Operand, Out, Tensor};
+
+/// A grid sum is trusted below this many units. Adding 2^11 such sums cannot wrap.
+pub(crate) const GRID_LIMIT: i64 = 1 << 50;
+/// A logit of this size or more makes its token's loss NaN.
+pub(crate) const LOGIT_LIMIT: f32 = (1 << 20) as f32;
+/// Each of the two limbs of a sum of squares holds this many bits of one square.
+pub(crate) const LIMB: f64 = (1 << 26) as f64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reduce {
+    Sum,
+    /// For integers only.
+    Max,
+}
+
+/// Which columns of each head RoPE turns, and how it pairs them.
+#[derive(Clone, Copy, Debug)]
+pub struct Rotation {
+    /// The last columns of a head turn: as many as the table is wide.
+    pub head_dim: usize,
+    /// Pairs neighbours, and not the two halves.
+    pub interleaved: bool,
+    pub inverse: bool,
+}
+
+/// Causal attention over a batch of sequences.
+#[derive(Clone)]
+pub struct Attention {
+    pub sequences: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub scale: f64,
+    /// Where each of a sequence's queries stands among its keys. They must rise.
+    pub positions: Tensor,
+}
+
+/// The sizes that [`Attention`] and its operands imply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Heads {
+    pub(crate) queries: usize,
+    pub(crate) keys: usize,
+    pub(crate) key_dim: usize,
+    pub(crate) value_dim: usize,
+}
+
+impl Attention {
+    pub(crate) fn sizes(&self, [queries, keys, values]: [&Tensor; 3]) -> Heads {
+        Heads {
+            queries: queries.rows() / self.sequences,
+            keys: keys.rows() / self.sequences,
+            key_dim: keys.cols() / self.kv_heads,
+            value_dim: values.cols() / self.kv_heads,
+        }
+    }
+}
+
+/// One step of PyTorch's AdamW.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamW {
+    pub step: usize,
+    pub lr: f64,
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub weight_decay: f64,
+    /// Multiplies the gradient first.
+    pub clip: f64,
+}
+
+impl AdamW {
+    /// Clip, 1 - beta1, beta2, 1 - beta2, decay, step size, 1 / sqrt(bias correction), eps.
+    pub(crate) fn coefficients(&self) -> [f64; 8] {
+        let [beta1, beta2] = self.betas;
+        let correction = |beta: f64| 1.0 - beta.powi(self.step as i32);
+        let decay = 1.0 - self.lr * self.weight_decay;
+        let (step_size, unbias) = (self.lr / correction(beta1), correction(beta2).sqrt().recip());
+        [self.clip, 1.0 - beta1, beta2, 1.0 - beta2, decay, step_size, unbias, self.eps]
+    }
+}
+
+/// Rows to add up: `targets[i]` receives `sources[starts[i]..starts[i + 1]]`, in that order.
+pub(crate) struct RowGroups {
+    pub(crate) targets: Vec<i64>,
+    pub(crate) starts: Vec<i64>,
+    pub(crate) sources: Vec<i64>,
+}
+
+/// Each method is described at its public caller in `ops`.
+pub(crate) trait Kernels: Send + Sync {
+    fn allocate(&self, len: usize, dtype: DType) -> Storage;
+    fn zeros(&self, len: usize, dtype: DType) -> Storage;
+    fn upload(&self, bytes: &[u8], dtype: DType) -> Storage;
+    fn download(&self, from: &Tensor, to: &mut [u8]) -> Result<(), DeviceError>;
+    fn overflowed(&self) -> Result<bool, DeviceError>;
+
+    fn convert(&self, out: Out, x: &Tensor, scale: f64);
+    fn combine(&self, out: Out, a: &Tensor, b: &Tensor, reduce: Reduce);
+    fn copy_columns(&self, out: Out, to: usize, x: &Tensor, from: usize, width: usize);
+    fn gather_rows(&self, out: Out, x: &Tensor, rows: &[i64]);
+    fn sum_rows(&self, out: Out, x: &Tensor, groups: &RowGroups);
+    fn scale_rows(&self, out: Out, x: &Tensor, factors: &Tensor);
+    fn row_dots(&self, out: Out, a: &Tensor, b: &Tensor);
+
+    /// Without `add`, `out` is freshly allocated and is not a grid.
+    fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, add: bool);
+    fn rms_norm(&self, out: Out, x: &Tensor, weight: &Tensor, eps: f64);
+    fn rms_norm_backward(
+        &self,
+        outs: [Out; 2],
+        grad: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        eps: f64,
+    );
+    fn rope(&self, out: Out, x: &Tensor, table: &Tensor, positions: &Tensor, rotation: Rotation);
+    fn swiglu(&self, out: Out, gate: &Tensor, up: &Tensor);
+    fn swiglu_backward(&self, outs: [Out; 2], grad: &Tensor, gate: &Tensor, up: &Tensor);
+    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention);
+    /// `saved` is the output, its log-sum-exp and its gradient. The last two outs start as zeros.
+    fn attention_backward(
+        &self,
+        outs: [Out; 3],
+        qkv: [&Tensor; 3],
+        saved: [&Tensor; 3],
+        spec: &Attention,
+        piece: usize,
+    );
+
+    fn logit_shifts(&self, out: Out, logits: &Tensor);
+    fn softmax_sums(&self, out: Out, logits: &Tensor, shifts: &Tensor, targets: &Tensor);
+    /// `stats` is the shifts, the sums and the targets.
+    fn cross_entropy_backward(&self, out: Out, logits: &Tensor, stats: [&Tensor; 3], scale: f64);
+
+    fn max_abs(&self, tensors: &[Tensor]) -> Result<f64, DeviceError>;
+    fn square_sum(&self, tensors: &[Tensor], scale: f64) -> Result<[i64; 2], DeviceError>;
+    fn adamw(&self, state: [Out; 3], grad: &Tensor, step: &AdamW);
+}

@@ -1,0 +1,164 @@
+//! RMS norm, RoPE and SwiGLU.
+
+use super::real::{Real, dot, narrow, read, slice, widen, write};
+use super::simd::{ELEMENT_WORK, over_rows};
+use crate::{DType, Out, Rotation, Tensor};
+
+#[inline(always)]
+fn inverse_rms<R: Real>(row: &[R], eps: f64) -> R {
+    R::ONE / (dot(row, row) / R::of(row.len() as f64) + R::of(eps)).root()
+}
+
+pub(super) fn rms_norm<R: Real>(out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
+    let (width, rounds, [values, weight]) =
+        (x.cols(), x.dtype() == DType::Bf16, [x, weight].map(read::<R>));
+    write([out], |outs: [&mut [R]; 1]| {
+        over_rows(
+            outs,
+            x.rows(),
+            x.len() * ELEMENT_WORK,
+            #[inline(always)]
+            |first, [out]| {
+                for (out, row) in out.chunks_mut(width).zip(values[first * width..].chunks(width)) {
+                    let inverse = inverse_rms(row, eps);
+                    for ((out, &value), &weight) in out.iter_mut().zip(row).zip(&*weight) {
+                        let unit = value * inverse;
+                        *out = weight
+                            * if rounds {
+                                R::of(widen(narrow(unit.wide() as f32)).into())
+                            } else {
+                                unit
+                            };
+                    }
+                }
+            },
+        );
+    });
+}
+
+pub(super) fn rms_norm_backward<R: Real>(
+    outs: [Out; 2],
+    grad: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    eps: f64,
+) {
+    let (width, [grad, values, weight]) = (x.cols(), [grad, x, weight].map(read::<R>));
+    write(outs, |outs: [&mut [R]; 2]| {
+        over_rows(
+            outs,
+            x.rows(),
+            x.len() * ELEMENT_WORK,
+            #[inline(always)]
+            |first, [x_grad, terms]| {
+                for ((row, x_grad), terms) in
+                    (first..).zip(x_grad.chunks_mut(width)).zip(terms.chunks_mut(width))
+                {
+                    let (grad, values) =
+                        (&grad[row * width..][..width], &values[row * width..][..width]);
+                    let inverse = inverse_rms(values, eps);
+                    for ((term, &grad), &value) in terms.iter_mut().zip(grad).zip(values) {
+                        *term = grad * (value * inverse);
+                    }
+                    let along = dot(terms, &weight) / R::of(width as f64);
+                    for (((out, &grad), &value), &weight) in
+                        x_grad.iter_mut().zip(grad).zip(values).zip(&*weight)
+                    {
+                        *out = inverse * (grad * weight - value * inverse * along);
+                    }
+                }
+            },
+        );
+    });
+}
+
+pub(super) fn rope<R: Real>(
+    out: Out,
+    x: &Tensor,
+    table: &Tensor,
+    positions: &Tensor,
+    rotation: Rotation,
+) {
+    let (width, pairs, values) = (x.cols(), table.cols() / 2, read::<R>(x));
+    let (table, positions) = (slice::<R>(table), slice::<i64>(positions));
+    let (sign, still) =
+        (if rotation.inverse { -R::ONE } else { R::ONE }, rotation.head_dim - 2 * pairs);
+    write([out], |outs: [&mut [R]; 1]| {
+        over_rows(
+            outs,
+            x.rows(),
+            x.len() * ELEMENT_WORK,
+            #[inline(always)]
+            |first, [out]| {
+                out.copy_from_slice(&values[first * width..][..out.len()]);
+                for (row, &position) in out.chunks_mut(width).zip(&positions[first..]) {
+                    let (cosines, sines) =
+                        table[position as usize * 2 * pairs..][..2 * pairs].split_at(pairs);
+                    let turn = |a: &mut R, b: &mut R, cos: R, sin: R| {
+                        (*a, *b) = (*a * cos - *b * (sign * sin), *b * cos + *a * (sign * sin));
+                    };
+                    for head in row.chunks_mut(rotation.head_dim) {
+                        let angles = cosines.iter().zip(sines);
+                        if rotation.interleaved {
+                            for ([a, b], (&cos, &sin)) in
+                                head[still..].as_chunks_mut().0.iter_mut().zip(angles)
+                            {
+                                turn(a, b, cos, sin);
+                            }
+                        } else {
+                            let (firsts, seconds) = head[still..].split_at_mut(pairs);
+                            for ((a, b), (&cos, &sin)) in firsts.iter_mut().zip(seconds).zip(angles)
+                            {
+                                turn(a, b, cos, sin);
+                            }
+                        }
+                    }
+                }
+            },
+        );
+    });
+}
+
+#[inline(always)]
+fn sigmoid<R: Real>(x: R) -> R {
+    R::ONE / (R::ONE + (-x).exp())
+}
+
+pub(super) fn swiglu<R: Real>(out: Out, gate: &Tensor, up: &Tensor) {
+    let [gate, up] = [gate, up].map(read::<R>);
+    write([out], |outs: [&mut [R]; 1]| {
+        over_rows(
+            outs,
+            up.len(),
+            up.len() * ELEMENT_WORK,
+            #[inline(always)]
+            |first, [out]| {
+                for ((out, &gate), &up) in out.iter_mut().zip(&gate[first..]).zip(&up[first..]) {
+                    *out = gate * sigmoid(gate) * up;
+                }
+            },
+        );
+    });
+}
+
+pub(super) fn swiglu_backward<R: Real>(outs: [Out; 2], grad: &Tensor, gate: &Tensor, up: &Tensor) {
+    let [grad, gate, up] = [grad, gate, up].map(read::<R>);
+    write(outs, |outs: [&mut [R]; 2]| {
+        over_rows(
+            outs,
+            up.len(),
+            up.len() * ELEMENT_WORK,
+            #[inline(always)]
+            |first, [gate_grad, up_grad]| {
+                let inputs = grad[first..].iter().zip(&gate[first..]).zip(&up[first..]);
+                for ((gate_grad, up_grad), ((&grad, &gate), &up)) in
+                    gate_grad.iter_mut().zip(up_grad).zip(inputs)
+                {
+                    let open = sigmoid(gate);
+                    *gate_grad = grad * up * open * (R::ONE + gate * (R::ONE - open));
+                    *up_grad = grad * gate * open;
+                }
+            },
+        );
+    });
+}

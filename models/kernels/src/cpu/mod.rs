@@ -1,0 +1,171 @@
+//! The kernels on `burn-flex` tensors.
+
+mod accumulator;
+mod attention;
+mod layers;
+mod matmul;
+mod movement;
+mod real;
+mod simd;
+mod training;
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use burn_flex::FlexTensor;
+use burn_tensor::TensorData;
+use half::bf16;
+
+use self::accumulator::in_accumulator;
+use self::real::in_compute_type;
+use crate::backend::{Kernels, RowGroups};
+use crate::tensor::Storage;
+use crate::{AdamW, Attention, DType, DeviceError, Operand, Out, Reduce, Rotation, Tensor};
+
+#[derive(Default)]
+pub(crate) struct Cpu {
+    overflow: AtomicBool,
+}
+
+impl Kernels for Cpu {
+    // The matrix product counts on these zeros.
+    fn allocate(&self, len: usize, dtype: DType) -> Storage {
+        self.zeros(len, dtype)
+    }
+
+    fn zeros(&self, len: usize, dtype: DType) -> Storage {
+        let data = match dtype {
+            DType::Bf16 => TensorData::new(bytemuck::zeroed_vec::<bf16>(len), [len]),
+            DType::F32 => TensorData::new(vec![0f32; len], [len]),
+            DType::F64 => TensorData::new(vec![0f64; len], [len]),
+            DType::I64 | DType::Grid { .. } => TensorData::new(vec![0i64; len], [len]),
+        };
+        Storage::Cpu(FlexTensor::from_data(data))
+    }
+
+    fn upload(&self, bytes: &[u8], dtype: DType) -> Storage {
+        let len = bytes.len() / dtype.size();
+        let mut storage = self.zeros(len, dtype);
+        if len > 0 {
+            real::slice_mut(Out { storage: &mut storage, offset: 0, shape: [1, len], dtype })
+                .copy_from_slice(bytes);
+        }
+        storage
+    }
+
+    fn download(&self, from: &Tensor, to: &mut [u8]) -> Result<(), DeviceError> {
+        to.copy_from_slice(real::bytes(from));
+        Ok(())
+    }
+
+    fn overflowed(&self) -> Result<bool, DeviceError> {
+        Ok(self.overflow.load(Ordering::Relaxed))
+    }
+
+    fn convert(&self, out: Out, x: &Tensor, scale: f64) {
+        movement::convert(out, x, scale);
+    }
+
+    fn combine(&self, out: Out, a: &Tensor, b: &Tensor, reduce: Reduce) {
+        movement::combine(out, [a, b], reduce);
+    }
+
+    fn copy_columns(&self, out: Out, to: usize, x: &Tensor, from: usize, width: usize) {
+        movement::copy_columns(out, to, x, from, width);
+    }
+
+    fn gather_rows(&self, out: Out, x: &Tensor, rows: &[i64]) {
+        movement::gather_rows(out, x, rows);
+    }
+
+    fn sum_rows(&self, out: Out, x: &Tensor, groups: &RowGroups) {
+        in_accumulator!(out.dtype, 1, movement::sum_rows(out, x, groups, &self.overflow));
+    }
+
+    fn scale_rows(&self, out: Out, x: &Tensor, factors: &Tensor) {
+        in_compute_type!(x.dtype(), movement::scale_rows(out, x, factors));
+    }
+
+    fn row_dots(&self, out: Out, a: &Tensor, b: &Tensor) {
+        in_compute_type!(a.dtype(), movement::row_dots(out, a, b));
+    }
+
+    fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, _add: bool) {
+        in_accumulator!(out.dtype, 6, matmul::matmul(out, a, b, piece, &self.overflow));
+    }
+
+    fn rms_norm(&self, out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
+        in_compute_type!(x.dtype(), layers::rms_norm(out, x, weight, eps));
+    }
+
+    fn rms_norm_backward(
+        &self,
+        outs: [Out; 2],
+        grad: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        eps: f64,
+    ) {
+        in_compute_type!(x.dtype(), layers::rms_norm_backward(outs, grad, x, weight, eps));
+    }
+
+    fn rope(&self, out: Out, x: &Tensor, table: &Tensor, positions: &Tensor, rotation: Rotation) {
+        in_compute_type!(x.dtype(), layers::rope(out, x, table, positions, rotation));
+    }
+
+    fn swiglu(&self, out: Out, gate: &Tensor, up: &Tensor) {
+        in_compute_type!(up.dtype(), layers::swiglu(out, gate, up));
+    }
+
+    fn swiglu_backward(&self, outs: [Out; 2], grad: &Tensor, gate: &Tensor, up: &Tensor) {
+        in_compute_type!(up.dtype(), layers::swiglu_backward(outs, grad, gate, up));
+    }
+
+    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention) {
+        match qkv[0].dtype() {
+            DType::F64 => attention::forward::<f64, 2>(outs, qkv, spec),
+            _ => attention::forward::<f32, 4>(outs, qkv, spec),
+        }
+    }
+
+    fn attention_backward(
+        &self,
+        outs: [Out; 3],
+        qkv: [&Tensor; 3],
+        saved: [&Tensor; 3],
+        spec: &Attention,
+        piece: usize,
+    ) {
+        in_accumulator!(
+            outs[1].dtype,
+            4,
+            attention::backward(outs, qkv, saved, spec, piece, &self.overflow)
+        );
+    }
+
+    fn logit_shifts(&self, out: Out, logits: &Tensor) {
+        in_compute_type!(logits.dtype(), training::logit_shifts(out, logits));
+    }
+
+    fn softmax_sums(&self, out: Out, logits: &Tensor, shifts: &Tensor, targets: &Tensor) {
+        in_compute_type!(logits.dtype(), training::softmax_sums(out, logits, shifts, targets));
+    }
+
+    fn cross_entropy_backward(&self, out: Out, logits: &Tensor, stats: [&Tensor; 3], scale: f64) {
+        in_compute_type!(
+            logits.dtype(),
+            training::cross_entropy_backward(out, logits, stats, scale)
+        );
+    }
+
+    fn max_abs(&self, tensors: &[Tensor]) -> Result<f64, DeviceError> {
+        Ok(in_compute_type!(tensors[0].dtype(), training::max_abs(tensors)))
+    }
+
+    fn square_sum(&self, tensors: &[Tensor], scale: f64) -> Result<[i64; 2], DeviceError> {
+        Ok(in_compute_type!(tensors[0].dtype(), training::square_sum(tensors, scale)))
+    }
+
+    fn adamw(&self, state: [Out; 3], grad: &Tensor, step: &AdamW) {
+        in_compute_type!(grad.dtype(), training::adamw(state, grad, step));
+    }
+}

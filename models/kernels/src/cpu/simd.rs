@@ -1,0 +1,105 @@
+//! Spreading a loop over vector lanes and cores without changing its result.
+
+use rayon::prelude::*;
+
+use super::real::Real;
+
+pub(super) const LANES: usize = 16;
+/// Below this many multiply-adds, waking another core costs more than it saves.
+const PARALLEL_WORK: usize = 1 << 22;
+/// What a memory-bound pass over one element costs, in multiply-adds.
+pub(super) const ELEMENT_WORK: usize = 32;
+
+pub(super) type Lanes<R> = [R; LANES];
+
+/// Compiles `body`, which must be `#[inline(always)]`, for the widest vectors on this processor.
+#[multiversion::multiversion(targets("x86_64+avx2+fma"))]
+pub(super) fn vectorised<T, F: FnOnce() -> T>(body: F) -> T {
+    body()
+}
+
+/// The number of tasks worth making of `work` multiply-adds.
+pub(super) fn tasks_for(work: usize) -> usize {
+    if work < PARALLEL_WORK {
+        1
+    } else {
+        rayon::current_num_threads().min(2 * work / PARALLEL_WORK)
+    }
+}
+
+/// Runs `body(first_row, parts)` on runs of whole rows of the outputs, which have `rows` each.
+pub(super) fn over_rows<T: Send, const N: usize>(
+    outs: [&mut [T]; N],
+    rows: usize,
+    work: usize,
+    body: impl Fn(usize, [&mut [T]; N]) + Sync,
+) {
+    let run = rows.div_ceil(tasks_for(work));
+    if run == rows {
+        return vectorised(
+            #[inline(always)]
+            || body(0, outs),
+        );
+    }
+    let mut chunks = outs.map(|out| {
+        let width = out.len() / rows;
+        out.chunks_mut(run * width)
+    });
+    let runs: Vec<_> = (0..rows)
+        .step_by(run)
+        .map(|first| (first, chunks.each_mut().map(|it| it.next().unwrap_or_default())))
+        .collect();
+    runs.into_par_iter().for_each(|(first, parts)| {
+        vectorised(
+            #[inline(always)]
+            || body(first, parts),
+        )
+    });
+}
+
+/// `out[i][j] = sum over k of a[k][i] * b[k][j]`, each a chain of fused multiply-adds in order.
+#[inline(always)]
+pub(super) fn tile_of_columns<R: Real, const M: usize>(
+    a: &[[R; M]],
+    b: &[Lanes<R>],
+) -> [Lanes<R>; M] {
+    let mut tile = [[R::ZERO; LANES]; M];
+    for (a, b) in a.iter().zip(b) {
+        for row in 0..M {
+            for lane in 0..LANES {
+                tile[row][lane] = a[row].fma(b[lane], tile[row][lane]);
+            }
+        }
+    }
+    tile
+}
+
+/// The same sums as [`tile_of_columns`], from `a[i][k]`.
+#[inline(always)]
+pub(super) fn tile_of_rows<R: Real, const M: usize>(
+    mut a: [&[R]; M],
+    b: &[Lanes<R>],
+) -> [Lanes<R>; M] {
+    for row in &mut a {
+        *row = &row[..b.len()];
+    }
+    let mut tile = [[R::ZERO; LANES]; M];
+    for (k, b) in b.iter().enumerate() {
+        for row in 0..M {
+            for lane in 0..LANES {
+                tile[row][lane] = a[row][k].fma(b[lane], tile[row][lane]);
+            }
+        }
+    }
+    tile
+}
+
+/// Copies up to `W` elements, and fills the rest with zeros.
+#[inline(always)]
+pub(super) fn padded<R: Real, const W: usize>(values: &[R]) -> [R; W] {
+    values.first_chunk().copied().unwrap_or_else(|| {
+        let mut lanes = [R::ZERO; W];
+        lanes[..values.len()].copy_from_slice(values);
+        lanes
+    })
+}

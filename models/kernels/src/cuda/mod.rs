@@ -1,0 +1,112 @@
+//! The kernels on `burn-cuda` tensors, written in CubeCL. Element types are chosen at launch, so
+//! each kernel is compiled here once, and by NVRTC once for each precision.
+
+mod accumulator;
+mod attention;
+mod launches;
+mod layers;
+mod matmul;
+mod movement;
+mod probe;
+mod raw;
+mod training;
+
+use std::path::PathBuf;
+use std::sync::{Arc, Once};
+
+use burn_cubecl::tensor::CubeTensor;
+use burn_cuda::CudaDevice;
+use cubecl::Runtime as _;
+use cubecl::client::ComputeClient;
+use cubecl::config::cache::CacheConfig;
+use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
+use cubecl::server::Handle;
+
+pub use self::probe::Gpus;
+pub use self::raw::{Communicator, Nccl};
+use crate::backend::Kernels;
+use crate::tensor::Storage;
+use crate::{DType, DeviceError};
+
+type Runtime = cubecl::cuda::CudaRuntime;
+type Client = ComputeClient<Runtime>;
+pub(crate) type CudaTensor = CubeTensor<Runtime>;
+
+/// CubeCL keys its cache by a kernel's name and not its code, so each version gets a folder.
+const SOURCES: [&str; 6] = [
+    include_str!("accumulator.rs"),
+    include_str!("attention.rs"),
+    include_str!("layers.rs"),
+    include_str!("matmul.rs"),
+    include_str!("movement.rs"),
+    include_str!("training.rs"),
+];
+
+struct Cuda {
+    client: Client,
+    device: CudaDevice,
+    /// One integer, which a kernel sets when a grid sum leaves its range.
+    overflow: Handle,
+}
+
+pub(crate) fn open(index: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
+    static CONFIGURE: Once = Once::new();
+    let gpus = Gpus::find()?;
+    if index >= gpus.names.len() {
+        return Err(DeviceError(format!(
+            "there is no GPU {index}: {} are visible",
+            gpus.names.len()
+        )));
+    }
+    CONFIGURE.call_once(|| {
+        let mut config = CubeClRuntimeConfig::default();
+        config.compilation.cache = cache_folder(&gpus).map(CacheConfig::File);
+        CubeClRuntimeConfig::set(config);
+    });
+    let device = CudaDevice { index };
+    let mut client = Runtime::client(&device);
+    raw::use_one_stream(&mut client);
+    let overflow = client.create_from_slice(&[0; 8]);
+    Ok(Arc::new(Cuda { client, device, overflow }))
+}
+
+/// `None` if the user has no cache folder that can be written to.
+fn cache_folder(gpus: &Gpus) -> Option<PathBuf> {
+    use std::hash::{DefaultHasher, Hash, Hasher};
+    let mut key = DefaultHasher::new();
+    (env!("CARGO_PKG_VERSION"), SOURCES, &gpus.names, &gpus.nvrtc).hash(&mut key);
+    let home = || Some(std::env::home_dir()?.join(".cache"));
+    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).or_else(home)?;
+    let folder = base.join("parity").join(format!("kernels-{:016x}", key.finish()));
+    std::fs::create_dir_all(&folder).ok().map(|()| folder)
+}
+
+/// Elements `offset..offset + len` of a buffer. An empty window is the whole buffer.
+fn window(storage: &Storage, offset: usize, len: usize) -> Handle {
+    let Storage::Cuda(tensor) = storage else { unreachable!("an op's tensors share a device") };
+    let (handle, size) = (tensor.handle.clone(), tensor.dtype.size() as u64);
+    if len == 0 {
+        return handle;
+    }
+    let after = handle.size_in_used() - (offset + len) as u64 * size;
+    handle.offset_start(offset as u64 * size).offset_end(after)
+}
+
+impl Cuda {
+    /// One dimension, because burn pads the rows of a matrix.
+    fn wrap(&self, handle: Handle, len: usize, dtype: DType) -> Storage {
+        let tensor = CubeTensor::new_contiguous(
+            self.client.clone(),
+            self.device.clone(),
+            [len].into(),
+            handle,
+            dtype.burn(),
+        );
+        Storage::Cuda(Arc::new(tensor))
+    }
+
+    fn read<T: bytemuck::Pod>(&self, handle: Handle) -> Result<Vec<T>, DeviceError> {
+        let bytes = self.client.read_one(handle).map_err(raw::failed("a GPU kernel"))?;
+        Ok(bytemuck::pod_collect_to_vec(&bytes))
+    }
+}

@@ -1,0 +1,24 @@
+//! Llama's grouped-query attention.
+
+use parity_spec::Llama;
+
+use crate::Failure;
+use crate::graph::{Graph, Var};
+use crate::ops::Rotary;
+
+pub(super) fn attention(
+    graph: &mut Graph,
+    config: &Llama,
+    rotary: &Rotary,
+    x: &Var,
+) -> Result<Var, Failure> {
+    let x = graph.share(x, "attention")?;
+    let queries = graph.linear("self_attn.q_proj", &x)?; // [tokens, heads * head_dim]
+    let keys = graph.linear("self_attn.k_proj", &x)?; // [tokens, kv_heads * head_dim]
+    let values = graph.linear("self_attn.v_proj", &x)?;
+    let [queries, keys] = [queries, keys].map(|x| graph.rope(&x, rotary, config.head_dim, false));
+    let scale = (config.head_dim as f64).sqrt().recip();
+    let attended =
+        graph.attention([&queries, &keys, &values], config.head_dim, scale, &rotary.positions)?;
+    graph.rowwise("self_attn.o_proj", &attended)
+}

@@ -1,0 +1,94 @@
+//! A decoder in three kinds of part, which a rank runs one at a time: embedding, block and head.
+
+mod deepseek;
+mod llama;
+
+use parity_kernels::{Device, Tensor};
+use parity_spec::{Architecture, ModelConfig};
+
+use crate::graph::Graph;
+use crate::ops::Rotary;
+use crate::{Failure, Numerics, Pass, Tape, TokenLosses};
+
+const EMBEDDING: &str = "model.embed_tokens";
+
+pub struct Model {
+    config: ModelConfig,
+    rotary: Rotary,
+}
+
+impl Model {
+    /// `positions` has one entry for each token of a microbatch.
+    pub fn new(
+        config: &ModelConfig,
+        device: &Device,
+        numerics: Numerics,
+        positions: &[usize],
+    ) -> Self {
+        let (rope, length) = (&config.rope, positions.iter().max().map_or(0, |last| last + 1));
+        let mut table = Vec::new();
+        for position in 0..length {
+            for wave in [f64::cos, f64::sin] {
+                table.extend(
+                    rope.frequencies
+                        .iter()
+                        .map(|frequency| rope.magnitude * wave(position as f64 * frequency)),
+                );
+            }
+        }
+        let rotary = Rotary {
+            table: device.from_f64(
+                &table,
+                [length, 2 * rope.frequencies.len()],
+                numerics.activations.compute(),
+            ),
+            positions: device
+                .from_i64(&positions.iter().map(|&position| position as i64).collect::<Vec<_>>()),
+        };
+        Self { config: config.clone(), rotary }
+    }
+
+    pub fn embed(&self, pass: Pass) -> Result<(Tensor, Tape), Failure> {
+        let mut graph = Graph::new(pass, String::new(), 0);
+        let y = graph.embedding(EMBEDDING, self.config.pad_token)?;
+        Ok((y.value.clone(), graph.finish(None, &y)))
+    }
+
+    pub fn block(&self, pass: Pass, layer: usize, x: Tensor) -> Result<(Tensor, Tape), Failure> {
+        let (config, mut graph) =
+            (&self.config, Graph::new(pass, format!("model.layers.{layer}."), 1 + layer));
+        let input = graph.leaf(x);
+
+        let x = graph.rms_norm("input_layernorm", &input, config.norm_eps)?;
+        let attended = match &config.architecture {
+            Architecture::Llama(llama) => llama::attention(&mut graph, llama, &self.rotary, &x)?,
+            Architecture::DeepSeek(deepseek) => {
+                deepseek::attention(&mut graph, deepseek, &config.rope, &self.rotary, &x)?
+            }
+        };
+        let residual = graph.add(&input, &attended);
+
+        let x = graph.rms_norm("post_attention_layernorm", &residual, config.norm_eps)?;
+        let fed = match &config.architecture {
+            Architecture::Llama(_) => graph.feed_forward("mlp", &x)?,
+            Architecture::DeepSeek(deepseek) => {
+                deepseek::feed_forward(&mut graph, deepseek, layer, &x)?
+            }
+        };
+        let y = graph.add(&residual, &fed);
+        Ok((y.value.clone(), graph.finish(Some(&input), &y)))
+    }
+
+    /// The tape's backward starts from the loss, whatever gradient it is given.
+    pub fn head(&self, pass: Pass, x: Tensor) -> Result<(TokenLosses, Tape), Failure> {
+        let (config, mut graph) =
+            (&self.config, Graph::new(pass, String::new(), 1 + self.config.layers));
+        let head = if config.tied { EMBEDDING } else { "lm_head" };
+        let input = graph.leaf(x);
+        let x = graph.rms_norm("model.norm", &input, config.norm_eps)?;
+        let x = graph.share(&x, "head")?;
+        let logits = graph.linear(head, &x)?;
+        let (end, losses) = graph.cross_entropy(&logits, graph.slot(head), config.vocab)?;
+        Ok((losses, graph.finish(Some(&input), &end)))
+    }
+}

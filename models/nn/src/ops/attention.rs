@@ -1,0 +1,70 @@
+//! Causal attention, over keys and values that context-parallel ranks gather.
+
+use parity_kernels::{Attention, Tensor};
+
+use super::rows::inverse;
+use crate::graph::{Graph, Var};
+use crate::{Across, Exchange, Failure, Place, Rows, context_positions};
+
+impl Graph<'_> {
+    /// Forward all-gathers over cp, and backward reduce-scatters.
+    fn whole_sequences(&mut self, x: &Var, label: &'static str) -> Result<Var, Failure> {
+        let (size, sequences) =
+            (self.pass.peers.place(Across::Context).size, self.pass.batch.sequences);
+        let rows = Rows { total: size * x.value.rows(), granule: 1 };
+        let gathered = self.share_by(x, Exchange::GatherToShare(rows), Across::Context, label)?;
+
+        let seq_len = rows.total / sequences;
+        let mut places = Vec::with_capacity(rows.total);
+        for positions in (0..size).map(|index| context_positions(seq_len, Place { index, size })) {
+            for sequence in 0..sequences {
+                places.extend(
+                    positions.iter().map(|position| (sequence * seq_len + position) as i64),
+                );
+            }
+        }
+        Ok(self.permute(&gathered, &inverse(&places)))
+    }
+
+    /// Each input is `[tokens, heads * width]`, for this rank's heads and positions.
+    pub(crate) fn attention(
+        &mut self,
+        [queries, keys, values]: [&Var; 3],
+        key_dim: usize,
+        scale: f64,
+        positions: &Tensor,
+    ) -> Result<Var, Failure> {
+        let sequences = self.pass.batch.sequences;
+        let attention = Attention {
+            sequences,
+            heads: queries.value.cols() / key_dim,
+            kv_heads: keys.value.cols() / key_dim,
+            scale,
+            positions: positions.row_range(0..positions.rows() / sequences),
+        };
+        let inputs = [
+            queries.clone(),
+            self.whole_sequences(keys, "keys")?,
+            self.whole_sequences(values, "values")?,
+        ];
+        let saved = attention.forward(inputs.each_ref().map(|var| &var.value));
+        let y = self.record(saved[0].clone(), move |back, grad| {
+            let (qkv, numerics) = (inputs.each_ref().map(|var| &var.value), back.pass.numerics);
+            let grads = attention.backward(
+                qkv,
+                saved.each_ref(),
+                &grad,
+                numerics.accumulator(),
+                numerics.granule(),
+            );
+            inputs.iter().zip(grads).for_each(|(var, grad)| back.add(var.node, grad));
+            Ok(())
+        });
+        self.tap(
+            "self_attn.softmax",
+            &y,
+            Some(self.pass.peers.place(Across::Tensor).index * y.value.cols()),
+        )?;
+        Ok(y)
+    }
+}

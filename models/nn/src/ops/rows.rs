@@ -1,0 +1,82 @@
+//! Ops that only rearrange.
+
+use std::ops::Range;
+
+use parity_kernels::Tensor;
+
+use crate::graph::{Graph, Var};
+
+/// The permutation that undoes `order`.
+pub(super) fn inverse(order: &[i64]) -> Vec<i64> {
+    let mut inverse = vec![0; order.len()];
+    for (to, &from) in (0..).zip(order) {
+        inverse[from as usize] = to;
+    }
+    inverse
+}
+
+impl Graph<'_> {
+    pub(crate) fn reshape(&mut self, x: &Var, shape: [usize; 2]) -> Var {
+        let node = x.node;
+        self.record(x.value.reshape(shape), move |back, grad| {
+            back.add(node, grad.reshape(node.shape));
+            Ok(())
+        })
+    }
+
+    pub(crate) fn columns(&mut self, x: &Var, columns: Range<usize>) -> Var {
+        let node = x.node;
+        self.record(x.value.columns(columns.clone()), move |back, grad| {
+            let zeros = |width| grad.device().zeros([grad.rows(), width], grad.dtype());
+            back.add(
+                node,
+                Tensor::join_columns(&[
+                    zeros(columns.start),
+                    grad.clone(),
+                    zeros(node.shape[1] - columns.end),
+                ]),
+            );
+            Ok(())
+        })
+    }
+
+    pub(crate) fn join_columns(&mut self, left: &Var, right: &Var) -> Var {
+        let (joined, left, right) = (
+            Tensor::join_columns(&[left.value.clone(), right.value.clone()]),
+            left.node,
+            right.node,
+        );
+        self.record(joined, move |back, grad| {
+            back.add(left, grad.columns(0..left.shape[1]));
+            back.add(right, grad.columns(left.shape[1]..grad.cols()));
+            Ok(())
+        })
+    }
+
+    /// Row `i` is row `rows[i]` of `x`. A row may be taken many times.
+    pub(crate) fn gather_rows(&mut self, x: &Var, rows: Vec<i64>) -> Var {
+        let node = x.node;
+        self.record(x.value.gather_rows(&rows), move |back, grad| {
+            let dtype = back.grad_type(node);
+            let mut sums =
+                grad.device().zeros(node.shape, if node.shared { dtype } else { dtype.compute() });
+            grad.add_rows_to(sums.out(), &rows);
+            back.add(node, sums.cast(dtype));
+            Ok(())
+        })
+    }
+
+    /// As `gather_rows`, where each row is taken once, so that nothing is summed or rounded.
+    pub(super) fn permute(&mut self, x: &Var, order: &[i64]) -> Var {
+        if order.is_sorted() {
+            return x.clone();
+        }
+        let (node, undo) = (x.node, inverse(order));
+        let mut y = self.record(x.value.gather_rows(order), move |back, grad| {
+            back.add(node, grad.gather_rows(&undo));
+            Ok(())
+        });
+        y.node.shared = node.shared;
+        y
+    }
+}

@@ -1,0 +1,110 @@
+//! Hugging Face checkpoint folders.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path, PathBuf};
+
+use rayon::prelude::*;
+use serde::Deserialize;
+
+use crate::{ModelConfig, SpecError, TensorSet, digest, read_text};
+
+const MAX_INDEX_BYTES: u64 = 100 << 20;
+
+/// A config with weights that fit it.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    pub config: ModelConfig,
+    pub files: Vec<PathBuf>,
+}
+
+impl Checkpoint {
+    /// Checks every tensor's name, shape and type, and reads none but a tied head's.
+    pub fn open(folder: &Path) -> Result<Self, SpecError> {
+        let files = checkpoint_files(folder)?;
+        let config = ModelConfig::read(&folder.join("config.json"))?;
+        let weights = TensorSet::open(&files)?;
+        let refuse = |problem: String| Err(SpecError::new(folder, problem));
+
+        let table = config.table();
+        for param in &table.params {
+            let name = &param.name;
+            match weights.shape(name) {
+                None => {
+                    return refuse(format!(
+                        "config.json calls for `{name}`, and the weights lack it"
+                    ));
+                }
+                Some(shape) if shape != param.shape => {
+                    let due = &param.shape;
+                    return refuse(format!(
+                        "`{name}` has shape {shape:?}, and config.json calls for {due:?}"
+                    ));
+                }
+                Some(_) => weights.check_dtype(name)?,
+            }
+        }
+        let known: BTreeSet<&str> = table.params.iter().map(|param| param.name.as_str()).collect();
+        for name in weights.names().filter(|name| !known.contains(name)) {
+            if name == "lm_head.weight" {
+                if weights.read(name)? != weights.read(&table.params[0].name)? {
+                    return refuse("config.json ties the embeddings, but `lm_head.weight` differs from them; set `tie_word_embeddings` to false".into());
+                }
+            } else if !name.ends_with("rotary_emb.inv_freq")
+                && weights.shape(name).is_none_or(|shape| !shape.contains(&0))
+            {
+                return refuse(format!(
+                    "the weights hold `{name}`, which config.json has no use for; remove it or mend the config"
+                ));
+            }
+        }
+        Ok(Self { folder: folder.to_owned(), config, files })
+    }
+
+    /// The digest of each weight, in the order of the table.
+    pub fn digests(&self) -> Result<Vec<u64>, SpecError> {
+        let weights = TensorSet::open(&self.files)?;
+        let params = self.config.table().params;
+        params
+            .par_iter()
+            .map(|param| Ok(digest::of_floats(0, &weights.read(&param.name)?.values)))
+            .collect()
+    }
+}
+
+/// The weight files of a checkpoint folder of any architecture.
+pub fn checkpoint_files(folder: &Path) -> Result<Vec<PathBuf>, SpecError> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, PathBuf>,
+    }
+    if !folder.is_dir() {
+        let problem =
+            "there is no such folder; give the one that holds config.json and model.safetensors";
+        return Err(SpecError::new(folder, problem));
+    }
+    let (single, index) =
+        (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if single.exists() {
+        return Ok(vec![single]);
+    }
+    if !index.exists() {
+        let problem = "it has neither model.safetensors nor model.safetensors.index.json; save the model with `save_pretrained`";
+        return Err(SpecError::new(folder, problem));
+    }
+    let parsed: Index =
+        serde_json::from_str(&read_text(&index, MAX_INDEX_BYTES)?).map_err(|error| {
+            SpecError::new(&index, format!("this is not a checkpoint index: {error}"))
+        })?;
+    let names: BTreeSet<PathBuf> = parsed.weight_map.into_values().collect();
+    let resolve = |name: PathBuf| {
+        if name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            return Ok(folder.join(name));
+        }
+        Err(SpecError::new(
+            &index,
+            format!("`{}` points outside the checkpoint's folder", name.display()),
+        ))
+    };
+    names.into_iter().map(resolve).collect()
+}

@@ -1,0 +1,97 @@
+//! DeepSeek-V3's settings and placement table.
+
+use super::fields::Fields;
+use super::routing::Routing;
+use crate::Placement::{Buffer, Colwise, Replicated, Router, Rowwise};
+use crate::table::{Block, Rows};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeepSeek {
+    pub heads: usize,
+    pub query_rank: Option<usize>,
+    pub kv_rank: usize,
+    /// The width of each query and key head that carries no position.
+    pub nope_dim: usize,
+    pub rope_dim: usize,
+    pub value_dim: usize,
+    pub rope_interleaved: bool,
+    pub dense_layers: usize,
+    pub intermediate: usize,
+    pub expert_intermediate: usize,
+    pub shared_experts: usize,
+    pub routing: Routing,
+}
+
+impl DeepSeek {
+    pub(super) fn read(fields: &Fields) -> Result<Self, String> {
+        let heads = fields.size("num_attention_heads", None)?;
+        fields.require("num_key_value_heads", &[heads.into()])?;
+        fields.require("moe_layer_freq", &[1.into()])?;
+        let rope_dim = fields.size("qk_rope_head_dim", Some(64))?;
+        if !rope_dim.is_multiple_of(2) {
+            return Err(format!("`qk_rope_head_dim` is {rope_dim}, and RoPE needs an even number"));
+        }
+        let query_rank = fields.size("q_lora_rank", Some(1536))?;
+        Ok(Self {
+            heads,
+            query_rank: (!fields.is_null("q_lora_rank")).then_some(query_rank),
+            kv_rank: fields.size("kv_lora_rank", Some(512))?,
+            nope_dim: fields.size("qk_nope_head_dim", Some(128))?,
+            rope_dim,
+            value_dim: fields.size("v_head_dim", Some(128))?,
+            rope_interleaved: fields.flag("rope_interleave", true)?,
+            dense_layers: fields.at_least(0, "first_k_dense_replace", Some(3))?,
+            intermediate: fields.size("intermediate_size", None)?,
+            expert_intermediate: fields.size("moe_intermediate_size", None)?,
+            shared_experts: fields.at_least(0, "n_shared_experts", Some(1))?,
+            routing: Routing::read(fields)?,
+        })
+    }
+
+    pub(super) fn block(&self, rows: &mut Rows, hidden: usize, layer: usize) -> Block {
+        let heads = Some(self.heads);
+        let queries = self.heads * (self.nope_dim + self.rope_dim);
+        rows.add("input_layernorm.weight", &[hidden], Replicated);
+        if let Some(rank) = self.query_rank {
+            rows.add("self_attn.q_a_proj.weight", &[rank, hidden], Replicated);
+            rows.add("self_attn.q_a_layernorm.weight", &[rank], Replicated);
+            rows.add("self_attn.q_b_proj.weight", &[queries, rank], Colwise { heads });
+        } else {
+            rows.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
+        }
+        let (compressed, expanded) =
+            (self.kv_rank + self.rope_dim, self.heads * (self.nope_dim + self.value_dim));
+        rows.add("self_attn.kv_a_proj_with_mqa.weight", &[compressed, hidden], Replicated);
+        rows.add("self_attn.kv_a_layernorm.weight", &[self.kv_rank], Replicated);
+        rows.add("self_attn.kv_b_proj.weight", &[expanded, self.kv_rank], Colwise { heads });
+        rows.add(
+            "self_attn.o_proj.weight",
+            &[hidden, self.heads * self.value_dim],
+            Rowwise { heads },
+        );
+        rows.add("post_attention_layernorm.weight", &[hidden], Replicated);
+
+        let mut colwise_inputs = vec!["query", "latent", "rotary key", "mlp"];
+        if layer < self.dense_layers {
+            rows.swiglu("mlp", hidden, self.intermediate, None);
+            return Block { colwise_inputs, routing: None };
+        }
+        rows.add("mlp.gate.weight", &[self.routing.experts, hidden], Router);
+        rows.add("mlp.gate.e_score_correction_bias", &[self.routing.experts], Buffer);
+        for expert in 0..self.routing.experts {
+            rows.swiglu(
+                &format!("mlp.experts.{expert}"),
+                hidden,
+                self.expert_intermediate,
+                Some(expert),
+            );
+        }
+        match self.shared_experts {
+            0 => colwise_inputs.retain(|input| *input != "mlp"),
+            shared => {
+                rows.swiglu("mlp.shared_experts", hidden, shared * self.expert_intermediate, None)
+            }
+        }
+        Block { colwise_inputs, routing: Some(self.routing) }
+    }
+}

@@ -1,0 +1,49 @@
+//! Llama's settings and placement table.
+
+use super::fields::Fields;
+use crate::Placement::{Colwise, Replicated, Rowwise};
+use crate::table::{Block, Rows};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Llama {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_dim: usize,
+    pub intermediate: usize,
+}
+
+impl Llama {
+    pub(super) fn read(fields: &Fields, hidden: usize) -> Result<Self, String> {
+        fields.require("mlp_bias", &[false.into()])?;
+        let heads = fields.size("num_attention_heads", None)?;
+        let kv_heads = fields.size("num_key_value_heads", Some(heads))?;
+        if !heads.is_multiple_of(kv_heads) {
+            return Err(format!(
+                "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads})"
+            ));
+        }
+        let head_dim = fields.size("head_dim", Some(hidden / heads))?;
+        if head_dim == 0 || !head_dim.is_multiple_of(2) {
+            return Err(format!("`head_dim` is {head_dim}, and RoPE needs an even number above 0"));
+        }
+        Ok(Self {
+            heads,
+            kv_heads,
+            head_dim,
+            intermediate: fields.size("intermediate_size", None)?,
+        })
+    }
+
+    pub(super) fn block(&self, rows: &mut Rows, hidden: usize) -> Block {
+        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let heads = Some(self.kv_heads);
+        rows.add("input_layernorm.weight", &[hidden], Replicated);
+        rows.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
+        rows.add("self_attn.k_proj.weight", &[keys, hidden], Colwise { heads });
+        rows.add("self_attn.v_proj.weight", &[keys, hidden], Colwise { heads });
+        rows.add("self_attn.o_proj.weight", &[hidden, queries], Rowwise { heads });
+        rows.add("post_attention_layernorm.weight", &[hidden], Replicated);
+        rows.swiglu("mlp", hidden, self.intermediate, None);
+        Block { colwise_inputs: vec!["attention", "mlp"], routing: None }
+    }
+}

@@ -1,0 +1,178 @@
+//! A Hugging Face `config.json`, read as transformers reads it.
+
+mod deepseek;
+mod fields;
+mod llama;
+mod rope;
+mod routing;
+
+use std::path::Path;
+
+use serde_json::Value;
+
+pub use self::deepseek::DeepSeek;
+use self::fields::Fields;
+pub use self::llama::Llama;
+pub use self::rope::Rope;
+pub use self::routing::Routing;
+use crate::table::Rows;
+use crate::{Placement, Site, SpecError, Table, read_text};
+
+const MAX_CONFIG_BYTES: u64 = 16 << 20;
+const MAX_LAYERS: usize = 1024;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Architecture {
+    Llama(Llama),
+    DeepSeek(DeepSeek),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ModelConfig {
+    pub vocab: usize,
+    pub hidden: usize,
+    pub layers: usize,
+    pub norm_eps: f64,
+    pub tied: bool,
+    /// As in `nn.Embedding`, looking this token up gives it no gradient.
+    pub pad_token: Option<usize>,
+    pub init_std: f64,
+    pub rope: Rope,
+    pub architecture: Architecture,
+    /// The document as it was read.
+    pub json: Value,
+}
+
+impl ModelConfig {
+    pub fn read(path: &Path) -> Result<Self, SpecError> {
+        let text = read_text(path, MAX_CONFIG_BYTES)?;
+        let json = serde_json::from_str(&text)
+            .map_err(|error| SpecError::new(path, format!("this is not valid JSON: {error}")))?;
+        Self::from_json(json).map_err(|problem| SpecError::new(path, problem))
+    }
+
+    pub fn from_json(json: Value) -> Result<Self, String> {
+        let fields = Fields::of(&json, "the config")?;
+        let hidden = fields.size("hidden_size", None)?;
+        let (architecture, rotary_width) = match fields.text("model_type")? {
+            Some("llama") => {
+                let llama = Llama::read(&fields, hidden)?;
+                (Architecture::Llama(llama), llama.head_dim)
+            }
+            Some("deepseek_v3") => {
+                let deepseek = DeepSeek::read(&fields)?;
+                (Architecture::DeepSeek(deepseek), deepseek.rope_dim)
+            }
+            other => {
+                return Err(format!(
+                    "`model_type` is `{}`, and the built-in engine implements `llama` and \
+                     `deepseek_v3`; check other models with a [trainer] arm",
+                    other.unwrap_or("missing")
+                ));
+            }
+        };
+        fields.require("hidden_act", &["silu".into(), "swish".into()])?;
+        fields.require("attention_bias", &[false.into()])?;
+        fields.require("attention_dropout", &[0.into()])?;
+        fields.require("partial_rotary_factor", &[1.into()])?;
+        fields.require("is_causal", &[true.into()])?;
+        for unimplemented in ["quantization_config", "sliding_window", "per_layer_config"] {
+            fields.require(unimplemented, &[])?;
+        }
+
+        let vocab = fields.size("vocab_size", None)?;
+        let layers = fields.size("num_hidden_layers", None)?;
+        if layers > MAX_LAYERS {
+            return Err(format!("`num_hidden_layers` is {layers}, and the limit is {MAX_LAYERS}"));
+        }
+        let pad_token = match fields.integer("pad_token_id")? {
+            Some(id) if !(-(vocab as i64)..vocab as i64).contains(&id) => {
+                return Err(format!("`pad_token_id` is {id}, outside the vocabulary of {vocab}"));
+            }
+            id => id.map(|id| id.rem_euclid(vocab as i64) as usize),
+        };
+        Ok(Self {
+            vocab,
+            hidden,
+            layers,
+            norm_eps: fields.positive("rms_norm_eps", Some(1e-6))?,
+            tied: fields.flag("tie_word_embeddings", false)?,
+            pad_token,
+            init_std: fields.positive("initializer_range", Some(0.02))?,
+            rope: Rope::read(&fields, rotary_width)?,
+            architecture,
+            json,
+        })
+    }
+
+    pub fn table(&self) -> Table {
+        let by_vocabulary = Placement::Colwise { heads: None };
+        let mut params = Vec::new();
+        let site = if self.tied { Site::Tied } else { Site::Embedding };
+        let mut rows = Rows { params: &mut params, prefix: String::new(), site };
+        rows.add("model.embed_tokens.weight", &[self.vocab, self.hidden], by_vocabulary);
+
+        let mut blocks = Vec::new();
+        for layer in 0..self.layers {
+            (rows.prefix, rows.site) = (format!("model.layers.{layer}."), Site::Block(layer));
+            blocks.push(match &self.architecture {
+                Architecture::Llama(llama) => llama.block(&mut rows, self.hidden),
+                Architecture::DeepSeek(deepseek) => deepseek.block(&mut rows, self.hidden, layer),
+            });
+        }
+
+        (rows.prefix, rows.site) = (String::new(), Site::Head);
+        rows.add("model.norm.weight", &[self.hidden], Placement::Replicated);
+        if !self.tied {
+            rows.add("lm_head.weight", &[self.vocab, self.hidden], by_vocabulary);
+        }
+        Table { params, blocks }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn changed(preset: &str, changes: Value) -> Result<ModelConfig, String> {
+        let mut json = ModelConfig::preset(preset).unwrap().json;
+        json.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        ModelConfig::from_json(json)
+    }
+
+    #[test]
+    fn settings_that_change_the_maths_are_refused_by_name() {
+        for (preset, key, value) in [
+            ("llama-tiny", "attention_bias", json!(true)),
+            ("llama-tiny", "mlp_bias", json!(true)),
+            ("llama-tiny", "attention_dropout", json!(0.1)),
+            ("llama-tiny", "hidden_act", json!("gelu")),
+            ("llama-tiny", "quantization_config", json!({"bits": 4})),
+            ("llama-tiny", "rope_scaling", json!({"type": "dynamic", "factor": 2.0})),
+            ("llama-tiny", "model_type", json!("qwen3")),
+            ("llama-tiny", "num_key_value_heads", json!(3)),
+            ("llama-tiny", "head_dim", json!(7)),
+            ("llama-tiny", "hidden_size", json!(0)),
+            ("llama-tiny", "pad_token_id", json!(256)),
+            ("deepseek-tiny", "scoring_func", json!("softmax")),
+            ("deepseek-tiny", "n_group", json!(3)),
+            ("deepseek-tiny", "num_experts_per_tok", json!(5)),
+        ] {
+            let problem = changed(preset, json!({ key: value })).unwrap_err();
+            assert!(problem.contains(key), "{problem}");
+        }
+    }
+
+    #[test]
+    fn both_spellings_of_rope_scaling_agree() {
+        let mut scaling = json!({"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0, "original_max_position_embeddings": 64});
+        let old = json!({"rope_parameters": null, "rope_theta": 500.0, "rope_scaling": scaling});
+        scaling["rope_theta"] = json!(500.0);
+        let new = changed("llama-tiny", json!({"rope_parameters": scaling})).unwrap().rope;
+        assert_eq!(changed("llama-tiny", old).unwrap().rope, new);
+        assert_eq!(new.frequencies[3], 500f64.powf(-0.75) / 8.0);
+    }
+}

@@ -1,0 +1,85 @@
+//! The rule by which a token's scores choose its experts.
+
+use super::fields::Fields;
+
+const MAX_EXPERTS: usize = 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Routing {
+    pub experts: usize,
+    pub per_token: usize,
+    pub groups: usize,
+    pub groups_per_token: usize,
+    pub normalise: bool,
+    pub scale: f64,
+}
+
+impl Routing {
+    pub(super) fn read(fields: &Fields) -> Result<Self, String> {
+        fields.require("scoring_func", &["sigmoid".into()])?;
+        fields.require("topk_method", &["noaux_tc".into()])?;
+        let experts = fields.size("n_routed_experts", None)?;
+        let per_token = fields.size("num_experts_per_tok", Some(8))?;
+        let groups = fields.size("n_group", Some(8))?;
+        let groups_per_token = fields.size("topk_group", Some(4))?;
+        if experts > MAX_EXPERTS {
+            return Err(format!("`n_routed_experts` is {experts}, and the limit is {MAX_EXPERTS}"));
+        }
+        if !experts.is_multiple_of(groups) || experts / groups < 2 {
+            return Err(format!(
+                "`n_group` ({groups}) must divide {experts} experts into groups of 2 or more"
+            ));
+        }
+        if groups_per_token > groups {
+            return Err(format!(
+                "`topk_group` ({groups_per_token}) must be at most `n_group` ({groups})"
+            ));
+        }
+        let reachable = groups_per_token * (experts / groups);
+        if per_token > reachable {
+            return Err(format!(
+                "`num_experts_per_tok` is {per_token}, but a token's groups hold {reachable} experts"
+            ));
+        }
+        let normalise = fields.flag("norm_topk_prob", true)?;
+        let scale = fields.positive("routed_scaling_factor", Some(2.5))?;
+        Ok(Self { experts, per_token, groups, groups_per_token, normalise, scale })
+    }
+
+    /// The experts, in rising order, for one token's biased scores. Ties go to the lower index.
+    pub fn choose(&self, scores: &[f32]) -> Vec<usize> {
+        let size = self.experts / self.groups;
+        let members = |group: usize| group * size..(group + 1) * size;
+        let group_scores: Vec<f32> = (0..self.groups)
+            .map(|group| best(members(group), scores, 2).iter().map(|&expert| scores[expert]).sum())
+            .collect();
+        let groups = best(0..self.groups, &group_scores, self.groups_per_token);
+        best(groups.into_iter().flat_map(members), scores, self.per_token)
+    }
+}
+
+fn best(among: impl Iterator<Item = usize>, scores: &[f32], count: usize) -> Vec<usize> {
+    let mut ranked: Vec<usize> = among.collect();
+    ranked.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+    ranked.truncate(count);
+    ranked.sort_unstable();
+    ranked
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_best_expert_loses_when_its_group_does() {
+        let routing = Routing {
+            experts: 6,
+            per_token: 2,
+            groups: 2,
+            groups_per_token: 1,
+            normalise: true,
+            scale: 1.0,
+        };
+        assert_eq!(routing.choose(&[0.9, 0.1, 0.1, 0.6, 0.2, 0.7]), [3, 5]);
+    }
+}

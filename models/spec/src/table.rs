@@ -1,0 +1,194 @@
+//! A model's parameters and their placements: all that the engine and the judge know of it.
+
+use std::ops::Range;
+
+use crate::Routing;
+
+/// The longest piece of a sum over columns under exact arithmetic.
+const MAX_PIECE: usize = 64;
+
+/// How tensor parallelism places a parameter. A weight is `[outputs, inputs]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// Whole on every rank, and applied to the residual stream's tokens.
+    Replicated,
+    /// Whole on every rank, and applied to the tokens that the rank routes to experts.
+    Router,
+    /// Outputs are split, in whole groups of `heads` if there are any.
+    Colwise { heads: Option<usize> },
+    /// Inputs are split likewise, so the output is a partial sum.
+    Rowwise { heads: Option<usize> },
+    /// Whole on every rank, and never given a gradient.
+    Buffer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    Embedding,
+    Block(usize),
+    Head,
+    /// The embedding, which the head uses too.
+    Tied,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Init {
+    Normal,
+    Ones,
+    /// A small routing bias, so that a preset exercises it.
+    Bias,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Param {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub placement: Placement,
+    pub site: Site,
+    pub expert: Option<usize>,
+    pub init: Init,
+}
+
+impl Param {
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The shape as a matrix. A vector is one row.
+    pub fn matrix(&self) -> [usize; 2] {
+        let cols = self.shape[self.shape.len() - 1];
+        [self.elements() / cols, cols]
+    }
+
+    /// The matrix axis that tensor parallelism splits.
+    pub fn split_axis(&self) -> Option<usize> {
+        match self.placement {
+            Placement::Colwise { .. } => Some(0),
+            Placement::Rowwise { .. } => Some(1),
+            Placement::Replicated | Placement::Router | Placement::Buffer => None,
+        }
+    }
+
+    /// The piece of exact sums along the split axis, where every tp degree divides `tp`.
+    pub fn piece(&self, tp: usize) -> usize {
+        let size = self.matrix()[self.split_axis().unwrap_or(0)];
+        match self.placement {
+            Placement::Colwise { heads: Some(_) } | Placement::Rowwise { heads: Some(_) } => {
+                largest_divisor(size / tp, MAX_PIECE)
+            }
+            _ => 1 << (size / tp).clamp(1, MAX_PIECE).ilog2(),
+        }
+    }
+}
+
+/// What a block exchanges beyond what its placements imply.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    /// The activations that feed colwise layers, experts aside. Each owes its gradient's sum.
+    pub colwise_inputs: Vec<&'static str>,
+    pub routing: Option<Routing>,
+}
+
+/// Parameters come in forward order.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Table {
+    pub params: Vec<Param>,
+    pub blocks: Vec<Block>,
+}
+
+impl Table {
+    pub fn trained(&self) -> impl DoubleEndedIterator<Item = &Param> {
+        self.params.iter().filter(|param| param.placement != Placement::Buffer)
+    }
+
+    pub fn elements(&self) -> usize {
+        self.params.iter().map(Param::elements).sum()
+    }
+
+    /// The number that tp must divide: the fewest groups of heads that any weight has.
+    pub fn head_groups(&self) -> Option<usize> {
+        let heads = self.params.iter().filter_map(|param| match param.placement {
+            Placement::Colwise { heads } | Placement::Rowwise { heads } => heads,
+            _ => None,
+        });
+        heads.min()
+    }
+
+    pub fn routing(&self) -> Option<Routing> {
+        self.blocks.iter().find_map(|block| block.routing)
+    }
+}
+
+/// Collects one block's rows of the table.
+pub(crate) struct Rows<'a> {
+    pub(crate) params: &'a mut Vec<Param>,
+    pub(crate) prefix: String,
+    pub(crate) site: Site,
+}
+
+impl Rows<'_> {
+    pub(crate) fn add(&mut self, name: &str, shape: &[usize], placement: Placement) -> &mut Param {
+        let init = match placement {
+            Placement::Buffer => Init::Bias,
+            _ if shape.len() == 1 => Init::Ones,
+            _ => Init::Normal,
+        };
+        let name = format!("{}{name}", self.prefix);
+        let (shape, site) = (shape.to_vec(), self.site);
+        self.params.push_mut(Param { name, shape, placement, site, expert: None, init })
+    }
+
+    pub(crate) fn swiglu(
+        &mut self,
+        name: &str,
+        hidden: usize,
+        inner: usize,
+        expert: Option<usize>,
+    ) {
+        for (layer, shape, placement) in [
+            ("gate_proj", [inner, hidden], Placement::Colwise { heads: None }),
+            ("up_proj", [inner, hidden], Placement::Colwise { heads: None }),
+            ("down_proj", [hidden, inner], Placement::Rowwise { heads: None }),
+        ] {
+            self.add(&format!("{name}.{layer}.weight"), &shape, placement).expert = expert;
+        }
+    }
+}
+
+/// Part `index` of `0..size`, cut into `parts` at multiples of `granule`, as evenly as can be.
+pub fn split(size: usize, parts: usize, index: usize, granule: usize) -> Range<usize> {
+    let granules = size.div_ceil(granule);
+    let edge = |index: usize| {
+        (granule * (index * (granules / parts) + index.min(granules % parts))).min(size)
+    };
+    edge(index)..edge(index + 1)
+}
+
+/// The largest divisor of `number` that is at most `limit`.
+pub fn largest_divisor(number: usize, limit: usize) -> usize {
+    (1..=limit.min(number)).rev().find(|&divisor| number.is_multiple_of(divisor)).unwrap_or(1)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), ..Default::default() })]
+        #[test]
+        fn parts_tile_the_whole_at_granules(size in 0..200usize, parts in 1..9usize, granule in 1..40usize) {
+            let mut end = 0;
+            for index in 0..parts {
+                let part = split(size, parts, index, granule);
+                prop_assert_eq!(part.start, end);
+                prop_assert!(part.is_empty() || part.start.is_multiple_of(granule));
+                prop_assert!(part.len() <= split(size, parts, 0, granule).len());
+                end = part.end;
+            }
+            prop_assert_eq!(end, size);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Named tensors in safetensors files, read one at a time so that memory stays bounded.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+
+use crate::SpecError;
+use crate::text::open_file;
+
+const MAX_HEADER_BYTES: u64 = 100 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct HostTensor {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+#[derive(Debug)]
+struct Entry {
+    path: PathBuf,
+    data_start: u64,
+    info: TensorInfo,
+}
+
+/// The merged contents of some safetensors files.
+#[derive(Debug, Default)]
+pub struct TensorSet {
+    entries: BTreeMap<String, Entry>,
+}
+
+impl TensorSet {
+    /// A name in several files must have the same values in each.
+    pub fn open(paths: &[PathBuf]) -> Result<Self, SpecError> {
+        let mut entries: BTreeMap<String, Entry> = BTreeMap::new();
+        for path in paths {
+            let (metadata, data_start) = read_header(path)?;
+            for (name, info) in metadata.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+                let entry = Entry { path: path.clone(), data_start, info: info.clone() };
+                match entries.get(&name) {
+                    Some(first)
+                        if first.info.shape != info.shape || first.bytes()? != entry.bytes()? =>
+                    {
+                        let other = first.path.display();
+                        let problem =
+                            format!("`{name}` is also in {other}, with other values; keep one");
+                        return Err(SpecError::new(path, problem));
+                    }
+                    _ => entries.insert(name, entry),
+                };
+            }
+        }
+        Ok(Self { entries })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        self.entries.get(name).map(|entry| &entry.info.shape[..])
+    }
+
+    /// Fails unless the tensor can be read as floats.
+    pub(crate) fn check_dtype(&self, name: &str) -> Result<(), SpecError> {
+        let entry = self.entry(name)?;
+        match entry.info.dtype {
+            Dtype::F64 | Dtype::F32 | Dtype::BF16 | Dtype::F16 => Ok(()),
+            dtype => Err(SpecError::new(
+                &entry.path,
+                format!("`{name}` is stored as {dtype:?}; save it as f32, bf16 or f16"),
+            )),
+        }
+    }
+
+    pub fn read(&self, name: &str) -> Result<HostTensor, SpecError> {
+        self.check_dtype(name)?;
+        let entry = self.entry(name)?;
+        let values = match entry.info.dtype {
+            Dtype::F64 => entry.elements::<f64>()?.into_iter().map(|value| value as f32).collect(),
+            Dtype::BF16 => entry.elements()?.into_iter().map(bf16::to_f32).collect(),
+            Dtype::F16 => entry.elements()?.into_iter().map(f16::to_f32).collect(),
+            _ => entry.elements()?,
+        };
+        Ok(HostTensor { shape: entry.info.shape.clone(), values })
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry, SpecError> {
+        self.entries.get(name).ok_or_else(|| {
+            let path = self.entries.values().next().map_or(Path::new(""), |entry| &entry.path);
+            SpecError::new(path, format!("the tensor `{name}` is missing"))
+        })
+    }
+}
+
+impl Entry {
+    fn bytes(&self) -> Result<Vec<u8>, SpecError> {
+        self.elements()
+    }
+
+    fn elements<T: bytemuck::Pod>(&self) -> Result<Vec<T>, SpecError> {
+        let (start, end) = self.info.data_offsets;
+        let mut elements = vec![T::zeroed(); (end - start) / size_of::<T>()];
+        let mut read = || {
+            let mut file = File::open(&self.path)?;
+            file.seek(SeekFrom::Start(self.data_start + start as u64))?;
+            file.read_exact(bytemuck::cast_slice_mut(&mut elements))
+        };
+        read().map_err(SpecError::reading(&self.path))?;
+        Ok(elements)
+    }
+}
+
+fn read_header(path: &Path) -> Result<(Metadata, u64), SpecError> {
+    let (mut file, size) = open_file(path)?;
+    let truncated = |needed: u64| {
+        let problem = format!(
+            "it is truncated: it has {size} bytes and needs {needed}; copy or download it again"
+        );
+        SpecError::new(path, problem)
+    };
+    let mut length = [0; 8];
+    file.read_exact(&mut length).map_err(|_| truncated(8))?;
+    if &length == b"version " {
+        return Err(SpecError::new(path, "this is a Git LFS pointer; run `git lfs pull`"));
+    }
+    let length = u64::from_le_bytes(length);
+    if length > MAX_HEADER_BYTES {
+        let problem =
+            format!("this is not a safetensors file: it claims a header of {length} bytes");
+        return Err(SpecError::new(path, problem));
+    }
+    let mut header = vec![0; length as usize];
+    file.read_exact(&mut header).map_err(|_| truncated(8 + length))?;
+    let metadata: Metadata = serde_json::from_slice(&header).map_err(|error| {
+        SpecError::new(path, format!("its safetensors header is damaged: {error}"))
+    })?;
+    let needed = (8 + length).saturating_add(metadata.data_len() as u64);
+    if size < needed {
+        return Err(truncated(needed));
+    }
+    Ok((metadata, 8 + length))
+}
+
+/// Writes one safetensors file of f32 tensors. Equal tensors give equal bytes.
+pub fn write_tensors(path: &Path, tensors: &[(String, HostTensor)]) -> Result<(), SpecError> {
+    let views = tensors.iter().map(|(name, tensor)| {
+        let bytes = bytemuck::cast_slice(&tensor.values);
+        TensorView::new(Dtype::F32, tensor.shape.clone(), bytes).map(|view| (name, view))
+    });
+    let views: Vec<_> = views.collect::<Result<_, _>>().map_err(SpecError::writing(path))?;
+    if let Some(folder) = path.parent() {
+        std::fs::create_dir_all(folder).map_err(SpecError::writing(folder))?;
+    }
+    let metadata = [("format".to_owned(), "pt".to_owned())].into();
+    safetensors::serialize_to_file(views, Some(metadata), path).map_err(SpecError::writing(path))
+}

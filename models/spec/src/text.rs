@@ -1,0 +1,75 @@
+//! Text as people save it.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use crate::SpecError;
+
+/// Opens a regular file. A pipe or a device could block for ever.
+pub(crate) fn open_file(path: &Path) -> Result<(File, u64), SpecError> {
+    let metadata = path.metadata().map_err(SpecError::reading(path))?;
+    if !metadata.is_file() {
+        return Err(SpecError::new(path, "this is not a regular file; give the path of one"));
+    }
+    Ok((File::open(path).map_err(SpecError::reading(path))?, metadata.len()))
+}
+
+/// Reads a file of at most `limit` bytes.
+pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>, SpecError> {
+    let (file, size) = open_file(path)?;
+    if size > limit {
+        let problem = format!("it has {size} bytes, and the limit is {limit}; use a smaller file");
+        return Err(SpecError::new(path, problem));
+    }
+    let mut bytes = Vec::with_capacity(size as usize);
+    file.take(limit).read_to_end(&mut bytes).map_err(SpecError::reading(path))?;
+    Ok(bytes)
+}
+
+/// Reads UTF-8, UTF-16 or Windows-1252 text of at most `limit` bytes. The byte-order mark is
+/// dropped and every line ends in `\n`, so a file reads the same however it was saved.
+pub fn read_text(path: &Path, limit: u64) -> Result<String, SpecError> {
+    let bytes = read_bytes(path, limit)?;
+    let encoding = match bytes[..] {
+        [1..=255, 0, _, 0, ..] => encoding_rs::UTF_16LE,
+        [0, 1..=255, 0, _, ..] => encoding_rs::UTF_16BE,
+        _ if std::str::from_utf8(&bytes).is_ok() => encoding_rs::UTF_8,
+        _ => encoding_rs::WINDOWS_1252,
+    };
+    let (text, encoding, damaged) = encoding.decode(&bytes);
+    if damaged || text.contains('\0') {
+        let problem = format!("this is not {} text; save it as UTF-8", encoding.name());
+        return Err(SpecError::new(path, problem));
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// The known word that `word` is most likely a slip for.
+pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(100).flat_map(char::to_lowercase).collect();
+    let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&word, known), known));
+    scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_reads_the_same_however_it_was_saved() {
+        let utf16 = |text: &str| text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for saved in [
+            "café\nb".as_bytes().to_vec(),
+            "\u{feff}café\r\nb".as_bytes().to_vec(),
+            b"caf\xe9\rb".to_vec(),
+            utf16("\u{feff}café\r\nb"),
+            utf16("café\nb"),
+        ] {
+            std::fs::write(&file, saved).unwrap();
+            assert_eq!(read_text(file.path(), 100).unwrap(), "café\nb");
+        }
+        assert!(read_text(file.path(), 3).unwrap_err().to_string().contains("the limit is 3"));
+    }
+}
