@@ -1,0 +1,119 @@
+//! Many nights' results, followed pair by pair.
+
+mod formats;
+
+use parity_schema::result::{PairResult, RunResult};
+
+use crate::outcome::{Outcome, arms, describe, grouped};
+use crate::steps::first_difference;
+use crate::text::counted;
+
+/// Each pair's latest verdicts and the night it first changed, for runs given oldest first.
+/// Coloured with ANSI escapes.
+pub fn history_summary(runs: &[(String, RunResult)]) -> String {
+    History::new(runs).terminal()
+}
+
+pub(crate) struct History<'a> {
+    runs: &'a [(String, RunResult)],
+    /// Pairs that changed come first.
+    timelines: Vec<Timeline<'a>>,
+}
+
+struct Timeline<'a> {
+    name: String,
+    /// One for each run; `None` where the pair was not in it.
+    nights: Vec<Option<&'a PairResult>>,
+    changes: Vec<Change>,
+}
+
+/// How a pair differs from the last night that had it.
+struct Change {
+    night: usize,
+    previous_night: usize,
+    differences: Vec<String>,
+    /// That night's first finding, or its reason.
+    explanation: Option<String>,
+}
+
+impl<'a> History<'a> {
+    pub(crate) fn new(runs: &'a [(String, RunResult)]) -> Self {
+        let mut sightings = Vec::new();
+        for (night, (_, run)) in runs.iter().enumerate() {
+            sightings.extend(run.pairs.iter().map(|it| ((&it.scenario, &it.name), (night, it))));
+        }
+        let mut timelines = Vec::new();
+        for ((scenario, name), seen) in grouped(sightings) {
+            let mut nights = vec![None; runs.len()];
+            for &(night, pair) in &seen {
+                nights[night] = Some(pair);
+            }
+            let changes = seen.windows(2).filter_map(|two| change(two[0], two[1])).collect();
+            timelines.push(Timeline { name: format!("{scenario}: {name}"), nights, changes });
+        }
+        timelines.sort_by_key(|timeline| timeline.changes.is_empty());
+        Self { runs, timelines }
+    }
+
+    /// Such as `1 of 6 pairs changed in 30 runs`.
+    fn headline(&self) -> String {
+        let changed = self.timelines.iter().filter(|it| !it.changes.is_empty()).count();
+        let (pairs, runs) =
+            (counted(self.timelines.len(), "pair"), counted(self.runs.len(), "run"));
+        format!("{changed} of {pairs} changed in {runs}")
+    }
+
+    /// A pair's first change and its latest, in words.
+    fn account(&self, timeline: &Timeline<'_>) -> Vec<String> {
+        let first = timeline.changes.first().map(|change| ("first", change));
+        let last = timeline.changes.iter().skip(1).next_back().map(|change| ("last", change));
+        let mut lines = Vec::new();
+        for (which, change) in first.into_iter().chain(last) {
+            lines.push(format!(
+                "{which} changed on {}, after {}: {}",
+                self.night(change.night),
+                self.night(change.previous_night),
+                change.differences.join("; ")
+            ));
+            lines.extend(change.explanation.clone());
+        }
+        lines
+    }
+
+    /// A night's label with its commit.
+    fn night(&self, index: usize) -> String {
+        let (label, run) = &self.runs[index];
+        match &run.commit {
+            Some(commit) => format!("{label} (commit {commit})"),
+            None => label.clone(),
+        }
+    }
+}
+
+fn change(
+    (previous_night, before): (usize, &PairResult),
+    (night, after): (usize, &PairResult),
+) -> Option<Change> {
+    let mut differences = Vec::new();
+    if before.verdict != after.verdict {
+        differences.push(format!("the verdict went from {} to {}", before.verdict, after.verdict));
+    }
+    if before.passed != after.passed {
+        let (from, to) = (Outcome::of(before).label(), Outcome::of(after).label());
+        differences.push(format!("the result went from {from} to {to}"));
+    }
+    for ((role, old), (_, new)) in arms(before).into_iter().zip(arms(after)) {
+        // An arm that did not train has no bits to compare.
+        if old.curve.steps.is_empty() || new.curve.steps.is_empty() {
+            continue;
+        }
+        if let Some(step) = first_difference(&old.curve, &new.curve) {
+            differences.push(format!("the bits of the {role} curve differ from step {step}"));
+        }
+    }
+    if differences.is_empty() {
+        return None;
+    }
+    let explanation = after.findings.first().map(describe).or_else(|| after.reason.clone());
+    Some(Change { night, previous_night, differences, explanation })
+}

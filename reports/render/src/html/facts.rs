@@ -1,0 +1,91 @@
+//! What is needed to run it again: settings, digests, platform and commits.
+
+use parity_schema::result::{ArmResult, PairResult, RunResult, ScenarioInfo};
+use parity_schema::settings::Training;
+
+use super::table::{Cell, Section, Table};
+use crate::outcome::left_out;
+use crate::text::printable;
+
+/// The sections that end the page.
+pub(super) fn of_run(result: &RunResult) -> Vec<Section> {
+    let mut sections = Vec::new();
+    if !result.left_out.is_empty() {
+        let rows = left_out(result)
+            .into_iter()
+            .map(|(reason, layouts)| vec![Cell::new(reason), Cell::new(layouts.join(", "))]);
+        let headings = vec![Cell::new("reason"), Cell::new("layouts")];
+        sections.push(section("Layouts left out", Table::new("facts", headings, rows.collect())));
+    }
+    sections.extend(result.scenarios.iter().map(of_scenario));
+
+    let platform = &result.platform;
+    let mut facts = vec![
+        ("command", Some(result.command.clone())),
+        ("started", Some(result.started.clone())),
+        ("commit", result.commit.clone()),
+        ("platform", Some(platform.key.clone())),
+        ("device", Some(platform.device.clone())),
+        ("device name", Some(platform.device_name.clone())),
+    ];
+    facts.extend(platform.versions.iter().map(|(name, it)| (name.as_str(), Some(it.clone()))));
+    sections.push(section("This run", list(facts)));
+    sections
+}
+
+pub(super) fn of_arms(pair: &PairResult) -> Section {
+    let rows = arm_facts(&pair.baseline)
+        .into_iter()
+        .zip(arm_facts(&pair.candidate))
+        .filter(|(baseline, candidate)| baseline.1.is_some() || candidate.1.is_some())
+        .map(|((name, baseline), (_, candidate))| {
+            let values = [baseline, candidate].map(|it| Cell::new(it.as_deref().unwrap_or("-")));
+            [Cell::new(name)].into_iter().chain(values).collect::<Vec<Cell>>()
+        });
+    let headings: Vec<Cell> = ["", "baseline", "candidate"].map(Cell::new).into();
+    section("Arms", Table::new("facts", headings, rows.collect()))
+}
+
+fn arm_facts(arm: &ArmResult) -> Vec<(&'static str, Option<String>)> {
+    let dirty = if arm.dirty == Some(true) { ", with uncommitted changes" } else { "" };
+    vec![
+        ("name", Some(arm.name.clone())),
+        ("layout", arm.layout.clone()),
+        ("precision", arm.precision.map(|precision| precision.to_string())),
+        ("transport", arm.transport.clone()),
+        ("commit", arm.commit.as_ref().map(|commit| format!("{commit}{dirty}"))),
+        ("final weights digest", arm.final_weights_digest.clone()),
+        ("median step", arm.median_step_seconds.map(|it| format!("{:.1} ms", it * 1e3))),
+    ]
+}
+
+fn of_scenario(scenario: &ScenarioInfo) -> Section {
+    let facts = vec![
+        ("file", Some(scenario.path.clone())),
+        ("model", scenario.model.clone()),
+        ("checkpoint digest", scenario.checkpoint_digest.clone()),
+        ("data", scenario.data.clone()),
+        ("data digest", scenario.data_digest.clone()),
+        ("settings", scenario.settings.as_ref().map(settings)),
+    ];
+    section(&format!("Scenario {}", scenario.name), list(facts))
+}
+
+/// From the stored form, so that a new setting shows up here unasked.
+fn settings(training: &Training) -> String {
+    let stored = serde_json::to_value(training).unwrap_or_default();
+    let set = stored.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    set.map(|(name, value)| format!("{name} = {value}")).collect::<Vec<_>>().join(", ")
+}
+
+/// A table of the facts that are known.
+fn list(facts: Vec<(&str, Option<String>)>) -> Table {
+    let rows = facts.into_iter().filter_map(|(name, value)| {
+        value.filter(|it| !it.is_empty()).map(|it| vec![Cell::new(name), Cell::new(it)])
+    });
+    Table::new("facts", Vec::new(), rows.collect())
+}
+
+fn section(heading: &str, table: Table) -> Section {
+    Section { heading: printable(heading), caption: String::new(), table }
+}

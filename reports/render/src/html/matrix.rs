@@ -1,0 +1,39 @@
+//! The verdict matrix: every pair against every check.
+
+use parity_schema::result::{Check, PairResult, RunResult, Status};
+
+use super::anchor;
+use super::table::{Cell, Table};
+use crate::outcome::{FIGURE_HEADINGS, Outcome, by_scenario, failures_first, figures, status};
+use crate::text::shorten;
+
+pub(super) fn verdict_matrix(result: &RunResult) -> Table {
+    let names_scenarios = by_scenario(result).len() > 1;
+    let mut headings = vec![Cell::new("result"), Cell::new("pair")];
+    headings.extend(names_scenarios.then(|| Cell::new("scenario")));
+    headings.extend(FIGURE_HEADINGS.map(Cell::new));
+    headings.extend(Check::ALL.iter().map(|check| Cell::new(check.name()).class("upright")));
+
+    let mut rows = Vec::new();
+    for (index, pair) in failures_first(result) {
+        let name = Cell::new(&pair.name).class("name").link(anchor(index));
+        let mut row = vec![Cell::outcome(Outcome::of(pair)), name];
+        row.extend(names_scenarios.then(|| Cell::new(&pair.scenario)));
+        row.extend(figures(pair).map(Cell::new));
+        row.extend(Check::ALL.iter().map(|&check| check_cell(pair, check)));
+        rows.push(row);
+    }
+    Table::new("matrix", headings, rows)
+}
+
+fn check_cell(pair: &PairResult, check: Check) -> Cell {
+    let status = status(pair, check);
+    let (mark, class) = match status {
+        Status::Passed => ("✓", "held"),
+        Status::Failed => ("✗", "broke"),
+        Status::NotRun => ("–", "unrun"),
+    };
+    let finding = pair.findings.iter().find(|finding| finding.check == check);
+    let detail = finding.map_or_else(|| status.to_string(), |it| shorten(&it.message, 400));
+    Cell::new(mark).class(class).hover(format!("{check}: {detail}"))
+}
