@@ -1,1 +1,28 @@
+//! One arm in, one run record out.
+//!
+//! Every rank runs `rank::train`: it holds only its shard (`units`), sees only its data, and meets
+//! other ranks through one traced `door` and a `transport`. Ranks `report` to a `collector`, which
+//! makes the record. A planted fault acts at the `seams`, and nowhere else.
 
+mod collector;
+mod door;
+mod engine;
+mod faults;
+mod fit;
+mod job;
+mod machine;
+mod mesh;
+mod rank;
+mod report;
+mod saved_state;
+mod schedule;
+mod seams;
+mod transport;
+mod units;
+
+pub use engine::{Engine, EngineError, Options, TransportKind};
+pub use faults::Fault;
+pub use fit::{check_fit, choose_pieces, estimate_bytes};
+pub use job::{Job, Perturbation};
+pub use machine::{Diagnosis, Hardware, diagnose};
+pub use transport::{Launcher, WORKER_COMMAND, serve_as_worker};

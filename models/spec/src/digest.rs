@@ -27,6 +27,13 @@ pub fn of_ids(start: usize, ids: &[u32]) -> u64 {
     (start..).zip(ids).map(|(at, &id)| element(at, id)).fold(0, u64::wrapping_add)
 }
 
+/// Digests a batch from the digests of its sequences' inputs. Order and repeats do not count, so
+/// that every rank may report all that it saw.
+pub fn of_batch(sequences: impl IntoIterator<Item = u64>) -> u64 {
+    let distinct: std::collections::BTreeSet<u64> = sequences.into_iter().collect();
+    distinct.into_iter().map(mix).fold(0, u64::wrapping_add)
+}
+
 /// One digest for an ordered list of them.
 pub fn of_list(digests: impl IntoIterator<Item = u64>) -> u64 {
     digests.into_iter().fold(0, |all, one| mix(all.wrapping_add(1)) ^ one)

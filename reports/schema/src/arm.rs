@@ -82,6 +82,11 @@ impl Strategy {
             _ => self.layout.pp,
         }
     }
+
+    /// The layers of one stage. Stage `s` runs on pipeline rank `s % pp`.
+    pub fn stage_layers(&self, stage: usize, layers: usize) -> std::ops::Range<usize> {
+        stage * layers / self.stages()..(stage + 1) * layers / self.stages()
+    }
 }
 
 /// Train through `step` under `layout`, save, and go on under the arm's own layout.
@@ -89,4 +94,15 @@ impl Strategy {
 pub struct Resume {
     pub step: usize,
     pub layout: Layout,
+}
+
+impl Resume {
+    /// How an arm whose strategy is `own` trains before it saves.
+    pub fn strategy(&self, own: Strategy) -> Strategy {
+        if self.layout == own.layout {
+            return own;
+        }
+        let defaults = Strategy::new(self.layout, own.precision);
+        Strategy { reduce_precision: own.reduce_precision, ..defaults }
+    }
 }

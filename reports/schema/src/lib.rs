@@ -13,5 +13,6 @@ pub mod record;
 pub mod result;
 pub mod settings;
 mod stored;
+pub mod writer;
 
 pub use stored::{FORMAT, StoredError};

@@ -2,6 +2,7 @@
 //! with the parts that they cannot give left empty.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,14 @@ pub struct Resolution {
     pub grad_norm: Vec<f64>,
 }
 
+impl Curve {
+    /// The loss and the gradient norm of one step.
+    pub fn at(&self, step: i64) -> Option<(f64, Option<f64>)> {
+        let index = self.steps.binary_search(&step).ok()?;
+        Some((*self.loss.get(index)?, self.grad_norm.get(index).copied().flatten()))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub curve: Curve,
@@ -42,6 +51,39 @@ pub struct Record {
     pub lost_in_resume: Option<Vec<String>>,
     #[serde(with = "float")]
     pub median_step_seconds: Option<f64>,
+}
+
+impl Record {
+    /// Renumbers every step by `shift`, and keeps those that then lie in `kept`.
+    pub fn restrict(&mut self, shift: i64, kept: &RangeInclusive<i64>) {
+        fn cut<T>(values: &mut Vec<T>, [start, end]: [usize; 2]) {
+            values.truncate(end);
+            values.drain(..start.min(values.len()));
+        }
+        fn moved<T>(map: &mut BTreeMap<i64, T>, shift: i64, kept: &RangeInclusive<i64>) {
+            let all = std::mem::take(map).into_iter();
+            map.extend(
+                all.map(|(step, it)| (step.saturating_add(shift), it))
+                    .filter(|it| kept.contains(&it.0)),
+            );
+        }
+        let Curve { steps, loss, grad_norm } = &mut self.curve;
+        steps.iter_mut().for_each(|step| *step = step.saturating_add(shift));
+        let ends = [
+            steps.partition_point(|step| step < kept.start()),
+            steps.partition_point(|step| step <= kept.end()),
+        ];
+        cut(steps, ends);
+        cut(grad_norm, ends);
+        for values in [loss, &mut self.resolution.loss, &mut self.resolution.grad_norm] {
+            cut(values, ends);
+        }
+        moved(&mut self.probes, shift, kept);
+        let Digests { batches, updated, routing, .. } = &mut self.digests;
+        for digests in [batches, updated, routing] {
+            moved(digests, shift, kept);
+        }
+    }
 }
 
 /// A record folder's `digests.json`. Digests do not depend on the layout.

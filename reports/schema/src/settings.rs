@@ -89,4 +89,34 @@ impl Training {
     pub fn clip_factor(&self, grad_norm: f64) -> f64 {
         (self.clip_norm / (grad_norm + 1e-6)).clamp(0.0, 1.0)
     }
+
+    pub fn adamw(&self, step: usize) -> AdamRule {
+        let (lr, &Self { betas, eps, .. }) = (self.learning_rate(step), self);
+        let corrections = betas.map(|beta| 1.0 - beta.powf(step as f64));
+        AdamRule { betas, eps, lr, corrections, decay: 1.0 - lr * self.weight_decay }
+    }
+}
+
+/// One step of AdamW for one element, in f64: what an arm's own update is held to.
+#[derive(Clone, Copy, Debug)]
+pub struct AdamRule {
+    betas: [f64; 2],
+    eps: f64,
+    lr: f64,
+    corrections: [f64; 2],
+    /// What weight decay multiplies a weight by.
+    pub decay: f64,
+}
+
+impl AdamRule {
+    /// The new running mean and running square, from a clipped gradient.
+    pub fn moments(&self, [mean, square]: [f64; 2], grad: f64) -> [f64; 2] {
+        let [beta1, beta2] = self.betas;
+        [beta1 * mean + (1.0 - beta1) * grad, beta2 * square + (1.0 - beta2) * grad * grad]
+    }
+
+    /// What the new moments take away from the decayed weight.
+    pub fn change(&self, [mean, square]: [f64; 2]) -> f64 {
+        self.lr * mean / self.corrections[0] / ((square / self.corrections[1]).sqrt() + self.eps)
+    }
 }

@@ -1,0 +1,134 @@
+//! Real trainers' bugs, replayed. The `catalogue` says what each is and needs, and `planted` is
+//! all of their code.
+
+mod catalogue;
+mod planted;
+
+use std::fmt;
+use std::str::FromStr;
+
+use parity_schema::arm::{Precision, Resume, Strategy};
+use parity_schema::settings::Training;
+use parity_spec::{Checkpoint, Placement, Table, TensorSet};
+use serde::{Deserialize, Serialize};
+
+pub use self::catalogue::Fault;
+use self::catalogue::Need;
+
+/// The arm that a fault is planted in.
+struct Host<'a> {
+    checkpoint: &'a Checkpoint,
+    table: Table,
+    training: &'a Training,
+    strategy: &'a Strategy,
+    resume: Option<Resume>,
+}
+
+impl Host<'_> {
+    fn has(&self, need: Need) -> bool {
+        let (strategy, layout) = (self.strategy, self.strategy.layout);
+        let is_exact = self.training.pieces.is_some();
+        match need {
+            Need::TwoRanks => layout.ranks() > 1,
+            Need::DataParallel => layout.data_parallel() > 1,
+            Need::Ddp => layout.ddp > 1,
+            Need::Fsdp => layout.fsdp > 1,
+            Need::FsdpOrTp => layout.fsdp > 1 || layout.tp > 1,
+            Need::Tp => layout.tp > 1,
+            Need::Cp => layout.cp > 1,
+            Need::Pp => layout.pp > 1,
+            Need::Ep => layout.ep > 1,
+            Need::ShardedExperts => layout.expert_fsdp() > 1,
+            Need::Resharding => strategy.reshard_after_forward,
+            Need::Microbatches => strategy.microbatches > 1,
+            Need::SequenceParallel => strategy.sequence_parallel,
+            Need::ThreeAddends => {
+                [layout.ddp, layout.fsdp, layout.tp, layout.cp, strategy.microbatches]
+                    .iter()
+                    .any(|&it| it > 2)
+            }
+            Need::Native => !is_exact,
+            Need::Exact => is_exact,
+            Need::IgnoreId => self.training.ignore_id.is_some(),
+            Need::WeightDecay => self.training.weight_decay > 0.0,
+            Need::Tied => self.checkpoint.config.tied,
+            Need::RotaryKey => self.table.blocks[0].colwise_inputs.contains(&"rotary key"),
+            Need::RoutingBias => self.has_routing_bias(),
+            Need::Resume => self.resume.is_some(),
+        }
+    }
+
+    fn has_routing_bias(&self) -> bool {
+        let Ok(weights) = TensorSet::open(&self.checkpoint.files) else { return false };
+        let mut biases = self.table.params.iter().filter(|it| it.placement == Placement::Buffer);
+        biases.any(|bias| {
+            self.training.load_balance_rate > 0.0
+                || weights
+                    .read(&bias.name)
+                    .is_ok_and(|it| it.values.iter().any(|value| *value != 0.0))
+        })
+    }
+}
+
+impl Fault {
+    /// What an arm must have to host it, in words.
+    pub fn needs(self) -> String {
+        let words: Vec<_> = self.requirements().iter().map(|need| need.words()).collect();
+        if words.is_empty() { "nothing".into() } else { words.join("; ") }
+    }
+
+    /// Fails if the arm cannot host this fault.
+    pub fn check_host(
+        self,
+        checkpoint: &Checkpoint,
+        training: &Training,
+        strategy: &Strategy,
+        resume: Option<Resume>,
+    ) -> Result<(), String> {
+        let host =
+            Host { checkpoint, table: checkpoint.config.table(), training, strategy, resume };
+        match self.requirements().iter().find(|&&need| !host.has(need)) {
+            Some(need) => {
+                Err(format!("the fault `{self}` needs {}, which this arm lacks", need.words()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the arm's precision leaves this fault nothing to break.
+    pub fn is_inert(self, strategy: &Strategy) -> bool {
+        self == Self::UncastCollective
+            && (strategy.precision != Precision::Bf16
+                || strategy.reduce_precision == Precision::Bf16)
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Fault {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::ALL.iter().copied().find(|fault| fault.name() == text).ok_or_else(|| {
+            let guess = parity_spec::closest(text, Self::ALL.iter().map(|fault| fault.name()));
+            let guess = guess.map_or_else(String::new, |name| format!("did you mean `{name}`? "));
+            format!("there is no fault `{text}`; {guess}`parity faults` lists them")
+        })
+    }
+}
+
+impl Serialize for Fault {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(self.name())
+    }
+}
+
+impl<'de> Deserialize<'de> for Fault {
+    fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        String::deserialize(from)?.parse().map_err(serde::de::Error::custom)
+    }
+}

@@ -1,0 +1,293 @@
+//! How each fault makes a rank misbehave.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+
+use parity_kernels::{AdamW, DType, Reduce, Tensor};
+use parity_nn::{Collective, Failure};
+use parity_schema::collective::{Axis, Kind, Payload, Phase};
+use parity_spec::{Param, Placement, Site, digest};
+
+use super::Fault::{self, *};
+use crate::door::{Call, Door};
+use crate::job::{Inputs, Job};
+use crate::mesh::Mesh;
+use crate::seams::{Honest, Seams};
+use crate::units::{Piece, Role, Unit};
+
+struct Planted<'a> {
+    fault: Fault,
+    job: &'a Job,
+    inputs: &'a Inputs,
+    mesh: Mesh,
+    /// The block that a fault of one block strikes.
+    layer: usize,
+    /// Whether a fault that strikes once a step has done so.
+    struck: Cell<bool>,
+    /// What the fault holds back, by unit.
+    held: RefCell<BTreeMap<Role, Vec<Tensor>>>,
+}
+
+impl Fault {
+    pub(crate) fn plant<'a>(
+        self,
+        job: &'a Job,
+        inputs: &'a Inputs,
+        mesh: Mesh,
+    ) -> Box<dyn Seams + 'a> {
+        if self.is_inert(&job.strategy) {
+            return Box::new(Honest);
+        }
+        let (layer, struck, held) = (inputs.config.layers / 2, Cell::default(), RefCell::default());
+        Box::new(Planted { fault: self, job, inputs, mesh, layer, struck, held })
+    }
+}
+
+/// A gradient as a float, even where it was summed on a grid.
+fn float(x: &Tensor) -> Tensor {
+    x.cast(x.dtype().compute())
+}
+
+fn is_float(x: &Tensor) -> bool {
+    x.dtype() != DType::I64
+}
+
+impl Planted<'_> {
+    fn param(&self, piece: &Piece) -> &Param {
+        &self.inputs.table.params[piece.param]
+    }
+
+    /// What a rank is left with when it leaves a collective out.
+    fn alone(&self, call: &Call, x: Tensor) -> Tensor {
+        let place = self.mesh.place(call.axis);
+        match &call.collective {
+            Collective::ReduceScatter => {
+                let rows = x.rows() / place.size;
+                x.row_range(place.index * rows..(place.index + 1) * rows)
+            }
+            Collective::AllToAll { received, .. } => {
+                x.device().zeros([received.iter().sum(), x.cols()], x.dtype())
+            }
+            _ => x,
+        }
+    }
+
+    fn leaves_out(&self, call: &Call, (phase, unit): (Phase, Option<Role>)) -> bool {
+        let (label, in_block) = (call.label, unit == Some(Role::Block(self.layer)));
+        let sums_gradients = call.payload == Payload::Gradients;
+        let sums_backward = phase == Phase::Backward && call.kind() != Kind::AllGather;
+        match self.fault {
+            SkipGradSync => sums_gradients && call.axis == Axis::Ddp && in_block,
+            PartialInputGrad => sums_backward && in_block && matches!(label, "attention" | "query"),
+            RopeKeyUnsummed => sums_backward && label == "rotary key",
+            MissingAllToAll => sums_backward && label == "dispatch",
+            ExpertGradUnscattered => sums_gradients && call.axis == Axis::ExpertFsdp,
+            RouterGradUnsummed => label == "router",
+            SpNormUnsummed => label == "replicated" && unit == Some(Role::Root),
+            CpNoGradSync => sums_gradients && call.axis == Axis::Cp,
+            PpTiedUnsynced => sums_gradients && call.axis == Axis::Pp,
+            _ => false,
+        }
+    }
+
+    /// Adds up terms from a starting point that moves with the run.
+    fn add_unordered(&self, mut terms: Vec<Tensor>) -> Tensor {
+        let start = (self.job.attempt + 1) % terms.len();
+        terms.rotate_left(start);
+        terms[1..].iter().fold(terms[0].clone(), |sum, term| sum.plus(term))
+    }
+
+    fn reduce_unordered(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        door.issue_and_wait(call, x.clone())?;
+        let gather = Call { collective: Collective::AllGather, ..call.clone() };
+        let (rows, all) = (x.rows(), door.untraced(&gather, x)?);
+        let members = 0..self.mesh.place(call.axis).size;
+        let terms = members.map(|member| all.row_range(member * rows..(member + 1) * rows));
+        Ok(self.alone(call, self.add_unordered(terms.collect())))
+    }
+
+    /// Reduce-scatters a gradient that is still all zeros, and then gathers.
+    fn scatter_first(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        let (role, mut held) = (door.scope().1.unwrap_or(Role::Root), self.held.borrow_mut());
+        if call.kind() == Kind::ReduceScatter {
+            let early = held.remove(&role).and_then(|mut shards| shards.pop());
+            return early.map_or_else(|| door.issue_and_wait(call, x), Ok);
+        }
+        if held.get(&role).is_none() {
+            let dtype = match self.job.training.pieces {
+                Some(_) => DType::I64,
+                None => x.dtype().compute(),
+            };
+            let zeros = x.device().zeros([x.rows() * self.mesh.place(call.axis).size, 1], dtype);
+            let (collective, payload) = (Collective::ReduceScatter, Payload::Gradients);
+            let scatter = Call { collective, payload, ..call.clone() };
+            held.insert(role, vec![door.issue_and_wait(&scatter, zeros)?]);
+        }
+        door.issue_and_wait(call, x)
+    }
+}
+
+impl Seams for Planted<'_> {
+    fn begin_step(&self, _: usize) {
+        self.struck.set(false);
+    }
+
+    fn load(&self, param: &Param, part: usize, values: &mut [f32]) {
+        let (config, in_block) = (&self.inputs.config, param.site == Site::Block(self.layer));
+        match (self.fault, part) {
+            (OwnInit, 0) => {
+                values.copy_from_slice(&param.draw(config, digest::of_text("own")).values)
+            }
+            (FusedSplit, 0)
+                if in_block && matches!(param.placement, Placement::Colwise { heads: Some(_) }) =>
+            {
+                values.rotate_left(param.matrix()[1]);
+            }
+            (ResumeDropsState, 2) if in_block => values.fill(0.0),
+            _ => {}
+        }
+    }
+
+    fn collective(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        let (phase, _) = door.scope();
+        let is_backward = match &call.messages {
+            Some(messages) => messages.iter().any(|(phase, _)| *phase == Phase::Backward),
+            None => phase == Phase::Backward,
+        };
+        let first_in_backward = || is_backward && is_float(&x) && !self.struck.replace(true);
+        let is_sum = matches!(call.kind(), Kind::AllReduce | Kind::ReduceScatter);
+        match self.fault {
+            _ if self.leaves_out(call, door.scope()) => Ok(self.alone(call, x)),
+            UncastCollective
+                if call.payload == Payload::Gradients
+                    && matches!(call.axis, Axis::Ddp | Axis::Fsdp | Axis::ExpertFsdp) =>
+            {
+                Ok(float(&door.issue_and_wait(call, x.cast(DType::Bf16))?))
+            }
+            UnwaitedCollective if first_in_backward() => Ok(door.issue(call, x)?.abandon()),
+            ReadBeforeWait if first_in_backward() => {
+                let handle = door.issue(call, x)?;
+                let copy = door.read_early(&handle);
+                door.wait(handle);
+                Ok(copy)
+            }
+            LocalClipNorm
+                if phase == Phase::Clip
+                    && call.collective == Collective::AllReduce(Reduce::Sum)
+                    && matches!(call.axis, Axis::Fsdp | Axis::Tp) =>
+            {
+                door.issue_and_wait(call, x.clone()).map(|_| x)
+            }
+            UnorderedSum if is_sum && is_float(&x) && self.mesh.place(call.axis).size > 2 => {
+                self.reduce_unordered(door, call, x)
+            }
+            ExtraAllToAll if call.label == "dispatch" => {
+                door.issue_and_wait(call, x.clone()).and_then(|_| door.issue_and_wait(call, x))
+            }
+            ExpertScatterFirst if is_backward && call.axis == Axis::ExpertFsdp => {
+                self.scatter_first(door, call, x)
+            }
+            _ => door.issue_and_wait(call, x),
+        }
+    }
+
+    fn cast_weights(&self, unit: &Unit, master: &Tensor, dtype: DType) -> Tensor {
+        let current = master.cast(dtype);
+        if self.fault != StaleGather || unit.role != Role::Block(self.layer) {
+            return current;
+        }
+        let mut held = self.held.borrow_mut();
+        let [before, latest] =
+            &mut held.entry(unit.role).or_insert_with(|| vec![current.clone(); 2])[..]
+        else {
+            return current;
+        };
+        if !self.struck.replace(true) {
+            *before = std::mem::replace(latest, current);
+        }
+        before.clone()
+    }
+
+    fn frees_after_forward(&self) -> bool {
+        self.fault != NoBackwardGather
+    }
+
+    fn routing_bias(&self, bias: Vec<f32>) -> Vec<f32> {
+        if self.fault == WrongRouting { vec![0.0; bias.len()] } else { bias }
+    }
+
+    fn loss_factor(&self, own: usize, all: usize) -> f64 {
+        match self.fault {
+            MeanOfMeans => all as f64 / (own.max(1) * self.mesh.data_place().size) as f64,
+            CpLossScale => self.mesh.layout.cp as f64,
+            _ => 1.0,
+        }
+    }
+
+    fn accumulate(&self, unit: &Unit, microbatch: usize, sum: Tensor, fresh: Tensor) -> Tensor {
+        let count = self.job.strategy.microbatches;
+        let (is_last, mut held) = (microbatch + 1 == count, self.held.borrow_mut());
+        match self.fault {
+            ClearedAccumulation => fresh,
+            Bf16Accumulation => {
+                let [sum, fresh] = [sum, fresh].map(|term| term.cast(DType::Bf16));
+                sum.plus(&fresh).cast(DType::F32)
+            }
+            PpRescale => float(&sum).scaled(1.0 / count as f64).plus(&float(&fresh)),
+            LastMicrobatchUnsynced if is_last => {
+                held.insert(unit.role, vec![fresh]);
+                sum
+            }
+            UnorderedSum => {
+                held.entry(unit.role).or_insert_with(|| vec![sum.clone()]).push(fresh);
+                if is_last {
+                    self.add_unordered(held.remove(&unit.role).unwrap_or_default())
+                } else {
+                    sum
+                }
+            }
+            _ => sum.plus(&fresh),
+        }
+    }
+
+    fn reduced(&self, unit: &Unit, mut gradient: Tensor) -> Result<Tensor, Failure> {
+        let layout = self.mesh.layout;
+        for piece in unit.pieces.iter().filter(|piece| !piece.in_shard.is_empty()) {
+            let (param, own) = (self.param(piece), gradient.row_range(piece.in_shard.clone()));
+            let changed = match self.fault {
+                GradScale => own.scaled(layout.data_parallel() as f64),
+                ExpertGradScale if param.expert.is_some() => own.scaled(layout.ep as f64),
+                TiedGradTwice if param.site == Site::Tied => own.scaled(2.0),
+                OneUlpGradient if piece.runs[0].start == 0 && param.name == "model.norm.weight" => {
+                    own.device().from_f32(&[own.row_range(0..1).to_f32()?[0].next_up()], [1, 1])
+                }
+                _ => continue,
+            };
+            drop(own);
+            changed.copy_to(gradient.window_mut(piece.in_shard.start, changed.shape()));
+        }
+        if self.fault == LastMicrobatchUnsynced {
+            for late in self.held.borrow_mut().remove(&unit.role).unwrap_or_default() {
+                gradient = gradient.plus(&float(&late.row_range(unit.shard.clone())));
+            }
+        }
+        Ok(gradient)
+    }
+
+    fn counts_in_norm(&self, piece: &Piece) -> bool {
+        let (param, index) = (self.param(piece), |axis| self.mesh.place(axis).index);
+        match self.fault {
+            ReplicatedNormTwice if param.split_axis().is_none() => index(Axis::Cp) == 0,
+            ExpertsLeftOutOfNorm if param.expert.is_some() => index(Axis::Ep) == 0,
+            _ => piece.leads,
+        }
+    }
+
+    fn optimizer(&self, settings: AdamW) -> AdamW {
+        let is_last_shard = self.mesh.place(Axis::Fsdp).index + 1 == self.mesh.layout.fsdp;
+        match self.fault {
+            NoWeightDecay if is_last_shard => AdamW { weight_decay: 0.0, ..settings },
+            _ => settings,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! Whether a strategy fits a model and a batch, and what it will cost.
+
+use parity_schema::arm::{Precision, Strategy};
+use parity_schema::layout::Layout;
+use parity_schema::settings::{Pieces, Training};
+use parity_spec::{ModelConfig, Table, largest_divisor};
+
+/// Grid sums leave room for 2048 terms, and each rank is a thread or a process.
+const MAX_RANKS: usize = 1024;
+/// The longest piece of a sum over tokens under exact arithmetic.
+const MAX_TOKEN_PIECE: usize = 64;
+
+/// Fails with the arithmetic that does not work out, and what to change.
+pub fn check_fit(table: &Table, training: &Training, strategy: &Strategy) -> Result<(), String> {
+    let layout @ Layout { ddp, fsdp, tp, cp, ep, .. } = strategy.layout;
+    let (&Training { global_batch, seq_len, .. }, microbatches) = (training, strategy.microbatches);
+    let require = |holds: bool, problem: String| if holds { Ok(()) } else { Err(problem) };
+    let (ranks, stages, layers) = (layout.ranks(), strategy.stages(), table.blocks.len());
+    require(ranks <= MAX_RANKS, format!("it has {ranks} ranks, and the limit is {MAX_RANKS}"))?;
+    let ways = (ddp * fsdp).saturating_mul(microbatches);
+    require(
+        global_batch.is_multiple_of(ways),
+        format!(
+            "ddp x fsdp x microbatches = {ddp} x {fsdp} x {microbatches} = {ways} does not divide \
+             the global batch of {global_batch}; change one of them"
+        ),
+    )?;
+    let heads = table.head_groups().unwrap_or(tp);
+    require(
+        heads.is_multiple_of(tp),
+        format!("tp{tp} does not divide the model's {heads} key/value heads; use a tp that does"),
+    )?;
+    require(
+        cp == 1 || seq_len.is_multiple_of(2 * cp),
+        format!("2 x cp = {} does not divide seq_len = {seq_len}; change one of them", 2 * cp),
+    )?;
+    require(
+        stages <= layers,
+        format!(
+            "{stages} pipeline stages need as many layers, and the model has {layers}; lower pp"
+        ),
+    )?;
+    match table.routing() {
+        None => require(ep == 1, format!("ep{ep} needs a model with experts; remove it"))?,
+        Some(routing) => require(
+            routing.experts.is_multiple_of(ep),
+            format!(
+                "ep{ep} does not divide the model's {} experts; use an ep that does",
+                routing.experts
+            ),
+        )?,
+    }
+    let is_wide = strategy.precision == Precision::Fp64;
+    require(
+        is_wide || strategy.reduce_precision != Precision::Fp64,
+        "reduce_precision = \"fp64\" needs precision = \"fp64\"".into(),
+    )?;
+    require(
+        training.pieces.is_none() || !is_wide && strategy.reduce_precision == Precision::Fp32,
+        "exact arithmetic sums in integers, in fp32 or bf16 runs; remove fp64 and reduce_precision"
+            .into(),
+    )
+}
+
+/// The longest pieces that every one of `strategies` has its shards aligned to.
+pub fn choose_pieces(seq_len: usize, strategies: impl IntoIterator<Item = Strategy>) -> Pieces {
+    let (mut tokens, mut tp) = (seq_len, 1);
+    for Strategy { layout, .. } in strategies {
+        if layout.cp > 1 {
+            tokens = common_divisor(tokens, seq_len / (2 * layout.cp));
+        }
+        tp = tp / common_divisor(tp, layout.tp) * layout.tp;
+    }
+    Pieces { tokens: largest_divisor(tokens, MAX_TOKEN_PIECE), tp }
+}
+
+fn common_divisor(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { common_divisor(b, a % b) }
+}
+
+/// Roughly the most memory that all of an arm's ranks hold at once.
+pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Strategy) -> f64 {
+    let (table, layout) = (config.table(), strategy.layout);
+    let (activation, master) = match strategy.precision {
+        Precision::Bf16 => (2.0, 4.0),
+        Precision::Fp32 => (4.0, 4.0),
+        Precision::Fp64 => (8.0, 8.0),
+    };
+    let accumulator = if training.pieces.is_some() { 8.0 } else { master };
+    let parameters: f64 = table.params.iter().map(|param| param.elements() as f64).sum();
+    let copies = (layout.ddp * layout.cp) as f64;
+    // Until the last microbatch, every rank keeps whole gradients.
+    let unreduced = if strategy.microbatches > 1 { layout.fsdp as f64 } else { 1.0 };
+    let state = parameters * copies * (3.0 * master + activation + accumulator * (1.0 + unreduced));
+
+    // The tape keeps about one input for each weight that a token meets.
+    let visits = |param: &&parity_spec::Param| {
+        param.expert.zip(table.routing()).is_none_or(|(expert, it)| expert < it.per_token)
+    };
+    let widths: f64 = table.trained().filter(visits).map(|param| param.matrix()[1] as f64).sum();
+    let kept = if strategy.recompute { 2.0 / config.layers as f64 } else { 1.0 };
+    let logits = 2.0 * config.vocab as f64 * layout.tp as f64;
+    let in_flight =
+        strategy.microbatches.min(strategy.stages()) as f64 / strategy.microbatches as f64;
+    let tokens = training.global_batch as f64 * training.seq_len as f64 * in_flight;
+    state + tokens * activation * (1.5 * widths * kept + logits)
+}

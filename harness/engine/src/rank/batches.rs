@@ -1,0 +1,100 @@
+//! A rank's share of a step's batch, and the loss over all of it.
+
+use parity_kernels::Reduce;
+use parity_nn::{Collective, Failure, Microbatch, TokenLosses};
+use parity_schema::collective::{Axis, Payload, Phase};
+use parity_schema::settings::Training;
+use parity_spec::digest;
+
+use super::Rank;
+use crate::door::Call;
+
+/// Losses are added as whole numbers of this, so their sum does not depend on the layout.
+const LOSS_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
+
+pub(super) struct Batches {
+    pub(super) microbatches: Vec<Microbatch>,
+    /// Of each sequence's inputs.
+    pub(super) digests: Vec<u64>,
+    /// The place of this rank's first sequence in the global batch.
+    first_sequence: usize,
+    /// The targets that count, in the global batch.
+    counted: usize,
+    loss_factor: f64,
+}
+
+impl Batches {
+    pub(super) fn take(rank: &Rank, step: usize) -> Result<Self, Failure> {
+        let Training { seq_len, global_batch, ignore_id, .. } = rank.job.training;
+        let held = global_batch / rank.mesh.data_place().size;
+        let first_sequence = rank.mesh.data_place().index * held;
+        let sequences: Vec<&[u32]> = (first_sequence..first_sequence + held)
+            .map(|index| rank.inputs.tokens.sequence((step - 1) * global_batch + index, seq_len))
+            .collect();
+
+        let target = |id: u32| Some(id).filter(|&id| Some(i64::from(id)) != ignore_id);
+        let own = sequences.iter().flat_map(|ids| &ids[1..]).filter_map(|&id| target(id)).count();
+        let counted = match ignore_id {
+            None => global_batch * seq_len,
+            Some(_) => {
+                let (purpose, axes) = ((Phase::Metrics, "target counts"), [Axis::Fsdp, Axis::Ddp]);
+                rank.reduce_integers(purpose, &axes, Reduce::Sum, &[own as i64])?[0] as usize
+            }
+        };
+        let loss_factor = rank.seams.loss_factor(own, counted);
+
+        let microbatch = |sequences: &[&[u32]]| {
+            let at = |offset: usize| {
+                let places = rank.positions.iter().map(move |position| position + offset);
+                sequences.iter().flat_map(move |ids| places.clone().map(|place| ids[place]))
+            };
+            Microbatch {
+                sequences: sequences.len(),
+                inputs: at(0).collect(),
+                targets: at(1).map(target).collect(),
+                loss_scale: loss_factor / counted as f64,
+            }
+        };
+        let size = held / rank.job.strategy.microbatches;
+        Ok(Self {
+            microbatches: sequences.chunks(size).map(microbatch).collect(),
+            digests: sequences.iter().map(|ids| digest::of_ids(0, &ids[..seq_len])).collect(),
+            first_sequence,
+            counted,
+            loss_factor,
+        })
+    }
+
+    /// The place in the global batch of one of a microbatch's tokens.
+    pub(super) fn global_token(&self, rank: &Rank, microbatch: usize, token: usize) -> usize {
+        let before = self.first_sequence + microbatch * self.microbatches[microbatch].sequences;
+        let held = rank.positions.len();
+        (before + token / held) * rank.job.training.seq_len + rank.positions[token % held]
+    }
+
+    pub(super) fn mean_loss(&self, rank: &Rank, losses: &[TokenLosses]) -> Result<f64, Failure> {
+        let (mut units, mut not_finite) = (0i128, 0);
+        for microbatch in losses {
+            for loss in microbatch.read()? {
+                units += (loss * self.loss_factor / LOSS_UNIT).round_ties_even() as i64 as i128;
+                not_finite += i64::from(!loss.is_finite());
+            }
+        }
+        let limbs = [(units >> 32) as i64, (units & 0xffff_ffff) as i64, not_finite];
+        let axes = [Axis::Fsdp, Axis::Ddp, Axis::Cp];
+        let mut limbs =
+            rank.reduce_integers((Phase::Metrics, "the loss"), &axes, Reduce::Sum, &limbs)?;
+        if let root @ 1.. = rank.mesh.layout.pp - 1 {
+            rank.door.enter(Phase::Metrics, None);
+            let call = Call::new(
+                Axis::Pp,
+                Collective::Broadcast { root },
+                Payload::Statistics,
+                "the loss",
+            );
+            limbs = rank.call(&call, rank.device.from_i64(&limbs))?.to_i64()?;
+        }
+        let units = (i128::from(limbs[0]) << 32) + i128::from(limbs[1]);
+        Ok(if limbs[2] > 0 { f64::NAN } else { units as f64 * LOSS_UNIT / self.counted as f64 })
+    }
+}

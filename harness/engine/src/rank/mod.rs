@@ -1,0 +1,248 @@
+//! The program that every rank runs.
+//!
+//! A step takes its `batches` through `passes`, which gather weights and hand each unit's gradient
+//! to `reduce`. Then `update` clips and applies it to the rank's `state`.
+
+mod audit;
+mod batches;
+mod observer;
+mod passes;
+mod reduce;
+mod state;
+mod update;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Instant;
+
+use parity_kernels::{DType, Device, Reduce, Tensor};
+use parity_nn::{Across, Collective, Failure, Model, Numerics, Peers, Place, Slot};
+use parity_schema::arm::Precision;
+use parity_schema::collective::{Axis, Event, Payload, Phase, Trace};
+use parity_schema::record::Audit;
+
+use self::batches::Batches;
+use self::observer::StepObserver;
+use self::passes::Passes;
+use self::state::State;
+use crate::door::{Call, Door};
+use crate::job::{Inputs, Job, Leg};
+use crate::mesh::Mesh;
+use crate::report::{Dump, Link, Report, StepReport};
+use crate::schedule::{self, Action};
+use crate::seams::{Honest, Seams};
+use crate::transport::Transport;
+use crate::units::{Placer, Unit};
+
+/// All that does not change while a rank trains.
+struct Rank<'a> {
+    job: &'a Job,
+    inputs: &'a Inputs,
+    device: Device,
+    mesh: Mesh,
+    door: Door<'a>,
+    link: &'a dyn Link,
+    seams: Box<dyn Seams + 'a>,
+    numerics: Numerics,
+    model: Model,
+    units: Vec<Unit>,
+    slots: BTreeMap<String, Slot>,
+    /// The rows of the table that are this rank's buffers.
+    buffers: Vec<usize>,
+    /// The positions of a sequence that this rank holds.
+    positions: Vec<usize>,
+    ticks: Vec<Vec<Option<Action>>>,
+}
+
+/// What connects a rank to the rest of the run.
+pub(crate) struct Wiring<'a> {
+    pub(crate) rank: usize,
+    pub(crate) device: Device,
+    pub(crate) transport: &'a dyn Transport,
+    pub(crate) link: &'a dyn Link,
+}
+
+pub(crate) fn train(leg: &Leg, inputs: &Inputs, wiring: Wiring) -> Result<(), Failure> {
+    let rank = Rank::new(&leg.job, inputs, wiring);
+    let mut state = State::load(&rank)?;
+    if leg.job.watched {
+        for part in 0..inputs.state.len() {
+            let shares = state.shares(&rank, part)?;
+            rank.link.send(Report::State { saved: false, part, shares }, &[])?;
+        }
+    }
+    let mut traced = BTreeSet::new();
+    for step in leg.job.steps.clone() {
+        let mut report = rank.step(&mut state, step)?;
+        let events = rank.door.take_events();
+        if leg.job.watched && traced.insert(signature(&events)) {
+            report.trace = Some(Trace { rank: rank.mesh.rank, step: Some(step as i64), events });
+        }
+        rank.link.send(Report::Step(Box::new(report)), &[])?;
+    }
+    for part in (0..3).filter(|_| leg.saves) {
+        state.export(&rank, part, Dump::Saved { part })?;
+        rank.link
+            .send(Report::State { saved: true, part, shares: state.shares(&rank, part)? }, &[])?;
+    }
+    Ok(())
+}
+
+/// Tells traces apart by all but their sizes and times, which routing and the clock move.
+fn signature(events: &[Event]) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    for Event { phase, kind, axis, dtype, unit, wait, .. } in events {
+        (phase, kind, axis, dtype, unit, wait).hash(&mut hasher);
+    }
+    hasher.finish()
+}
+
+fn dtype(precision: Precision) -> DType {
+    match precision {
+        Precision::Bf16 => DType::Bf16,
+        Precision::Fp32 => DType::F32,
+        Precision::Fp64 => DType::F64,
+    }
+}
+
+impl<'a> Rank<'a> {
+    fn new(job: &'a Job, inputs: &'a Inputs, wiring: Wiring<'a>) -> Self {
+        let (Job { strategy, training, .. }, table) = (job, &inputs.table);
+        let mesh = Mesh { layout: strategy.layout, rank: wiring.rank };
+        let placer = Placer { table, strategy: *strategy, pieces: training.pieces, mesh };
+        let units = placer.units();
+        let pieces = units.iter().flat_map(|unit| &unit.pieces);
+        let is_buffer = |&row: &usize| {
+            let param = &table.params[row];
+            param.placement == parity_spec::Placement::Buffer && placer.role(param).is_some()
+        };
+        let numerics = Numerics {
+            activations: dtype(strategy.precision),
+            token_piece: training.pieces.map(|pieces| pieces.tokens),
+        };
+        let positions = parity_nn::context_positions(training.seq_len, mesh.place(Axis::Cp));
+        let sequences = training.global_batch / mesh.data_place().size / strategy.microbatches;
+        Self {
+            job,
+            inputs,
+            mesh,
+            door: Door::new(mesh, wiring.transport),
+            link: wiring.link,
+            seams: match job.fault {
+                Some(fault) => fault.plant(job, inputs, mesh),
+                None => Box::new(Honest),
+            },
+            numerics,
+            model: Model::new(
+                &inputs.config,
+                &wiring.device,
+                numerics,
+                &positions.repeat(sequences),
+            ),
+            slots: pieces.map(|it| (table.params[it.param].name.clone(), it.slot)).collect(),
+            buffers: (0..table.params.len()).filter(is_buffer).collect(),
+            device: wiring.device,
+            units,
+            positions,
+            ticks: schedule::ticks(strategy),
+        }
+    }
+
+    fn step(&self, state: &mut State, step: usize) -> Result<StepReport, Failure> {
+        let (job, is_probe) = (self.job, self.job.probes.contains(&step));
+        let mut audit = (is_probe && job.watched).then(Audit::default);
+        if audit.is_some() && step > 1 {
+            state.export(self, 0, Dump::Weights { step })?;
+        }
+        self.seams.begin_step(step);
+
+        let started = Instant::now();
+        let batches = Batches::take(self, step)?;
+        let observer = StepObserver::new(self, state, &batches, step)?;
+        let (gradients, losses) = Passes::run(self, state, &batches, &observer, audit.as_mut())?;
+        let seen = observer.finish()?;
+        let loss = batches.mean_loss(self, &losses)?;
+        let grad_norm = self.gradient_norm(&gradients)?;
+        self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
+        self.balance_load(state, &seen.expert_tokens)?;
+        if self.device.overflowed()? {
+            return Err(Failure(format!(
+                "a sum left the range of exact arithmetic, or met a NaN, at step {step}; lower \
+                 the learning rate, or use native arithmetic"
+            )));
+        }
+        let seconds = started.elapsed().as_secs_f64();
+
+        if is_probe {
+            self.export(&gradients, Dump::Gradients { step })?;
+        }
+        Ok(StepReport {
+            step,
+            loss_bits: loss.to_bits(),
+            // NaN has many spellings, and ranks that all hold one agree.
+            grad_norm_bits: if grad_norm.is_nan() { f64::NAN } else { grad_norm }.to_bits(),
+            seconds,
+            sequences: batches.digests,
+            updated: if job.watched { state.shares(self, 0)? } else { Vec::new() },
+            routing: seen.routing,
+            ops: seen.ops,
+            trace: None,
+            audit,
+        })
+    }
+
+    /// A group of one has nothing to exchange, and leaves no trace.
+    fn call(&self, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        self.link.check_running()?;
+        match self.mesh.place(call.axis).size {
+            1 => Ok(x),
+            _ => self.seams.collective(&self.door, call, x),
+        }
+    }
+
+    /// Reduces a few integers over each of `axes` in turn. Integers have no order of summation.
+    fn reduce_integers(
+        &self,
+        (phase, label): (Phase, &'static str),
+        axes: &[Axis],
+        reduce: Reduce,
+        values: &[i64],
+    ) -> Result<Vec<i64>, Failure> {
+        if axes.iter().all(|&axis| self.mesh.place(axis).size == 1) {
+            return Ok(values.to_vec());
+        }
+        self.door.enter(phase, None);
+        let call =
+            |axis| Call::new(axis, Collective::AllReduce(reduce), Payload::Statistics, label);
+        let start = self.device.from_i64(values);
+        Ok(axes.iter().try_fold(start, |x, &axis| self.call(&call(axis), x))?.to_i64()?)
+    }
+}
+
+fn axis(across: Across) -> Axis {
+    match across {
+        Across::Tensor => Axis::Tp,
+        Across::Context => Axis::Cp,
+        Across::Expert => Axis::Ep,
+    }
+}
+
+impl Peers for Rank<'_> {
+    fn place(&self, across: Across) -> Place {
+        self.mesh.place(axis(across))
+    }
+
+    fn run(
+        &self,
+        across: Across,
+        collective: Collective,
+        label: &'static str,
+        x: Tensor,
+    ) -> Result<Tensor, Failure> {
+        let payload = if across == Across::Expert { Payload::Tokens } else { Payload::Activations };
+        self.call(&Call::new(axis(across), collective, payload, label), x)
+    }
+}
+
+#[cfg(test)]
+mod tests;

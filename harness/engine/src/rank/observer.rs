@@ -1,0 +1,136 @@
+//! Watches one step's passes: the choices of experts and, when asked, every op's bits.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use parity_nn::{Failure, Observer, Tap};
+use parity_schema::collective::Axis;
+use parity_spec::digest;
+
+use super::Rank;
+use super::batches::Batches;
+use super::state::State;
+use crate::report::{Dump, OpShare, Report};
+
+#[derive(Default)]
+pub(super) struct Seen {
+    /// By layer, how many of this rank's tokens chose each expert.
+    pub(super) expert_tokens: BTreeMap<usize, Vec<i64>>,
+    pub(super) routing: u64,
+    pub(super) ops: Vec<OpShare>,
+    /// At a probe: rows of the routing's tensors, each with its values.
+    rows: Vec<(String, Vec<Range<usize>>, Vec<f32>)>,
+}
+
+pub(super) struct StepObserver<'a> {
+    rank: &'a Rank<'a>,
+    state: &'a State,
+    batches: &'a Batches,
+    step: usize,
+    /// By layer, the experts of each token of the global batch.
+    pinned: BTreeMap<usize, Vec<f32>>,
+    pub(super) microbatch: Cell<usize>,
+    /// A recomputed forward has been seen before.
+    pub(super) recomputing: Cell<bool>,
+    seen: RefCell<Seen>,
+}
+
+impl<'a> StepObserver<'a> {
+    pub(super) fn new(
+        rank: &'a Rank,
+        state: &'a State,
+        batches: &'a Batches,
+        step: usize,
+    ) -> Result<Self, Failure> {
+        let (mut pinned, routing) = (BTreeMap::new(), &rank.inputs.pinned_routing);
+        for layer in (0..rank.inputs.config.layers).filter(|_| step == *rank.job.steps.start()) {
+            let name = format!("{layer}.choices");
+            if routing.shape(&name).is_some() {
+                pinned.insert(layer, routing.read(&name)?.values);
+            }
+        }
+        let (microbatch, recomputing, seen) = Default::default();
+        Ok(Self { rank, state, batches, step, pinned, microbatch, recomputing, seen })
+    }
+
+    pub(super) fn finish(self) -> Result<Seen, Failure> {
+        let (mut seen, dump) = (self.seen.into_inner(), Dump::Routing { step: self.step });
+        for (tensor, runs, values) in seen.rows.drain(..) {
+            self.rank.link.send(Report::Values { dump, tensor, runs }, &values)?;
+        }
+        Ok(seen)
+    }
+
+    fn global(&self, token: usize) -> usize {
+        self.batches.global_token(self.rank, self.microbatch.get(), token)
+    }
+
+    fn note_routing(&self, layer: usize, tokens: &[usize], scores: Vec<f32>, choices: &[usize]) {
+        let Some(routing) = self.rank.inputs.table.blocks[layer].routing else { return };
+        let seen = &mut *self.seen.borrow_mut();
+        let counts = seen.expert_tokens.entry(layer).or_insert_with(|| vec![0; routing.experts]);
+        for (&token, experts) in tokens.iter().zip(choices.chunks(routing.per_token)) {
+            for &expert in experts {
+                counts[expert] += 1;
+                let share = digest::element(token, (layer * routing.experts + expert) as u32);
+                seen.routing = seen.routing.wrapping_add(share);
+            }
+        }
+        if self.rank.job.probes.contains(&self.step) {
+            let choices = choices.iter().map(|&expert| expert as f32).collect();
+            for (name, width, values) in
+                [("scores", routing.experts, scores), ("choices", routing.per_token, choices)]
+            {
+                let neighbours = tokens.chunk_by(|a, b| a + 1 == *b);
+                let runs = neighbours.map(|run| run[0] * width..(run[0] + run.len()) * width);
+                seen.rows.push((format!("{layer}.{name}"), runs.collect(), values));
+            }
+        }
+    }
+}
+
+impl Observer for StepObserver<'_> {
+    fn buffer(&self, name: &str) -> Vec<f32> {
+        let params = &self.rank.inputs.table.params;
+        let index = self.rank.buffers.iter().position(|&row| params[row].name == name);
+        let index = index.expect("a rank holds the buffers of its layers");
+        self.rank.seams.routing_bias(self.state.buffers[index].clone())
+    }
+
+    fn routed(&self, layer: usize, tokens: Range<usize>, scores: Vec<f32>, choices: &mut [usize]) {
+        let tokens: Vec<usize> = tokens.map(|token| self.global(token)).collect();
+        // Without ep, every tp rank routes the same tokens.
+        let is_copy = self.rank.mesh.layout.ep == 1 && self.rank.mesh.place(Axis::Tp).index > 0;
+        if !is_copy && !self.recomputing.get() {
+            self.note_routing(layer, &tokens, scores, choices);
+        }
+        if let Some(pinned) = self.pinned.get(&layer).filter(|_| !tokens.is_empty()) {
+            let per_token = choices.len() / tokens.len();
+            let experts = tokens.iter().flat_map(|token| &pinned[token * per_token..][..per_token]);
+            choices.iter_mut().zip(experts).for_each(|(choice, &expert)| *choice = expert as usize);
+        }
+    }
+
+    fn wants_taps(&self) -> bool {
+        self.rank.job.tapped_step == Some(self.step)
+    }
+
+    fn tap(&self, tap: Tap) -> Result<(), Failure> {
+        if self.recomputing.get() {
+            return Ok(());
+        }
+        let (values, mut sum) = (tap.tensor.to_f32()?, 0u64);
+        for (token, row) in (tap.first_token..).zip(values.chunks(tap.tensor.cols().max(1))) {
+            let start = (self.global(token) << 32) + tap.first_column;
+            sum = sum.wrapping_add(digest::of_floats(start, row));
+        }
+        let (sign, what) = if tap.gradient { (-1, "gradient") } else { (1, "output") };
+        self.seen.borrow_mut().ops.push(OpShare {
+            order: (tap.gradient, sign * tap.order.0 as isize, sign * tap.order.1 as isize),
+            name: format!("the {what} of {}", tap.op),
+            digest: sum,
+        });
+        Ok(())
+    }
+}

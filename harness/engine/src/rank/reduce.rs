@@ -1,0 +1,114 @@
+//! A gradient's way from backward to the update: accumulated over microbatches, then reduced once.
+
+use parity_kernels::{Reduce, Tensor};
+use parity_nn::{Collective, Failure};
+use parity_schema::collective::{Axis, Kind, Payload, Phase};
+
+use super::{Rank, dtype};
+use crate::door::Call;
+use crate::units::{Role, Unit};
+
+pub(super) struct Gradients {
+    /// Each unit's flat gradient from the microbatch that is in backward.
+    pub(super) fresh: Vec<Option<Tensor>>,
+    /// The sum over microbatches so far, and after the last one this rank's reduced shard.
+    sums: Vec<Option<Tensor>>,
+}
+
+impl Gradients {
+    pub(super) fn new(rank: &Rank) -> Self {
+        Self { fresh: vec![None; rank.units.len()], sums: vec![None; rank.units.len()] }
+    }
+
+    pub(super) fn open(&mut self, rank: &Rank, index: usize) {
+        let unit = &rank.units[index];
+        let shape = [unit.shard.len() * rank.mesh.place(unit.shard_axis).size, 1];
+        self.fresh[index]
+            .get_or_insert_with(|| rank.device.zeros(shape, rank.numerics.accumulator()));
+    }
+
+    /// Ends a microbatch's backward for one part of the model.
+    pub(super) fn close(
+        &mut self,
+        rank: &Rank,
+        part: Role,
+        microbatch: usize,
+    ) -> Result<(), Failure> {
+        for index in rank.units_of(part) {
+            let (unit, Some(fresh)) = (&rank.units[index], self.fresh[index].take()) else {
+                continue;
+            };
+            let fresh = rank.numerics.rounded(&fresh).cast(rank.numerics.accumulator());
+            let mut sum = match self.sums[index].take() {
+                Some(sum) => rank.seams.accumulate(unit, microbatch, sum, fresh),
+                None => fresh,
+            };
+            if microbatch + 1 == rank.job.strategy.microbatches {
+                sum = rank.reduce(unit, sum)?;
+            }
+            self.sums[index] = Some(sum);
+        }
+        Ok(())
+    }
+
+    /// Each unit's shard, in the type of the master weights.
+    pub(super) fn finish(self, rank: &Rank) -> Result<Vec<Tensor>, Failure> {
+        let mut shards: Vec<Tensor> = self.sums.into_iter().flatten().collect();
+        if rank.mesh.layout.pp > 1 && rank.inputs.config.tied {
+            rank.add_tied_copies(&mut shards)?;
+        }
+        let shards = rank.units.iter().zip(shards);
+        shards
+            .map(|(unit, shard)| rank.seams.reduced(unit, shard.cast(rank.master_type())))
+            .collect()
+    }
+}
+
+impl Rank<'_> {
+    /// Sums over tp where tp ranks saw different tokens, reduce-scatters over the ranks that shard
+    /// the unit, and all-reduces that shard over the ranks that hold copies of it.
+    fn reduce(&self, unit: &Unit, sum: Tensor) -> Result<Tensor, Failure> {
+        self.door.enter(Phase::Backward, Some(unit.role));
+        let mut sum = match self.numerics.token_piece {
+            Some(_) => sum,
+            None => sum.cast(dtype(self.job.strategy.reduce_precision)),
+        };
+        let all_reduce = |axis, label| {
+            Call::new(axis, Collective::AllReduce(Reduce::Sum), Payload::Gradients, label)
+        };
+        for (label, part) in &unit.partial_over_tp {
+            let whole =
+                self.call(&all_reduce(Axis::Tp, label), sum.row_range(part.clone()).copy())?;
+            whole.cast(sum.dtype()).copy_to(sum.window_mut(part.start, whole.shape()));
+        }
+        let scatter =
+            Call::new(unit.shard_axis, Collective::ReduceScatter, Payload::Gradients, "gradients");
+        let shard = self.call(&Call { elements: Some(unit.elements), ..scatter }, sum)?;
+        let elements = Some(unit.elements);
+        unit.copy_axes.iter().try_fold(shard, |shard, &axis| {
+            self.call(&Call { elements, ..all_reduce(axis, "gradients") }, shard)
+        })
+    }
+
+    /// The first and the last stage swap their shards of a tied embedding's gradient, and add.
+    fn add_tied_copies(&self, shards: &mut [Tensor]) -> Result<(), Failure> {
+        let (place, tied) =
+            (self.mesh.place(Axis::Pp), self.units.iter().position(|unit| unit.role == Role::Tied));
+        let own = tied.map_or_else(|| shards[0].row_range(0..0), |index| shards[index].clone());
+        let mut rows = vec![0; place.size];
+        rows[place.size - 1 - place.index] = own.rows();
+        let collective = Collective::AllToAll { sent: rows.clone(), received: rows };
+        let both_ways = [Kind::Send, Kind::Recv].map(|kind| (Phase::Backward, kind));
+        let call = Call {
+            elements: tied.map(|index| self.units[index].elements),
+            messages: Some(tied.map_or_else(Vec::new, |_| both_ways.to_vec())),
+            ..Call::new(Axis::Pp, collective, Payload::Gradients, "tied gradients")
+        };
+        self.door.enter(Phase::Backward, Some(Role::Tied));
+        let other = self.call(&call, own.clone())?;
+        if let Some(index) = tied {
+            shards[index] = own.plus(&other);
+        }
+        Ok(())
+    }
+}

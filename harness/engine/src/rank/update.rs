@@ -1,0 +1,95 @@
+//! The gradient norm, AdamW and the routing bias.
+
+use std::collections::BTreeMap;
+
+use parity_kernels::{AdamW, Reduce, SquareSum, Tensor};
+use parity_nn::Failure;
+use parity_schema::collective::{Axis, Phase};
+use parity_schema::record::Audit;
+use parity_schema::settings::Training;
+use parity_spec::Site;
+
+use super::Rank;
+use super::state::State;
+use crate::units::Piece;
+
+/// Each ddp replica has the whole gradient, and finds the norm for itself.
+const NORM_AXES: [Axis; 4] = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp];
+
+impl Rank<'_> {
+    /// Squares are added as integers, so the norm has the same bits however it is sharded.
+    pub(super) fn gradient_norm(&self, gradients: &[Tensor]) -> Result<f64, Failure> {
+        let mut counted = Vec::new();
+        for (unit, gradient) in self.units.iter().zip(gradients) {
+            let counts = |piece: &Piece| self.seams.counts_in_norm(piece);
+            for run in unit.pieces.chunk_by(|a, b| counts(a) == counts(b)) {
+                if counts(&run[0]) {
+                    let rows = run[0].in_shard.start..run[run.len() - 1].in_shard.end;
+                    counted.push(gradient.row_range(rows));
+                }
+            }
+        }
+        // The bits of floats that are not negative sort as integers do.
+        let (own, purpose) = (Tensor::max_abs(&counted)?, (Phase::Clip, "the gradient norm"));
+        let largest =
+            self.reduce_integers(purpose, &NORM_AXES, Reduce::Max, &[own.to_bits() as i64])?;
+        let largest = f64::from_bits(largest[0] as u64);
+        let squares = SquareSum::below(if largest.is_finite() { largest } else { 1.0 });
+        let limbs = if largest.is_finite() { squares.limbs(&counted)? } else { [0; 2] };
+        let limbs = self.reduce_integers(purpose, &NORM_AXES, Reduce::Sum, &limbs)?;
+        Ok(if largest.is_finite() { squares.norm([limbs[0], limbs[1]]) } else { f64::NAN })
+    }
+
+    pub(super) fn update(
+        &self,
+        state: &mut State,
+        gradients: &[Tensor],
+        step: usize,
+        grad_norm: f64,
+        mut audit: Option<&mut Audit>,
+    ) -> Result<(), Failure> {
+        let training @ Training { betas, eps, weight_decay, .. } = &self.job.training;
+        let (lr, clip) = (training.learning_rate(step), training.clip_factor(grad_norm));
+        let settings =
+            AdamW { step, lr, betas: *betas, eps: *eps, weight_decay: *weight_decay, clip };
+        let optimizer = self.seams.optimizer(settings);
+        for (index, gradient) in gradients.iter().enumerate() {
+            let before =
+                audit.is_some().then(|| state.parts.each_ref().map(|it| it[index].clone()));
+            optimizer.apply(state.parts.each_mut().map(|part| part[index].out()), gradient);
+            if let Some((before, audit)) = before.zip(audit.as_deref_mut()) {
+                let after = state.parts.each_ref().map(|part| part[index].clone());
+                self.audit_update(index, [before, after], gradient, (step, clip), audit)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Moves each routing bias towards an even load, by counts over the whole batch.
+    pub(super) fn balance_load(
+        &self,
+        state: &mut State,
+        expert_tokens: &BTreeMap<usize, Vec<i64>>,
+    ) -> Result<(), Failure> {
+        let rate = self.job.training.load_balance_rate as f32;
+        if rate == 0.0 || self.buffers.is_empty() {
+            return Ok(());
+        }
+        let mut own = Vec::new();
+        for (&row, bias) in self.buffers.iter().zip(&state.buffers) {
+            let Site::Block(layer) = self.inputs.table.params[row].site else { continue };
+            own.extend(expert_tokens.get(&layer).cloned().unwrap_or_else(|| vec![0; bias.len()]));
+        }
+        let (purpose, axes) =
+            ((Phase::Optimizer, "expert loads"), [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp]);
+        let all = self.reduce_integers(purpose, &axes, Reduce::Sum, &own)?;
+        let experts = state.buffers[0].len();
+        for (bias, counts) in state.buffers.iter_mut().zip(all.chunks(experts)) {
+            let total: i64 = counts.iter().sum();
+            for (bias, count) in bias.iter_mut().zip(counts) {
+                *bias += rate * (total - count * experts as i64).signum() as f32;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,58 @@
+//! The places where a rank can be made to misbehave. Each default is the honest behaviour.
+
+use parity_kernels::{AdamW, DType, Tensor};
+use parity_nn::Failure;
+use parity_spec::Param;
+
+use crate::door::{Call, Door};
+use crate::units::{Piece, Unit};
+
+pub(crate) trait Seams {
+    fn begin_step(&self, _step: usize) {}
+
+    /// Sees a whole tensor on its way in. `part` is 0 for the weight, and 1 and 2 for its moments.
+    fn load(&self, _param: &Param, _part: usize, _values: &mut [f32]) {}
+
+    fn collective(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        door.issue_and_wait(call, x)
+    }
+
+    /// The shard of weights that this rank gives to a gather.
+    fn cast_weights(&self, _unit: &Unit, master: &Tensor, dtype: DType) -> Tensor {
+        master.cast(dtype)
+    }
+
+    fn frees_after_forward(&self) -> bool {
+        true
+    }
+
+    fn routing_bias(&self, bias: Vec<f32>) -> Vec<f32> {
+        bias
+    }
+
+    /// Multiplies the losses of a rank that has `own` of `all` the counted targets.
+    fn loss_factor(&self, _own: usize, _all: usize) -> f64 {
+        1.0
+    }
+
+    fn accumulate(&self, _unit: &Unit, _microbatch: usize, sum: Tensor, fresh: Tensor) -> Tensor {
+        sum.plus(&fresh)
+    }
+
+    /// Sees a shard of the gradient once every reduction is done.
+    fn reduced(&self, _unit: &Unit, gradient: Tensor) -> Result<Tensor, Failure> {
+        Ok(gradient)
+    }
+
+    fn counts_in_norm(&self, piece: &Piece) -> bool {
+        piece.leads
+    }
+
+    fn optimizer(&self, settings: AdamW) -> AdamW {
+        settings
+    }
+}
+
+pub(crate) struct Honest;
+
+impl Seams for Honest {}

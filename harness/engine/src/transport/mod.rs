@@ -1,0 +1,104 @@
+//! How ranks meet. `local` runs them as threads. `pool` runs a `worker` process for each, whose
+//! tensors travel over NCCL. Either way a `matcher` first checks that they all want the same call.
+
+mod conformance;
+mod launcher;
+pub(crate) mod local;
+mod matcher;
+pub(crate) mod pool;
+mod rank_order;
+mod spawn;
+mod wire;
+mod worker;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use parity_kernels::Tensor;
+use parity_nn::{Collective, Failure};
+use serde::{Deserialize, Serialize};
+
+pub use self::launcher::Launcher;
+pub(crate) use self::spawn::NCCL_SETTINGS;
+pub use self::spawn::WORKER_COMMAND;
+pub use self::worker::serve_as_worker;
+use crate::job::{Inputs, Leg};
+use crate::mesh::Group;
+use crate::rank::{self, Wiring};
+use crate::report::Report;
+
+/// All that a rank learns of the others.
+pub(crate) trait Transport {
+    fn run(&self, meeting: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure>;
+}
+
+/// One rank's idea of its next collective.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Meeting {
+    group: Group,
+    /// The same on every member.
+    call: String,
+    /// For an all-to-all, the rows that go to and come from each member.
+    rows: Option<[Vec<usize>; 2]>,
+}
+
+impl Meeting {
+    pub(crate) fn new(group: Group, purpose: String, collective: &Collective, x: &Tensor) -> Self {
+        let (dtype, [length, width]) = (x.dtype(), x.shape());
+        let (call, rows) = match collective {
+            Collective::AllToAll { sent, received } => (
+                format!("{purpose} (rows of {width} {dtype:?})"),
+                Some([sent.clone(), received.clone()]),
+            ),
+            _ => (format!("{purpose} ({length} x {width} {dtype:?})"), None),
+        };
+        Self { group, call, rows }
+    }
+
+    fn index(&self, rank: usize) -> usize {
+        self.group.members.partition_point(|&member| member < rank)
+    }
+}
+
+/// What every rank is asked to run.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Task {
+    Train(Box<Leg>),
+    Conformance { ranks: usize },
+}
+
+/// Takes a rank's report, and the values that come with it.
+pub(crate) type Sink<'a> = dyn FnMut(usize, Report, &[f32]) -> Result<(), Failure> + Send + 'a;
+
+type Program<'a> = Box<dyn Fn(Wiring) -> Result<(), Failure> + Sync + 'a>;
+
+impl Task {
+    fn ranks(&self) -> usize {
+        match self {
+            Self::Train(leg) => leg.job.strategy.layout.ranks(),
+            Self::Conformance { ranks } => *ranks,
+        }
+    }
+
+    fn program(&self) -> Result<Program<'_>, Failure> {
+        Ok(match self {
+            Self::Train(leg) => {
+                let inputs = Inputs::open(leg)?;
+                Box::new(move |wiring| rank::train(leg, &inputs, wiring))
+            }
+            Self::Conformance { ranks } => Box::new(|wiring| conformance::run(*ranks, &wiring)),
+        })
+    }
+}
+
+/// Turns a rank's panic into a failure.
+fn guarded(program: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
+    catch_unwind(AssertUnwindSafe(program)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Failure(format!("it panicked: {text}")))
+    })
+}
+
+fn interrupted() -> Failure {
+    Failure("interrupted".into())
+}

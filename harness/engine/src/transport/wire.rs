@@ -1,0 +1,90 @@
+//! The messages between the coordinator and its workers: JSON, then any raw bytes.
+
+use std::io::{self, Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Meeting, Task};
+use crate::report::Report;
+
+/// All that a peer may send before it has shown the run's token.
+pub(super) const GREETING_BYTES: u64 = 4096;
+
+/// How to reach one run's coordinator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Invitation {
+    pub(super) address: SocketAddr,
+    pub(super) token: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Greeting {
+    pub(super) token: String,
+    pub(super) rank: usize,
+    /// A launcher's process, which starts its rank's worker.
+    pub(super) is_agent: bool,
+    pub(super) nccl_version: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum FromWorker {
+    Arrive(Meeting),
+    Report(Report),
+    Done,
+    Failed(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToWorker {
+    Run(Task),
+    /// Every member has come. The bytes are what each brought, joined, and `sent` their rows.
+    Go {
+        lengths: Vec<usize>,
+        sent: Vec<Vec<usize>>,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToAgent {
+    Welcome,
+    /// Replace the worker with a new one.
+    Start {
+        nccl: bool,
+    },
+    Stop,
+    Exit,
+}
+
+impl Invitation {
+    pub(super) fn connect(&self, greeting: &Greeting) -> io::Result<TcpStream> {
+        let stream = TcpStream::connect_timeout(&self.address, Duration::from_secs(10))?;
+        stream.set_nodelay(true)?;
+        send(&stream, greeting, &[]).map(|()| stream)
+    }
+}
+
+pub(super) fn send(mut to: &TcpStream, message: &impl Serialize, bytes: &[u8]) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    let lengths = [json.len(), bytes.len()].map(|length| (length as u64).to_le_bytes());
+    to.write_all(&[lengths.as_flattened(), &json].concat())?;
+    to.write_all(bytes)
+}
+
+pub(super) fn receive<T: DeserializeOwned>(
+    mut from: &TcpStream,
+    limit: u64,
+) -> io::Result<(T, Vec<u8>)> {
+    let mut lengths = [[0; 8]; 2];
+    from.read_exact(lengths.as_flattened_mut())?;
+    let [json, bytes] = lengths.map(u64::from_le_bytes).map(|length| {
+        if length > limit {
+            return Err(io::Error::other("the message is too long"));
+        }
+        let mut buffer = vec![0; length as usize];
+        from.read_exact(&mut buffer).map(|()| buffer)
+    });
+    Ok((serde_json::from_slice(&json?)?, bytes?))
+}

@@ -1,0 +1,128 @@
+//! A process that is one rank. It lives only as long as its connection to the coordinator.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::net::TcpStream;
+use std::sync::mpsc::{Receiver, channel};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use parity_kernels::{Communicator, Device, Nccl, Tensor};
+use parity_nn::{Collective, Failure};
+
+use super::rank_order::{self, Offer};
+use super::spawn::{ORDERS_VARIABLE, Orders};
+use super::wire::{self, FromWorker, Greeting, ToWorker};
+use super::{Meeting, Task, Transport, guarded};
+use crate::EngineError;
+use crate::rank::Wiring;
+use crate::report::{Link, Report};
+
+struct Worker {
+    rank: usize,
+    gpu: Option<usize>,
+    stream: TcpStream,
+    inbox: Receiver<(ToWorker, Vec<u8>)>,
+    nccl: Option<Nccl>,
+    /// By members. They outlive an arm, because making one takes a second.
+    communicators: RefCell<BTreeMap<Vec<usize>, Communicator>>,
+}
+
+fn lost(error: impl std::fmt::Display) -> Failure {
+    Failure(format!("the connection to the coordinator failed: {error}"))
+}
+
+/// The whole life of a process that was started with [`crate::WORKER_COMMAND`].
+pub fn serve_as_worker() -> Result<(), EngineError> {
+    let orders = std::env::var(ORDERS_VARIABLE).ok().and_then(|it| serde_json::from_str(&it).ok());
+    let Some(Orders { invitation, rank, gpu }) = orders else {
+        return Err(Failure("`parity run` starts workers itself".into()).into());
+    };
+    let nccl = gpu.map(Nccl::open).transpose().map_err(Failure::from)?;
+    let nccl_version = nccl.as_ref().map(Nccl::version).transpose().map_err(Failure::from)?;
+    let greeting =
+        Greeting { token: invitation.token.clone(), rank, is_agent: false, nccl_version };
+    let stream = invitation.connect(&greeting).map_err(lost)?;
+
+    let ((sender, inbox), reader) = (channel(), stream.try_clone().map_err(lost)?);
+    std::thread::spawn(move || {
+        while wire::receive(&reader, u64::MAX).is_ok_and(|message| sender.send(message).is_ok()) {}
+        // An orderly exit would wait for a GPU that may be stuck in a collective.
+        kill(Pid::this(), Signal::SIGKILL)
+    });
+    let worker = Worker { rank, gpu, stream, inbox, nccl, communicators: RefCell::default() };
+    while let Ok((ToWorker::Run(task), _)) = worker.inbox.recv() {
+        let outcome = guarded(|| worker.perform(&task));
+        worker.tell(
+            &outcome.map_or_else(|it| FromWorker::Failed(it.0), |()| FromWorker::Done),
+            &[],
+        )?;
+    }
+    Ok(())
+}
+
+impl Worker {
+    fn perform(&self, task: &Task) -> Result<(), Failure> {
+        let device = self.gpu.map_or_else(|| Ok(Device::cpu()), Device::cuda)?;
+        task.program()?(Wiring { rank: self.rank, device, transport: self, link: self })
+    }
+
+    fn tell(&self, message: &FromWorker, bytes: &[u8]) -> Result<(), Failure> {
+        wire::send(&self.stream, message, bytes).map_err(lost)
+    }
+
+    /// Waits for the whole group, and returns each member's bytes and its rows for each member.
+    fn meet(&self, meeting: Meeting, bytes: &[u8]) -> Result<Vec<(Vec<u8>, Vec<usize>)>, Failure> {
+        self.tell(&FromWorker::Arrive(meeting), bytes)?;
+        let (ToWorker::Go { lengths, sent }, joined) = self.inbox.recv().map_err(lost)? else {
+            return Err(lost("it sent a task in the middle of one"));
+        };
+        let mut rest = &joined[..];
+        let mut take = |length| rest.split_off(..length).unwrap_or_default().to_vec();
+        Ok(lengths.into_iter().map(&mut take).zip(sent).collect())
+    }
+}
+
+impl Transport for Worker {
+    fn run(&self, meeting: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure> {
+        let (index, group) = (meeting.index(self.rank), meeting.group.clone());
+        let Some(nccl) = &self.nccl else {
+            let offer = |(bytes, sent): (Vec<u8>, Vec<usize>)| {
+                let rows = if sent.is_empty() { x.rows() } else { sent.iter().sum() };
+                Offer { tensor: x.device().from_bytes(&bytes, [rows, x.cols()], x.dtype()), sent }
+            };
+            let offers: Vec<_> =
+                self.meet(meeting, &x.to_bytes()?)?.into_iter().map(offer).collect();
+            return Ok(rank_order::output(collective, &offers, index, group.run));
+        };
+
+        // NCCL hangs on a call that members disagree about, so they meet before each one.
+        let (size, mut communicators) = (group.members.len(), self.communicators.borrow_mut());
+        let communicator = match communicators.entry(group.members) {
+            Entry::Occupied(known) => self.meet(meeting, &[]).map(|_| known.into_mut())?,
+            Entry::Vacant(new) => {
+                let id = if index == 0 { nccl.unique_id()? } else { Vec::new() };
+                new.insert(nccl.join(&self.meet(meeting, &id)?[0].0, index, size)?)
+            }
+        };
+        Ok(match collective {
+            Collective::AllReduce(reduce) => communicator.all_reduce(&x, *reduce),
+            Collective::AllGather => communicator.all_gather(&x),
+            Collective::ReduceScatter => communicator.reduce_scatter(&x),
+            Collective::AllToAll { sent, received } => communicator.all_to_all(&x, sent, received),
+            Collective::Broadcast { root } => communicator.broadcast(&x, *root),
+        }?)
+    }
+}
+
+impl Link for Worker {
+    fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure> {
+        self.tell(&FromWorker::Report(report), bytemuck::cast_slice(values))
+    }
+
+    /// The coordinator ends a worker by closing its connection.
+    fn check_running(&self) -> Result<(), Failure> {
+        Ok(())
+    }
+}

@@ -1,0 +1,240 @@
+//! What a rank holds. Tensor parallelism slices each parameter, a unit joins slices into one flat
+//! buffer, and FSDP shards that buffer. DDP is the same with a single shard.
+
+use std::ops::Range;
+
+use parity_nn::Slot;
+use parity_schema::arm::Strategy;
+use parity_schema::collective::Axis;
+use parity_schema::settings::Pieces;
+use parity_spec::{Param, Placement, Site, Table, split};
+
+use crate::mesh::Mesh;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Role {
+    /// The embedding, the final norm and the head.
+    Root,
+    /// A tied embedding that two pipeline stages both hold.
+    Tied,
+    Block(usize),
+    /// Under ep, a block's routed experts.
+    Experts(usize),
+}
+
+impl Role {
+    pub(crate) fn name(self) -> String {
+        match self {
+            Self::Root => "root".into(),
+            Self::Tied => "tied embedding".into(),
+            Self::Block(layer) => format!("layer {layer}"),
+            Self::Experts(layer) => format!("layer {layer} experts"),
+        }
+    }
+
+    pub(crate) fn layer(self) -> Option<usize> {
+        match self {
+            Self::Block(layer) | Self::Experts(layer) => Some(layer),
+            Self::Root | Self::Tied => None,
+        }
+    }
+}
+
+/// One parameter's part of a rank's shard. It may be empty.
+pub(crate) struct Piece {
+    /// Its row in the table.
+    pub(crate) param: usize,
+    pub(crate) slot: Slot,
+    pub(crate) in_shard: Range<usize>,
+    /// Where those elements lie in the whole parameter.
+    pub(crate) runs: Vec<Range<usize>>,
+    /// The lowest of the ranks whose pieces together make this copy of the parameter.
+    pub(crate) copy: usize,
+    /// Whether this is the first copy among the ranks of its ddp replica.
+    pub(crate) leads: bool,
+}
+
+pub(crate) struct Unit {
+    pub(crate) role: Role,
+    pub(crate) pieces: Vec<Piece>,
+    /// The flat buffer's size before it is padded.
+    pub(crate) elements: usize,
+    /// This rank's part of the padded buffer.
+    pub(crate) shard: Range<usize>,
+    pub(crate) shard_axis: Axis,
+    /// The axes along which ranks hold copies and see other tokens.
+    pub(crate) copy_axes: &'static [Axis],
+    /// The parts whose gradient tp ranks find for different tokens, and so must add up.
+    pub(crate) partial_over_tp: Vec<(&'static str, Range<usize>)>,
+}
+
+/// Decides what one rank holds.
+pub(crate) struct Placer<'a> {
+    pub(crate) table: &'a Table,
+    pub(crate) strategy: Strategy,
+    pub(crate) pieces: Option<Pieces>,
+    pub(crate) mesh: Mesh,
+}
+
+impl Placer<'_> {
+    /// The unit that holds `param` on this rank, if any does.
+    pub(crate) fn role(&self, param: &Param) -> Option<Role> {
+        let (stage, ep) = (self.mesh.place(Axis::Pp), self.mesh.place(Axis::Ep));
+        let (is_first, is_last) = (stage.index == 0, stage.index + 1 == stage.size);
+        match param.site {
+            Site::Tied if stage.size > 1 => (is_first || is_last).then_some(Role::Tied),
+            Site::Tied | Site::Embedding => is_first.then_some(Role::Root),
+            Site::Head => is_last.then_some(Role::Root),
+            Site::Block(layer) => {
+                let mut stages = (stage.index..self.strategy.stages()).step_by(stage.size);
+                let layers = |stage| self.strategy.stage_layers(stage, self.table.blocks.len());
+                stages.find(|&stage| layers(stage).contains(&layer))?;
+                match (param.expert, self.table.blocks[layer].routing) {
+                    (Some(expert), Some(routing)) if ep.size > 1 => {
+                        let owner = expert / (routing.experts / ep.size);
+                        (owner == ep.index).then_some(Role::Experts(layer))
+                    }
+                    _ => Some(Role::Block(layer)),
+                }
+            }
+        }
+    }
+
+    pub(crate) fn units(&self) -> Vec<Unit> {
+        // Whole parameters come first, so that they lie alike on every tp rank.
+        let order = |param: &Param| match param.placement {
+            Placement::Replicated => 0,
+            Placement::Router => 1,
+            _ => 2,
+        };
+        let mut held: Vec<(Role, u8, usize)> = (self.table.params.iter().enumerate())
+            .filter(|(_, param)| param.placement != Placement::Buffer)
+            .filter_map(|(row, param)| Some((self.role(param)?, order(param), row)))
+            .collect();
+        held.sort_unstable();
+        let units = held.chunk_by(|a, b| a.0 == b.0).enumerate();
+        units
+            .map(|(index, held)| self.unit(index, held[0].0, held.iter().map(|it| it.2).collect()))
+            .collect()
+    }
+
+    /// The slice of `param` that tp rank `index` holds.
+    fn slot(&self, param: &Param, role: Role, index: usize) -> Slot {
+        let piece = self.pieces.map_or(1, |pieces| param.piece(pieces.tp));
+        let mut slot = Slot { unit: 0, offset: 0, shape: param.matrix(), first: 0, piece };
+        if let Some(axis) = param.split_axis().filter(|_| !matches!(role, Role::Experts(_))) {
+            let slice = split(slot.shape[axis], self.mesh.layout.tp, index, piece);
+            (slot.first, slot.shape[axis]) = (slice.start, slice.len());
+        }
+        slot
+    }
+
+    fn unit(&self, index: usize, role: Role, rows: Vec<usize>) -> Unit {
+        let (mesh, params) = (self.mesh, &self.table.params);
+        let is_experts = matches!(role, Role::Experts(_));
+        let (shard_axis, copy_axes): (_, &[Axis]) = match is_experts {
+            true => (Axis::ExpertFsdp, &[Axis::Ddp]),
+            false => (Axis::Fsdp, &[Axis::Ddp, Axis::Cp]),
+        };
+        // Every tp rank pads to the first's size, the largest. Copies are then summed alike.
+        let area = |slot: Slot| slot.shape[0] * slot.shape[1];
+        let widest: usize = rows.iter().map(|&row| area(self.slot(&params[row], role, 0))).sum();
+        let place = mesh.place(shard_axis);
+        let length = widest.div_ceil(place.size);
+        let shard = place.index * length..(place.index + 1) * length;
+
+        let (mut pieces, mut elements) = (Vec::new(), 0);
+        for row in rows {
+            let param = &params[row];
+            let slice = self.slot(param, role, mesh.place(Axis::Tp).index);
+            let slot = Slot { unit: index, offset: elements, ..slice };
+            elements += area(slot);
+            let clamp = |at: usize| at.clamp(shard.start, shard.end);
+            let held = clamp(slot.offset)..clamp(elements);
+            let is_split = param.split_axis().is_some() && !is_experts;
+            let copy = mesh.first(shard_axis);
+            let is_first = |axis| mesh.place(axis).index == 0;
+            pieces.push(Piece {
+                param: row,
+                slot,
+                runs: runs(param, slot, held.start.saturating_sub(slot.offset), held.len()),
+                in_shard: held.start - shard.start..held.end - shard.start,
+                copy: if is_split { copy.first(Axis::Tp).rank } else { copy.rank },
+                leads: (is_experts || is_first(Axis::Cp) && (is_split || is_first(Axis::Tp)))
+                    && (role != Role::Tied || is_first(Axis::Pp)),
+            });
+        }
+
+        let span = |placement| {
+            let mut slots = pieces.iter().filter(|it| params[it.param].placement == placement);
+            let first = slots.next()?.slot;
+            let last = slots.next_back().map_or(first, |piece| piece.slot);
+            Some(first.offset..last.offset + area(last))
+        };
+        let partial = [
+            ("replicated", span(Placement::Replicated).filter(|_| self.strategy.sequence_parallel)),
+            ("router", span(Placement::Router).filter(|_| mesh.layout.ep > 1)),
+        ];
+        let partial_over_tp = (partial.into_iter().filter(|_| mesh.layout.tp > 1))
+            .filter_map(|(label, span)| Some((label, span?)))
+            .collect();
+        Unit { role, pieces, elements, shard, shard_axis, copy_axes, partial_over_tp }
+    }
+}
+
+/// Where `count` elements of a slice, from its element `skip`, lie in the whole parameter.
+fn runs(param: &Param, slot: Slot, skip: usize, count: usize) -> Vec<Range<usize>> {
+    let (stride, width) = (param.matrix()[1], slot.shape[1]);
+    if count == 0 {
+        return Vec::new();
+    }
+    if width == stride {
+        let start = slot.first * stride + skip;
+        return std::iter::once(start..start + count).collect();
+    }
+    let row_run = |row: usize| {
+        let start = skip.max(row * width);
+        let at = row * stride + slot.first + start % width;
+        at..at + (skip + count).min((row + 1) * width) - start
+    };
+    (skip / width..(skip + count).div_ceil(width)).map(row_run).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use parity_schema::arm::Precision;
+    use parity_spec::ModelConfig;
+
+    use super::*;
+
+    #[test]
+    fn the_leading_pieces_of_a_replica_tile_every_parameter_once() {
+        for (preset, layout) in [
+            ("llama-tiny-tied", "fsdp3+tp2+pp2"),
+            ("llama-tiny", "fsdp7+cp2"),
+            ("deepseek-tiny", "fsdp3+tp2+cp2+ep4"),
+        ] {
+            let (table, layout) = (ModelConfig::preset(preset).unwrap().table(), layout.parse());
+            let strategy = Strategy::new(layout.unwrap(), Precision::Fp32);
+            let mut holders: Vec<_> =
+                table.params.iter().map(|it| vec![0; it.elements()]).collect();
+            for rank in 0..strategy.layout.ranks() {
+                let mesh = Mesh { layout: strategy.layout, rank };
+                let units = Placer { table: &table, strategy, pieces: None, mesh }.units();
+                for piece in units.iter().flat_map(|unit| &unit.pieces).filter(|it| it.leads) {
+                    assert_eq!(piece.runs.iter().cloned().flatten().count(), piece.in_shard.len());
+                    piece
+                        .runs
+                        .iter()
+                        .cloned()
+                        .flatten()
+                        .for_each(|at| holders[piece.param][at] += 1);
+                }
+            }
+            for (param, holders) in table.params.iter().zip(holders) {
+                let due = u8::from(param.placement != Placement::Buffer);
+                assert!(holders.iter().all(|&count| count == due), "{}", param.name);
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! Under exact arithmetic, every layout has the bits of `single`.
+
+use parity_engine::{Job, choose_pieces};
+use parity_schema::arm::{Precision, Resume};
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+use crate::case::{Case, bits, strategy, train};
+use crate::reference::draw_strategy;
+
+#[test]
+fn random_layouts_and_options_have_the_bits_of_single() {
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    for name in ["llama", "deepseek", "llama-tied-odd", "deepseek-yarn", "deepseek-balanced"] {
+        for precision in [Precision::Fp32, Precision::Bf16] {
+            let mut case = Case::open(name);
+            let arms: Vec<_> =
+                (0..6).map(|_| draw_strategy(&case, precision, &mut random)).collect();
+            case.training.pieces = Some(choose_pieces(case.training.seq_len, arms.clone()));
+            let job = |arm| Job { steps: 1..=3, tapped_step: Some(3), ..case.job(arm) };
+            let single = train(&job(strategy("single", precision)));
+            assert!(!single.digests.ops.is_empty());
+            for (index, &arm) in arms.iter().enumerate() {
+                let resume =
+                    (index == 0).then_some(Resume { step: 1, layout: "fsdp2".parse().unwrap() });
+                assert_eq!(
+                    bits(&train(&Job { resume, ..job(arm) })),
+                    bits(&single),
+                    "{name} {arm:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn exact_runs_match_pytorch() {
+    for (name, precision) in
+        [("llama", Precision::Fp32), ("llama", Precision::Bf16), ("deepseek", Precision::Fp32)]
+    {
+        let (mut case, arm) = (Case::open(name), strategy("fsdp2+tp2+cp2", precision));
+        case.training.pieces = Some(choose_pieces(case.training.seq_len, [arm]));
+        case.assert_matches(&case.job(arm));
+    }
+}
+
+#[test]
+fn an_overflow_is_an_error() {
+    let (mut case, arm) = (Case::open("llama"), strategy("single", Precision::Fp32));
+    (case.training.pieces, case.training.lr) = (Some(choose_pieces(32, [arm])), 1e4);
+    let options = parity_engine::Options::new(parity_engine::Hardware::Cpu, Default::default());
+    let engine = parity_engine::Engine::open(options).unwrap();
+    let outcome = engine.train(&case.job(arm), parity_engine::TransportKind::Local, &|_| {});
+    assert!(outcome.unwrap_err().to_string().contains("left the range of exact arithmetic"));
+}

@@ -1,0 +1,6 @@
+//! The engine against PyTorch's answers, and against itself.
+
+mod bitwise;
+mod case;
+mod exact;
+mod reference;
