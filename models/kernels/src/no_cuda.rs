@@ -19,6 +19,8 @@ pub(crate) fn open(_: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
 #[derive(Clone, Debug)]
 pub struct Gpus {
     pub names: Vec<String>,
+    /// The first one's, in bytes.
+    pub memory: usize,
     pub driver: String,
     pub nvrtc: String,
 }

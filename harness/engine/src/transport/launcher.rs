@@ -19,6 +19,8 @@ const VARIABLES: [[&str; 3]; 4] = [
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
 ];
+const LOCAL_WORLD_VARIABLES: [&str; 3] =
+    ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"];
 /// Together these tell one launch from another.
 const RUN_VARIABLES: [&str; 5] =
     ["TORCHELASTIC_RUN_ID", "MASTER_PORT", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID"];
@@ -29,6 +31,8 @@ pub struct Launcher {
     pub rank: usize,
     pub world: usize,
     pub(super) local_rank: usize,
+    /// The ranks on this machine, or 1 if the launcher does not say.
+    pub local_world: usize,
 }
 
 impl Launcher {
@@ -37,7 +41,8 @@ impl Launcher {
         let number = |name| std::env::var(name).ok()?.parse::<usize>().ok();
         let launcher = VARIABLES.iter().find_map(|&[rank, world, local_rank]| {
             let (rank, world) = (number(rank)?, number(world)?);
-            Some(Self { rank, world, local_rank: number(local_rank).unwrap_or(rank) })
+            let local_world = LOCAL_WORLD_VARIABLES.into_iter().find_map(number).unwrap_or(1);
+            Some(Self { rank, world, local_rank: number(local_rank).unwrap_or(rank), local_world })
         });
         launcher.filter(|launcher| launcher.world > 1 && launcher.rank < launcher.world)
     }
@@ -92,7 +97,9 @@ impl Launcher {
                 Ok((ToAgent::Welcome | ToAgent::Stop, _)) => {}
                 Ok((ToAgent::Exit, _)) => return Ok(()),
                 Err(_) => {
-                    return Err(Failure("rank 0 ended without a word; see its output".into()).into());
+                    return Err(
+                        Failure("rank 0 ended without a word; see its output".into()).into()
+                    );
                 }
             }
         }

@@ -10,6 +10,8 @@ use crate::DeviceError;
 #[derive(Clone, Debug)]
 pub struct Gpus {
     pub names: Vec<String>,
+    /// The first one's, in bytes.
+    pub memory: usize,
     /// The newest CUDA that the driver supports.
     pub driver: String,
     pub nvrtc: String,
@@ -47,7 +49,12 @@ impl Gpus {
             .map(name)
             .collect::<Result<_, _>>()
             .map_err(raw::failed("naming the GPU"))?;
-        Ok(Self { names, driver: raw::driver_version(), nvrtc })
+        Ok(Self {
+            names,
+            memory: raw::total_memory().map_err(raw::failed("sizing the GPU"))?,
+            driver: raw::driver_version(),
+            nvrtc,
+        })
     }
 }
 

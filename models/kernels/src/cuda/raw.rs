@@ -32,6 +32,11 @@ pub(super) fn driver_version() -> String {
     format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
+pub(super) fn total_memory() -> Result<usize, driver::DriverError> {
+    // SAFETY: the driver has just returned this device.
+    driver::device::get(0).and_then(|device| unsafe { driver::device::total_mem(device) })
+}
+
 pub(super) fn nvrtc_version() -> Option<String> {
     let (mut major, mut minor) = (0, 0);
     // SAFETY: NVRTC is called only if it loads, and writes two integers.

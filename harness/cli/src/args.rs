@@ -1,0 +1,323 @@
+//! The command line.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use parity_engine::{Fault, Options, WORKER_COMMAND};
+use parity_judge::profile::CountExpectation;
+use parity_schema::arm::Precision;
+use parity_schema::layout::Layout;
+
+/// Tells rounding from a bug when a training layout changes.
+#[derive(Parser)]
+#[command(
+    name = "parity",
+    version,
+    after_help = "\
+Examples:
+  parity init && parity run             write a scenario, and run it
+  parity diff before.log after.log      compare two training logs
+  parity sweep --ranks 8                check every layout up to 8 ranks
+
+Exit codes: 0 passed, 1 a pair failed, 2 bad input, 3 could not run, 130 interrupted."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Train and judge the pairs of scenario files, or folders of them
+    #[command(after_help = "\
+Examples:
+  parity run scenarios/ddp_vs_fsdp.toml
+  parity run scenarios/ -k bf16 --golden goldens
+  torchrun --nproc-per-node 4 --no-python parity run scenarios/ddp_vs_fsdp.toml")]
+    Run {
+        #[arg(default_value = DEFAULT_SCENARIO)]
+        paths: Vec<PathBuf>,
+        #[command(flatten)]
+        args: RunArgs,
+    },
+    /// Validate scenarios and print the plan, without training
+    #[command(after_help = "Example:\n  parity check scenarios/ --set base=main")]
+    Check {
+        #[arg(default_value = DEFAULT_SCENARIO)]
+        paths: Vec<PathBuf>,
+        #[command(flatten)]
+        args: PlanArgs,
+    },
+    /// Compare two training logs or record folders
+    #[command(after_help = "\
+Examples:
+  parity diff before.log after.log
+  parity diff a/tb b/tb --metric 'lm loss' --atol 1e-3
+  parity diff base.log new.log --noise rerun1.log --noise rerun2.log")]
+    Diff(DiffArgs),
+    /// List the collectives in a profiler trace, or compare two traces
+    #[command(after_help = "\
+Examples:
+  parity trace before.json after.json
+  parity trace rank0.json.gz --layout fsdp8 --precision bf16 --expect backward.all_to_all=4")]
+    Trace(TraceArgs),
+    /// Judge every valid layout against `single`
+    #[command(
+        after_help = "Examples:\n  parity sweep --ranks 8\n  parity sweep parity.toml --ranks 4 --exact"
+    )]
+    Sweep(SweepArgs),
+    /// List the bugs that can be planted, or replay them all
+    #[command(after_help = "Example:\n  parity faults --run")]
+    Faults {
+        /// Replay each fault, and show which checks catch it
+        #[arg(long)]
+        run: bool,
+        /// Replay under exact arithmetic
+        #[arg(long, requires = "run")]
+        exact: bool,
+        #[command(flatten)]
+        args: RunArgs,
+    },
+    /// Store a run's curves as the goldens for its platform
+    #[command(after_help = "Example:\n  parity accept parity-out --golden goldens")]
+    Accept {
+        result_dir: PathBuf,
+        #[arg(long, value_name = "DIR")]
+        golden: PathBuf,
+        /// Also accept the arms of pairs that failed a check other than `golden`
+        #[arg(long)]
+        force: bool,
+    },
+    /// Render stored results; several make a history
+    #[command(after_help = "Example:\n  parity report nights/* --out history")]
+    Report {
+        #[arg(required = true, value_name = "RESULT_DIR")]
+        results: Vec<PathBuf>,
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Write a starter scenario
+    #[command(after_help = "Examples:\n  parity init\n  parity init checks --trainer pytorch")]
+    Init {
+        /// A .toml file, or a folder for parity.toml
+        #[arg(default_value = DEFAULT_SCENARIO)]
+        path: PathBuf,
+        /// Also write a trainer and its recorder
+        #[arg(long, value_parser = ["pytorch"])]
+        trainer: Option<String>,
+    },
+    /// Write a seed checkpoint as a folder that transformers opens
+    #[command(
+        after_help = "Examples:\n  parity seed llama-tiny --out seed\n  parity seed parity.toml --out seed"
+    )]
+    Seed {
+        /// A preset, a config.json or a scenario
+        #[arg(default_value = "llama-tiny")]
+        model: String,
+        /// [default: the scenario's, or 0]
+        #[arg(long)]
+        seed: Option<u64>,
+        #[arg(long, value_name = "DIR", default_value = "seed")]
+        out: PathBuf,
+    },
+    /// Show what this machine can run, and test it
+    Doctor {
+        /// The transport to test [default: nccl where it can run, else local]
+        #[arg(long, default_value = "auto", hide_default_value = true)]
+        transport: TransportChoice,
+        /// The ranks to test it on
+        #[arg(long, default_value_t = 2, value_parser = counts(2, 64))]
+        ranks: usize,
+    },
+    /// Print completions for a shell
+    #[command(after_help = "Example:\n  source <(parity completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of scenarios, for editors
+    #[command(after_help = "Example:\n  parity schema > parity.schema.json")]
+    Schema,
+    #[command(name = WORKER_COMMAND, hide = true)]
+    Worker,
+}
+
+pub(crate) const DEFAULT_SCENARIO: &str = "parity.toml";
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum DeviceChoice {
+    Auto,
+    Cpu,
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum TransportChoice {
+    Auto,
+    Local,
+    Nccl,
+    #[value(hide = true)]
+    Sockets,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct PlanArgs {
+    #[arg(long, default_value = "auto")]
+    pub(crate) device: DeviceChoice,
+    /// `auto` is nccl with two GPUs or more and one for each rank, and local otherwise
+    #[arg(long, default_value = "auto")]
+    pub(crate) transport: TransportChoice,
+    /// Stop after N steps, without changing the learning-rate schedule
+    #[arg(long, value_name = "N", value_parser = counts(1, u32::MAX as u64))]
+    pub(crate) steps: Option<usize>,
+    /// Only the pairs whose scenario or name contains TEXT
+    #[arg(short = 'k', value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) filter: Option<String>,
+    /// Give a trainer's placeholder {NAME} a value
+    #[arg(long, value_name = "NAME=VALUE", value_parser = assignment)]
+    pub(crate) set: Vec<(String, String)>,
+    /// Words to put before each trainer's command, such as "srun -N 2"
+    #[arg(long, value_name = "PREFIX")]
+    pub(crate) launcher: Option<String>,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct RunArgs {
+    #[command(flatten)]
+    pub(crate) plan: PlanArgs,
+    /// Where results and reports go
+    #[arg(long, value_name = "DIR", default_value = "parity-out")]
+    pub(crate) out: PathBuf,
+    /// Hold every arm to its golden in DIR
+    #[arg(long, value_name = "DIR")]
+    pub(crate) golden: Option<PathBuf>,
+    /// Exit 3 if any pair is skipped
+    #[arg(long)]
+    pub(crate) no_skip: bool,
+    /// Start no pair after one has failed
+    #[arg(long)]
+    pub(crate) fail_fast: bool,
+    /// Keep the pairs that an unfinished run in --out has judged
+    #[arg(long)]
+    pub(crate) resume: bool,
+    /// Print result.json in place of the table
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Keep each built-in arm's record folder, with its gradients, in --out
+    #[arg(long)]
+    pub(crate) records: bool,
+    /// Pairs to run side by side [default: as cores and memory allow]
+    #[arg(long, value_name = "N", value_parser = counts(1, 1024))]
+    pub(crate) jobs: Option<usize>,
+    /// How long NCCL workers may all be silent
+    #[arg(long, value_name = "SECONDS", default_value_t = Options::DEFAULT_TIMEOUT_SECONDS as usize, value_parser = counts(1, 1 << 24))]
+    pub(crate) timeout: usize,
+    /// On several machines: the name or address of rank 0's [default: loopback]
+    #[arg(long, value_name = "HOST")]
+    pub(crate) address: Option<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct SweepArgs {
+    /// Gives the model, data and settings [default: a tiny Llama]
+    pub(crate) scenario: Option<PathBuf>,
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = counts(2, 128))]
+    pub(crate) ranks: usize,
+    /// Use exact arithmetic, so that every layout owes equal bits
+    #[arg(long)]
+    pub(crate) exact: bool,
+    /// [default: those of the scenario's pairs, or fp32,bf16]
+    #[arg(long, value_delimiter = ',')]
+    pub(crate) precision: Vec<Precision>,
+    /// Sweep this [trainer] [default: the scenario's, if it has just one]
+    #[arg(long, value_name = "NAME")]
+    pub(crate) trainer: Option<String>,
+    /// Plant this fault in every layout that can host it
+    #[arg(long, value_name = "NAME", conflicts_with = "trainer")]
+    pub(crate) fault: Option<Fault>,
+    #[command(flatten)]
+    pub(crate) args: RunArgs,
+}
+
+#[derive(Args)]
+pub(crate) struct DiffArgs {
+    pub(crate) baseline: PathBuf,
+    pub(crate) candidate: PathBuf,
+    /// The series or run to read. Given twice, the second is the candidate's
+    #[arg(long, value_name = "NAME")]
+    pub(crate) metric: Vec<String>,
+    /// Reads any other text, by groups named `step`, `loss` and `grad_norm`
+    #[arg(long, value_name = "REGEX")]
+    pub(crate) pattern: Option<String>,
+    /// Allow losses this far apart
+    #[arg(long, value_name = "X", value_parser = tolerance, allow_negative_numbers = true)]
+    pub(crate) atol: Option<f64>,
+    /// Allow this share of the baseline's loss besides
+    #[arg(long, value_name = "X", value_parser = tolerance, allow_negative_numbers = true)]
+    pub(crate) rtol: Option<f64>,
+    /// An honest variant of the baseline, to measure noise from. Give several
+    #[arg(long, value_name = "RERUN", conflicts_with_all = ["atol", "rtol"])]
+    pub(crate) noise: Vec<PathBuf>,
+    /// The runs' precision, which sets the least noise that is allowed
+    #[arg(long, default_value = "fp32", requires = "noise")]
+    pub(crate) precision: Precision,
+    /// Add N to the candidate's steps
+    #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
+    pub(crate) shift: i32,
+    /// Compare only these steps: LAST, or FIRST..LAST
+    #[arg(long, value_name = "RANGE", value_parser = step_range)]
+    pub(crate) steps: Option<RangeInclusive<i64>>,
+    /// Write result.json and the reports here
+    #[arg(long, value_name = "DIR")]
+    pub(crate) out: Option<PathBuf>,
+    /// Print result.json in place of the table
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct TraceArgs {
+    pub(crate) file: PathBuf,
+    /// A second trace, which is held to the first
+    pub(crate) candidate: Option<PathBuf>,
+    /// Hold the last trace to what this layout owes
+    #[arg(long)]
+    pub(crate) layout: Option<Layout>,
+    /// Also hold its dtypes to this precision
+    #[arg(long, requires = "layout")]
+    pub(crate) precision: Option<Precision>,
+    /// [default: fp32]
+    #[arg(long, requires = "precision")]
+    pub(crate) reduce_precision: Option<Precision>,
+    /// The run keeps its weights gathered after forward
+    #[arg(long, requires = "layout")]
+    pub(crate) no_reshard_after_forward: bool,
+    /// Hold the last trace to a count, such as backward.all_to_all=4
+    #[arg(long, value_name = "PHASE.KIND=N")]
+    pub(crate) expect: Vec<CountExpectation>,
+    /// Print the counts and findings as JSON
+    #[arg(long)]
+    pub(crate) json: bool,
+}
+
+fn counts(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+fn assignment(text: &str) -> Result<(String, String), String> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    crate::outside::check_placeholder_name(name).map(|()| (name.into(), value.into()))
+}
+
+fn tolerance(text: &str) -> Result<f64, String> {
+    let value = text.parse().ok().filter(|value: &f64| value.is_finite() && *value >= 0.0);
+    value.ok_or_else(|| "give a finite number that is not negative".into())
+}
+
+fn step_range(text: &str) -> Result<RangeInclusive<i64>, String> {
+    let (first, last) = text.split_once("..").unwrap_or(("", text));
+    let end = |text: &str, open: i64| if text.is_empty() { Some(open) } else { text.parse().ok() };
+    let range = end(first, i64::MIN).zip(end(last, i64::MAX)).map(|(first, last)| first..=last);
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or_else(|| "write LAST or FIRST..LAST, as in 10..200".into())
+}

@@ -1,0 +1,38 @@
+//! `parity init`: a scenario to start from.
+
+use std::path::Path;
+
+use crate::args::DEFAULT_SCENARIO;
+use crate::console;
+use crate::exit::{Result, bad_input, unwritten};
+
+const STARTER: &str = include_str!("../../templates/starter.toml");
+const PYTORCH: &str = include_str!("../../templates/pytorch.toml");
+const PYTORCH_FILES: [(&str, &str); 2] = [
+    ("trainer.py", include_str!("../../templates/trainer.py")),
+    ("parity_record.py", include_str!("../../templates/parity_record.py")),
+];
+
+pub(super) fn init(path: &Path, with_pytorch: bool) -> Result<()> {
+    let is_file = path.extension().is_some_and(|extension| extension == "toml");
+    let scenario = if is_file { path.to_owned() } else { path.join(DEFAULT_SCENARIO) };
+    let mut files = vec![(scenario.clone(), if with_pytorch { PYTORCH } else { STARTER })];
+    if with_pytorch {
+        files.extend(PYTORCH_FILES.map(|(name, text)| (scenario.with_file_name(name), text)));
+    }
+    if let Some((taken, _)) = files.iter().find(|(path, _)| path.symlink_metadata().is_ok()) {
+        return Err(bad_input(format!(
+            "{} exists already; name another place, as in `parity init checks`",
+            taken.display()
+        )));
+    }
+    for (path, text) in &files {
+        parity_render::write_atomically(path, text.as_bytes()).map_err(unwritten(path))?;
+        console::print(&format!("wrote {}\n", path.display()));
+    }
+    console::print(&format!(
+        "next: {}\n",
+        console::shell_line(["parity", "run", &scenario.to_string_lossy()])
+    ));
+    Ok(())
+}

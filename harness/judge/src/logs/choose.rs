@@ -1,0 +1,175 @@
+//! Picks the loss among a log's columns, or lists them and asks.
+
+use super::collector::{Collector, Column};
+use super::error::{LogErrorKind, Problem, counted, listing};
+use super::names::{self, Role, Tier};
+use super::request::{Match, Selector};
+
+/// The index of the column to read.
+pub(super) fn loss(log: &mut Collector) -> Result<usize, Problem> {
+    let columns = &log.columns;
+    let present = (0..columns.len()).filter(|&index| is_present(&columns[index]));
+    let candidates: Vec<usize> = match &log.request.name {
+        None => present.filter(|&index| columns[index].role.is_training_loss()).collect(),
+        Some(wanted) => {
+            let fit = |index: usize| log.request.matches(&columns[index].name, columns[index].role);
+            let best = present.clone().filter_map(fit).min().ok_or_else(|| unknown(log, wanted))?;
+            let matched: Vec<usize> = present.filter(|&index| fit(index) == Some(best)).collect();
+            if best != Match::Run {
+                return match matched[..] {
+                    [only] => Ok(only),
+                    _ => Err(several(columns, &matched)),
+                };
+            }
+            matched
+        }
+    };
+    let Some(&first) = candidates.first() else { return Err(no_loss(log)) };
+    if candidates.iter().any(|&index| run_of(&columns[index]) != run_of(&columns[first])) {
+        return Err(several(columns, &candidates));
+    }
+    let chosen = likeliest(columns, &candidates).ok_or_else(|| several(columns, &candidates))?;
+    let warning = explain(columns, &candidates, chosen);
+    log.warnings.extend(warning);
+    Ok(chosen)
+}
+
+/// The gradient norm of the same run as the column `loss`, if there is exactly one.
+pub(super) fn grad_norm(log: &mut Collector, loss: usize) -> Option<usize> {
+    let columns = &log.columns;
+    let with_role = |role: Role| -> Vec<usize> {
+        let fits = |column: &Column| {
+            column.role == role && column.count > 0 && run_of(column) == run_of(&columns[loss])
+        };
+        (0..columns.len()).filter(|&index| index != loss && fits(&columns[index])).collect()
+    };
+    let found =
+        [Role::GradNorm, Role::Norm].map(with_role).into_iter().find(|all| !all.is_empty())?;
+    if found.len() > 1 {
+        let all = quoted(columns, &found);
+        log.warnings.push(format!("left out the gradient norm, which could be any of {all}"));
+        return None;
+    }
+    found.first().copied()
+}
+
+/// A column whose every value is unreadable is not present: source code in a log looks like that.
+fn is_present(column: &Column) -> bool {
+    column.count > 0 && !matches!(column.role, Role::Step(_))
+}
+
+fn run_of(column: &Column) -> &str {
+    names::split_run(&column.name).0
+}
+
+fn tier(column: &Column) -> Tier {
+    match column.role {
+        Role::Loss(tier) => tier,
+        _ => Tier::Validation,
+    }
+}
+
+fn likeliest(columns: &[Column], candidates: &[usize]) -> Option<usize> {
+    let best = candidates.iter().map(|&index| tier(&columns[index])).min()?;
+    let mut tied = candidates.to_vec();
+    tied.retain(|&index| tier(&columns[index]) == best);
+    let regular = tied.iter().map(|&index| &columns[index]).filter(|column| !is_aside(column));
+    if let Some(most) = regular.map(|column| column.count).max() {
+        tied.retain(|&index| !is_aside(&columns[index]) || columns[index].count > most);
+    }
+    (tied.len() == 1).then(|| tied[0])
+}
+
+/// nanoGPT's estimate at each evaluation, or the run's mean that Hugging Face prints at the end.
+fn is_aside(column: &Column) -> bool {
+    column.always_beside_validation || is_run_mean(column)
+}
+
+fn is_run_mean(column: &Column) -> bool {
+    column.count == 1 && column.name.ends_with("train_loss")
+}
+
+fn explain(columns: &[Column], candidates: &[usize], chosen: usize) -> Option<String> {
+    let name = &columns[chosen].name;
+    let mut others = candidates.to_vec();
+    others.retain(|&index| index != chosen && !is_run_mean(&columns[index]));
+    if !others.is_empty() {
+        let others = quoted(columns, &others);
+        return Some(format!("took `{name}` and not {others}; --metric picks another"));
+    }
+    match tier(&columns[chosen]) {
+        Tier::Part => Some(format!("took `{name}`, the only loss that may be the training loss")),
+        Tier::Unnamed => {
+            Some(format!("the file does not say what `{name}` is; took it for the loss"))
+        }
+        Tier::Main | Tier::Validation => None,
+    }
+}
+
+fn quoted(columns: &[Column], indices: &[usize]) -> String {
+    const SHOWN: usize = 6;
+    let shown: Vec<String> =
+        indices.iter().take(SHOWN).map(|&index| format!("`{}`", columns[index].name)).collect();
+    shown.join(", ") + if indices.len() > SHOWN { ", ..." } else { "" }
+}
+
+fn choice(column: &Column) -> String {
+    format!("{}  ({})", column.name, counted(column.count, "value"))
+}
+
+fn several(columns: &[Column], indices: &[usize]) -> Problem {
+    let choices = listing(indices.iter().map(|&index| choice(&columns[index])));
+    let message = format!("holds several runs or losses; pass --metric with one of:{choices}");
+    Problem::new(LogErrorKind::Ambiguous, message)
+}
+
+/// Everything that `--metric` could name, losses first.
+fn everything(log: &Collector) -> String {
+    let mut present: Vec<&Column> =
+        log.columns.iter().filter(|column| is_present(column)).collect();
+    present.sort_by_key(|column| !matches!(column.role, Role::Loss(_)));
+    listing(present.into_iter().map(choice))
+}
+
+fn unknown(log: &Collector, wanted: &str) -> Problem {
+    let choices = everything(log);
+    let unreadable =
+        log.columns.iter().any(|column| column.stored && !column.unreadable.is_empty());
+    if choices.is_empty() || unreadable {
+        return no_loss(log);
+    }
+    let message = format!("has no `{wanted}`; pass --metric with one of:{choices}");
+    Problem::new(LogErrorKind::UnknownMetric, message)
+}
+
+fn no_loss(log: &Collector) -> Problem {
+    if let Selector::Rank(rank) = log.request.selector {
+        let message =
+            format!("has no such loss from rank {rank}; name another, or leave out @rank");
+        return Problem::new(LogErrorKind::UnknownMetric, message);
+    }
+    for column in log.columns.iter().filter(|column| column.stored && !column.role.is_norm()) {
+        if let Some(hole) = column.unreadable.first() {
+            return hole.refusal(&column.name);
+        }
+        if column.unnumbered.count > 0 && tier(column) == Tier::Main {
+            let message = format!(
+                "`{}` comes with no step; pass --pattern, such as 'loss: (\\S+)' to number the values \
+                 from 1",
+                column.name
+            );
+            return Problem::new(LogErrorKind::NoLoss, message).at(column.unnumbered.first_line);
+        }
+    }
+    let choices = everything(log);
+    let message = if choices.is_empty() {
+        "holds no training loss; if it has one in a form of its own, pass --pattern, such as \
+         'step (?P<step>\\d+) cost (?P<loss>\\S+)'"
+            .to_owned()
+    } else {
+        format!(
+            "holds no training loss; to compare something else, pass --metric with one of:{choices}"
+        )
+    };
+    Problem::new(LogErrorKind::NoLoss, message)
+}

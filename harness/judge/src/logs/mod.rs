@@ -1,0 +1,107 @@
+//! Reads the loss curve out of other trainers' logs, and out of `parity`'s own output.
+//!
+//! `input` opens a file and `sniff` tells its format. One reader a format (`text`, `pattern`,
+//! `table`, `json_lines`, `document`, `events`) hands named values to the `collector`, which keeps
+//! a `series` for each name that may matter. `choose` picks the loss and `assemble` makes the curve.
+
+mod assemble;
+mod cells;
+mod choose;
+mod collector;
+mod document;
+mod dummies;
+mod error;
+mod events;
+mod fields;
+mod folder;
+mod input;
+mod json;
+mod json_lines;
+mod limits;
+mod lines;
+mod names;
+mod number;
+mod pattern;
+mod precision;
+mod request;
+mod row;
+mod series;
+mod sniff;
+mod table;
+mod text;
+
+use std::io::{BufRead, Cursor, Read};
+use std::path::Path;
+
+use parity_schema::record::{Curve, Resolution};
+
+use collector::Collector;
+use error::Problem;
+pub use error::{LogError, LogErrorKind};
+use folder::Contents;
+pub(crate) use input::open_text;
+use request::Request;
+use sniff::Format;
+
+#[derive(Clone, Debug, Default)]
+pub struct LogOptions {
+    /// A series or a run, optionally followed by `@runN`, `@rankN`, `@last` or `@order`.
+    pub metric: Option<String>,
+    /// A regular expression with the group `loss`, and optionally `step` and `grad_norm`.
+    pub pattern: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Log {
+    /// Never empty.
+    pub curve: Curve,
+    pub resolution: Resolution,
+    pub format: &'static str,
+    /// The series that was read, spelled so that [`LogOptions::metric`] accepts it.
+    pub metric: String,
+    /// What was left out, merged or chosen. They do not name the file.
+    pub warnings: Vec<String>,
+}
+
+/// Reads a file, a folder of TensorBoard events, or a folder that holds one obvious log.
+pub fn read_log(path: &Path, options: &LogOptions) -> Result<Log, LogError> {
+    let mut log = Collector::new(Request::new(options));
+    let contents = if path.is_dir() {
+        folder::contents(path, &mut log.warnings).map_err(|problem| problem.in_file(path))?
+    } else {
+        Contents::File(path.to_owned())
+    };
+    match contents {
+        Contents::File(file) => read_any(open_text(&file)?, options, &mut log)
+            .and_then(|format| assemble::assemble(log, format))
+            .map_err(|problem| problem.in_file(&file)),
+        Contents::Events(files) => {
+            for (run, file) in &files {
+                events::read(open_text(file)?, run, &mut log)
+                    .map_err(|problem| problem.in_file(file))?;
+            }
+            assemble::assemble(log, events::FORMAT).map_err(|problem| problem.in_file(path))
+        }
+    }
+}
+
+/// Returns the name of the format.
+fn read_any(
+    mut input: impl BufRead,
+    options: &LogOptions,
+    log: &mut Collector,
+) -> Result<&'static str, Problem> {
+    let mut head = Vec::new();
+    input.by_ref().take(sniff::HEAD_BYTES as u64).read_to_end(&mut head)?;
+    let format = sniff::format(&head);
+    let input = Cursor::new(head).chain(input);
+    match (format, &options.pattern) {
+        (Ok(Format::Events), _) => events::read(input, "", log).map(|()| events::FORMAT),
+        (_, Some(pattern)) => pattern::read(input, pattern, log),
+        (Err(problem), None) => Err(problem),
+        (Ok(Format::Document), None) => document::read(input, log),
+        (Ok(Format::JsonLines), None) => json_lines::read(input, log),
+        (Ok(Format::Table(layout)), None) => table::read(input, &layout, log),
+        (Ok(Format::Text), None) => text::read(input, log),
+    }
+}

@@ -1,0 +1,187 @@
+//! What the name of a column, key or tag says about its values.
+
+/// Parts a run's name from its metric's, as in a Weights & Biases export.
+pub(super) const RUN_SEPARATOR: &str = " - ";
+/// The second of two columns that have no header.
+pub(super) const HEADERLESS_LOSS: &str = "loss (column 2)";
+
+/// What counts the steps, best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum StepKey {
+    Global,
+    Step,
+    Iteration,
+    Counter,
+    ProgressBar,
+    Epoch,
+    /// There is no step, and values are numbered from 1.
+    Order,
+}
+
+/// How likely a loss is to be the one that was trained on, likeliest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Tier {
+    /// `loss`, `train/loss`, `lm loss`.
+    Main,
+    /// `aux_loss`, `epoch_loss`.
+    Part,
+    /// `Value`.
+    Unnamed,
+    Validation,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Role {
+    Step(StepKey),
+    Loss(Tier),
+    GradNorm,
+    /// Plain `norm`, which is the gradient's unless something else claims to be.
+    Norm,
+    /// Says which run a row is from.
+    Run,
+    /// May say that a row is from validation.
+    Split,
+    /// Names the metric in a row's `value`.
+    Tag,
+    Rank,
+    Other,
+}
+
+impl Role {
+    pub(super) fn is_training_loss(self) -> bool {
+        matches!(self, Self::Loss(tier) if tier != Tier::Validation)
+    }
+
+    pub(super) fn is_norm(self) -> bool {
+        matches!(self, Self::GradNorm | Self::Norm)
+    }
+}
+
+/// Words that leave a loss or a norm the main one.
+const PLAIN: &[&str] = &[
+    "average", "avg", "batch", "current", "global", "iter", "lm", "mean", "metrics", "nats",
+    "reduced", "step", "total", "train", "trainer", "training", "value",
+];
+/// Words that make a name with `loss` in it something else.
+const NOT_A_LOSS: &[&str] = &[
+    "coef", "coeff", "factor", "max", "min", "ms", "ppl", "scale", "scaler", "scaling", "std",
+    "time", "vs", "weight",
+];
+const GRADIENT: &[&str] = &["gnorm", "grad", "gradient", "gradients", "gradnorm", "grads"];
+const NORM: &[&str] = &["gnorm", "gradnorm", "norm"];
+const PLAIN_FOR_NORMS: &[&str] = &["0", "2", "l2", "optim", "optimizer"];
+const STEP_GROUPS: &[&str] = &["data", "log", "metrics", "state", "train", "trainer", "training"];
+
+pub(super) fn role(name: &str) -> Role {
+    let (run, metric) = split_run(name);
+    let owned = words(metric);
+    let words: Vec<&str> = owned.iter().map(String::as_str).collect();
+    let has = |list: &[&str]| words.iter().any(|word| list.contains(word));
+    let is_loss = |word: &&str| word.ends_with("loss") || matches!(*word, "losses" | "trl" | "tel");
+
+    if words.iter().any(is_loss) {
+        let from_validation = |word: &&str| {
+            *word == "tel" || is_validation(word.strip_suffix("loss").unwrap_or(*word).as_bytes())
+        };
+        let folder = run.rsplit('/').next().unwrap_or(run);
+        let plain =
+            |word: &&str| PLAIN.contains(word) || matches!(*word, "loss" | "losses" | "trl");
+        return if has(NOT_A_LOSS) {
+            Role::Other
+        } else if words.iter().any(from_validation)
+            || words.contains(&"dev")
+            || matches!(folder, "val" | "validation" | "eval")
+        {
+            Role::Loss(Tier::Validation)
+        } else if words.iter().all(plain) {
+            Role::Loss(Tier::Main)
+        } else {
+            Role::Loss(Tier::Part)
+        };
+    }
+    let plain = |word: &&str| {
+        [PLAIN, PLAIN_FOR_NORMS, GRADIENT, NORM].iter().any(|list| list.contains(word))
+    };
+    if has(NORM) && words.iter().all(plain) {
+        return if has(GRADIENT) { Role::GradNorm } else { Role::Norm };
+    }
+    if words == ["value"] {
+        return Role::Loss(Tier::Unnamed);
+    }
+    if !run.is_empty() {
+        return Role::Other;
+    }
+    // Weights & Biases counts its own calls in `_step`.
+    if metric == "_step" {
+        return Role::Step(StepKey::Counter);
+    }
+    let groups = words.iter().take_while(|word| STEP_GROUPS.contains(*word)).count();
+    if let Some(key) = step_key(words[groups..].join("_").as_bytes()) {
+        return Role::Step(key);
+    }
+    match words.join("_").as_str() {
+        "run" | "run_name" | "run_id" | "experiment" | "scenario" | "pair" | "arm" => Role::Run,
+        "split" | "phase" | "mode" | "stage" | "type" | "event" | "subset" => Role::Split,
+        "tag" | "metric" | "metric_name" | "key" | "name" => Role::Tag,
+        "rank" | "global_rank" => Role::Rank,
+        _ => Role::Other,
+    }
+}
+
+/// `word` is in lower case.
+pub(super) fn step_key(word: &[u8]) -> Option<StepKey> {
+    match word {
+        b"global_step"
+        | b"global_steps"
+        | b"globalstep"
+        | b"optimizer_step"
+        | b"num_updates"
+        | b"train/global_step"
+        | b"trainer/global_step" => Some(StepKey::Global),
+        b"step" | b"current_step" | b"current_steps" | b"train_step" | b"train/step"
+        | b"step_num" | b"step_number" => Some(StepKey::Step),
+        b"iteration" | b"iter" | b"iter_num" | b"itr" => Some(StepKey::Iteration),
+        b"steps" | b"iterations" | b"iters" | b"it" | b"update" | b"updates" | b"batch"
+        | b"batch_idx" => Some(StepKey::Counter),
+        b"epoch" => Some(StepKey::Epoch),
+        _ => None,
+    }
+}
+
+/// `word` is in lower case.
+pub(super) fn is_validation(word: &[u8]) -> bool {
+    matches!(
+        word,
+        b"val"
+            | b"valid"
+            | b"validate"
+            | b"validating"
+            | b"validation"
+            | b"eval"
+            | b"evaluate"
+            | b"evaluating"
+            | b"evaluation"
+            | b"test"
+            | b"testing"
+    )
+}
+
+/// The run, empty if there is none, and the metric.
+pub(super) fn split_run(name: &str) -> (&str, &str) {
+    name.rsplit_once(RUN_SEPARATOR).unwrap_or(("", name))
+}
+
+/// The same for `lm loss`, `LM-Loss` and `lmLoss`.
+pub(super) fn words(name: &str) -> Vec<String> {
+    let name = if name == HEADERLESS_LOSS { "loss" } else { name };
+    let mut spaced = String::new();
+    let mut after_lower = false;
+    for letter in name.chars() {
+        if after_lower && letter.is_uppercase() {
+            spaced.push(' ');
+        }
+        after_lower = letter.is_lowercase();
+        spaced.push(if letter.is_alphanumeric() { letter } else { ' ' });
+    }
+    spaced.split_whitespace().map(str::to_lowercase).collect()
+}

@@ -1,0 +1,79 @@
+//! Works out how finely a series was printed.
+//!
+//! Many writers drop trailing zeros, so a value's own length says too little: `2.5` among
+//! `2.4977` and `2.3104` stands for `2.5000`. The series as a whole shows the rule, which is either
+//! a number of decimals or a number of significant digits.
+
+use std::cmp::Ordering;
+
+use super::number::Number;
+use super::series::Point;
+
+/// With this many digits a float32 is named exactly, and a float64 to all that a loss can mean.
+const FULL_DIGITS: u8 = 15;
+
+/// One unit in the last digit of each value; empty if all are exact.
+pub(super) fn resolution(points: &[Point]) -> Vec<f64> {
+    let (mut decimals, mut digits) = (Longest::default(), Longest::default());
+    for point in points.iter().filter(|point| point.value.is_finite()) {
+        if point.printed.digits >= FULL_DIGITS {
+            return Vec::new();
+        }
+        decimals.add(i32::from(point.printed.decimals));
+        digits.add(i32::from(point.printed.digits));
+    }
+    if decimals.count == 0 {
+        return Vec::new();
+    }
+    let fixed_unit = unit(decimals.length);
+    let unit_of = |point: &Point| {
+        let dropped = digits.length - i32::from(point.printed.digits);
+        let significant = i32::from(point.printed.decimals) + dropped;
+        if !point.value.is_finite() {
+            return 0.0;
+        }
+        if point.value == 0.0 || significant == decimals.length {
+            return fixed_unit;
+        }
+        // The true rule is met in full by more values. In doubt, the finer unit passes less.
+        match decimals.count.cmp(&digits.count) {
+            Ordering::Greater => fixed_unit,
+            Ordering::Less => unit(significant),
+            Ordering::Equal => unit(significant).min(fixed_unit),
+        }
+    };
+    points.iter().map(unit_of).collect()
+}
+
+/// Whether `number`, at the very end of a file, is shorter than every value just before it.
+pub(super) fn looks_cut(number: Number, earlier: &[Point]) -> bool {
+    let (decimals, digits) = (number.printed.decimals, number.printed.digits);
+    earlier.len() >= 2
+        && earlier
+            .iter()
+            .rev()
+            .take(32)
+            .all(|point| point.printed.decimals > decimals && point.printed.digits > digits)
+}
+
+fn unit(decimals: i32) -> f64 {
+    let power = 10_f64.powi(decimals.abs());
+    if decimals < 0 { power } else { 1.0 / power }
+}
+
+/// The greatest length so far, and how many values had it.
+#[derive(Default)]
+struct Longest {
+    length: i32,
+    count: usize,
+}
+
+impl Longest {
+    fn add(&mut self, length: i32) {
+        if self.count == 0 || length > self.length {
+            *self = Self { length, count: 1 };
+        } else if length == self.length {
+            self.count += 1;
+        }
+    }
+}

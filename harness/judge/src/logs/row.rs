@@ -1,0 +1,131 @@
+//! A row of a table, or an object in JSON: fields in any order, some of which say what the others are.
+
+use super::collector::{self, Collector, Reading, Record};
+use super::error::{Problem, excerpt};
+use super::limits;
+use super::names::{self, RUN_SEPARATOR, Role, StepKey, Tier};
+use super::number::{self, Decimal};
+
+#[derive(Default)]
+pub(super) struct Row {
+    decimal: Decimal,
+    record: Record,
+    /// The best step field, if it is no whole number.
+    bad_step: Option<(StepKey, String)>,
+    previous_step: i64,
+    run: Vec<u8>,
+    tag: Vec<u8>,
+    from_validation: bool,
+    name: Vec<u8>,
+}
+
+impl Row {
+    pub(super) fn new(decimal: Decimal) -> Self {
+        Self { decimal, ..Self::default() }
+    }
+
+    pub(super) fn field(&mut self, index: usize, text: &[u8], log: &mut Collector) {
+        let column = &mut log.columns[index];
+        let label = &text[..text.len().min(limits::NAME_BYTES / 2)];
+        match column.role {
+            Role::Step(key) => self.step(key, text),
+            role if column.stored || matches!(role, Role::Loss(_)) => {
+                self.record.values.push((index, self.reading(text)));
+            }
+            _ if matches!(text, [] | b"null") => {}
+            Role::Run => {
+                self.run.extend((!self.run.is_empty()).then_some(b'/'));
+                self.run.extend_from_slice(label);
+            }
+            Role::Tag => label.clone_into(&mut self.tag),
+            Role::Split => {
+                label.clone_into(&mut self.name);
+                self.name.make_ascii_lowercase();
+                let mut words = self.name.split(|byte| !byte.is_ascii_lowercase());
+                self.from_validation |= words.any(names::is_validation);
+            }
+            Role::Rank => {
+                self.record.rank =
+                    number::parse_digits(text).and_then(|rank| u16::try_from(rank).ok());
+            }
+            // Only counted, to be offered in messages.
+            _ => column.count += u64::from(matches!(text, [b'0'..=b'9' | b'-', ..])),
+        }
+    }
+
+    pub(super) fn reading(&self, text: &[u8]) -> Reading {
+        if collector::is_empty(text) {
+            Reading::Empty
+        } else {
+            Reading::of(self.decimal.value(text), text)
+        }
+    }
+
+    pub(super) fn is_earlier_step(&self, text: &[u8]) -> bool {
+        number::parse_digits(text).is_some_and(|step| step < self.previous_step)
+    }
+
+    fn step(&mut self, key: StepKey, text: &[u8]) {
+        if self.record.step.is_some_and(|(known, _)| known <= key) {
+            return;
+        }
+        let step = match number::parse_digits(text) {
+            // An epoch is often a fraction, and then counts nothing.
+            None if key == StepKey::Epoch || collector::is_empty(text) => return,
+            // `1.000` after step 999 is not step 1.
+            None => self.decimal.step(text).filter(|&step| {
+                step >= self.previous_step || !number::is_grouped(text, self.decimal.mark())
+            }),
+            digits => digits,
+        };
+        match step {
+            Some(step) => self.record.step = Some((key, step)),
+            None => self.bad_step = Some((key, excerpt(text))),
+        }
+    }
+
+    pub(super) fn finish(&mut self, line: u32, log: &mut Collector) -> Result<(), Problem> {
+        if let Some((key, text)) = self.bad_step.take()
+            && self.record.step.is_none_or(|(known, _)| key < known)
+            && self.record.values.iter().any(|(_, reading)| matches!(reading, Reading::Number(_)))
+        {
+            let message = format!(
+                "the step `{text}` is not plainly a whole number; write it like 1000, or remove the line"
+            );
+            return Err(Problem::malformed(message).at(line));
+        }
+        if self.from_validation || !self.run.is_empty() || !self.tag.is_empty() {
+            self.rename(log)?;
+        }
+        self.previous_step = self.record.step.map_or(self.previous_step, |(_, step)| step);
+        log.add(&mut self.record, line)
+    }
+
+    /// Moves each value to the column that the row's labels call for.
+    fn rename(&mut self, log: &mut Collector) -> Result<(), Problem> {
+        for (index, _) in &mut self.record.values {
+            let column = &log.columns[*index];
+            let (own_run, metric) = names::split_run(&column.name);
+            self.name.clone_from(&self.run);
+            self.name.extend((!self.run.is_empty() && !own_run.is_empty()).then_some(b'/'));
+            self.name.extend_from_slice(own_run.as_bytes());
+            if !self.name.is_empty() {
+                self.name.extend_from_slice(RUN_SEPARATOR.as_bytes());
+            }
+            if self.from_validation && column.role != Role::Loss(Tier::Validation) {
+                self.name.extend_from_slice(b"validation ");
+            }
+            let tagged = column.role == Role::Loss(Tier::Unnamed) && !self.tag.is_empty();
+            self.name.extend_from_slice(if tagged {
+                self.tag.as_slice()
+            } else {
+                metric.as_bytes()
+            });
+            *index = log.column(&self.name)?;
+        }
+        self.run.clear();
+        self.tag.clear();
+        self.from_validation = false;
+        Ok(())
+    }
+}

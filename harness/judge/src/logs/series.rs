@@ -1,0 +1,277 @@
+//! One value a step, out of values in the order that they were written: repeated by ranks, out of
+//! order, mixed with dummies, and overwritten by restarts.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::error::{LogErrorKind, Problem, counted, listing, on_line};
+use super::number::Printed;
+use super::request::Selector;
+use super::{dummies, limits};
+
+/// Flat, to stay at 24 bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Point {
+    pub(super) step: i64,
+    pub(super) value: f64,
+    pub(super) printed: Printed,
+    pub(super) line: u32,
+    pub(super) rank: u16,
+}
+
+pub(super) const NO_RANK: u16 = u16::MAX;
+
+/// A restart may redo just the last step, but more of these are a second series under one name.
+const MOST_REDONE_STEPS: u64 = 2;
+
+#[derive(Default)]
+pub(super) struct Series {
+    is_loss: bool,
+    selector: Selector,
+    /// How many values were pushed.
+    pub(super) count: u64,
+    /// The current run. Its steps rise strictly.
+    pub(super) points: Vec<Point>,
+    /// Steps of the current run that came after a greater one.
+    late: BTreeMap<i64, Point>,
+    /// NaNs and infinities that a restart went back over.
+    diverged: Vec<Point>,
+    earlier_runs: Vec<Vec<Point>>,
+    /// Every sighting of a value that may be a dummy; the end of the log tells.
+    held: Vec<Point>,
+    previous_step: i64,
+    /// The step that the log last went back to, and how many values it has repeated since.
+    replay: Option<(i64, usize)>,
+    repeats: u64,
+    reordered: u64,
+    replaced: u64,
+    redone_steps: u64,
+    restarts: Vec<Point>,
+    first_clash: Option<(Point, Point)>,
+    /// Some clash is explained by no restart.
+    disputed: bool,
+}
+
+impl Series {
+    pub(super) fn new(is_loss: bool, selector: Selector) -> Self {
+        Self { is_loss, selector, ..Self::default() }
+    }
+
+    /// The greatest step so far, if they came in order; 0 before the first.
+    pub(super) fn latest_step(&self) -> i64 {
+        self.points
+            .last()
+            .into_iter()
+            .chain(self.held.last())
+            .map(|point| point.step)
+            .max()
+            .unwrap_or(0)
+    }
+
+    pub(super) fn push(&mut self, point: Point) {
+        self.count += 1;
+        if self.may_be_dummy(point.value) {
+            if !self.held.iter().rev().take(4).any(|held| held.step == point.step) {
+                self.held.push(point);
+            }
+            return;
+        }
+        if point.step < mem::replace(&mut self.previous_step, point.step) {
+            self.replay = Some((point.step, 0));
+        }
+        if self.points.last().is_none_or(|last| last.step < point.step) {
+            self.replay = None;
+            self.points.push(point);
+            return;
+        }
+        match self.find(point.step).copied() {
+            None => {
+                self.reordered += 1;
+                self.late.insert(point.step, point);
+            }
+            Some(old)
+                if old.value == point.value || (old.value.is_nan() && point.value.is_nan()) =>
+            {
+                self.repeats += 1;
+                self.replay = self.replay.map(|(from, repeated)| (from, repeated + 1));
+            }
+            Some(old) => self.clash(old, point),
+        }
+    }
+
+    /// A stage with no loss prints the same dummy from the start.
+    fn may_be_dummy(&self, value: f64) -> bool {
+        match self.held.first() {
+            Some(held) => held.value == value,
+            None => {
+                let at_start =
+                    self.points.len() + self.late.len() <= 2 && self.first_clash.is_none();
+                at_start && self.is_loss && dummies::is_typical(value)
+            }
+        }
+    }
+
+    fn find(&mut self, step: i64) -> Option<&mut Point> {
+        if self.points.last().is_some_and(|last| last.step == step) {
+            return self.points.last_mut();
+        }
+        match self.points.binary_search_by_key(&step, |point| point.step) {
+            Ok(index) => self.points.get_mut(index),
+            Err(_) => self.late.get_mut(&step),
+        }
+    }
+
+    /// A step has come again with another value.
+    fn clash(&mut self, old: Point, new: Point) {
+        if self.selector == Selector::Last {
+            self.replaced += 1;
+            if let Some(point) = self.find(new.step).filter(|point| point.value.is_finite()) {
+                *point = new;
+            }
+            return;
+        }
+        if self.disputed {
+            return;
+        }
+        self.first_clash = self.first_clash.or(Some((old, new)));
+        let kept = self.points.partition_point(|point| point.step < new.step);
+        let redoes_last = self.points.last().is_some_and(|last| last.step == new.step);
+        self.redone_steps += u64::from(redoes_last);
+        let again = self.restarts.last().is_some_and(|restart| restart.step == new.step);
+        let shuffled = self.late.len() * 4 > self.points.len();
+        // A rerun often repeats the first values before it differs.
+        let rerun = self.replay.take().filter(|&(from, _)| from <= self.points[0].step);
+        self.disputed = shuffled
+            || self.redone_steps > MOST_REDONE_STEPS
+            || (redoes_last && (again || old.rank != new.rank))
+            || rerun.is_some_and(|(_, repeated)| repeated < kept)
+            || self.earlier_runs.len() + 1 >= limits::RUNS;
+        if self.disputed {
+            self.first_clash = Some((old, new));
+            return;
+        }
+        if rerun.is_some() {
+            let shared = self.points[..kept].to_vec();
+            self.end_run();
+            self.points = shared;
+        } else {
+            let late = self.late.split_off(&new.step).into_values();
+            for point in self.points.drain(kept..).chain(late) {
+                self.replaced += 1;
+                self.diverged.extend((!point.value.is_finite()).then_some(point));
+            }
+            self.restarts.push(new);
+        }
+        self.points.push(new);
+    }
+
+    fn end_run(&mut self) {
+        let mut extra = mem::take(&mut self.diverged);
+        extra.extend(mem::take(&mut self.late).into_values());
+        let run = merge(extra, mem::take(&mut self.points));
+        self.earlier_runs.push(run);
+    }
+
+    /// The points by step, at least one. `name` is for messages.
+    pub(super) fn finish(
+        mut self,
+        name: &str,
+        warnings: &mut Vec<String>,
+    ) -> Result<Vec<Point>, Problem> {
+        let diverged = self.diverged.first().copied();
+        self.end_run();
+        let mut runs = mem::take(&mut self.earlier_runs);
+        let steps: usize = runs.iter().map(Vec::len).sum();
+        if let Some((old, new)) = self.first_clash
+            && (self.disputed || self.restarts.len() * 3 > steps)
+        {
+            return Err(dispute(name, old, new));
+        }
+        dummies::settle(mem::take(&mut self.held), &mut runs, name, warnings)?;
+        let index = match self.selector {
+            Selector::Run(number) if (1..=runs.len()).contains(&number) => number - 1,
+            Selector::Run(_) => return Err(several_runs(LogErrorKind::UnknownMetric, name, &runs)),
+            _ if runs.len() > 1 => return Err(several_runs(LogErrorKind::Ambiguous, name, &runs)),
+            _ => 0,
+        };
+        if self.is_loss || self.replaced > 0 {
+            self.report(name, warnings);
+        }
+        if let Some(point) = diverged {
+            warnings.push(format!(
+                "`{name}` was {} at step {}{} before a restart; that value is kept",
+                point.value,
+                point.step,
+                on_line(point.line)
+            ));
+        }
+        Ok(runs.swap_remove(index))
+    }
+
+    fn report(&self, name: &str, warnings: &mut Vec<String>) {
+        let replaced = counted(self.replaced, "earlier value");
+        if let Some(first) = self.restarts.first() {
+            warnings.push(format!(
+                "`{name}` has {}, the first back to step {}{}; left out {replaced} from there on",
+                counted(self.restarts.len() as u64, "restart"),
+                first.step,
+                on_line(first.line)
+            ));
+        } else if self.replaced > 0 {
+            warnings.push(format!("took each step's last `{name}`, and left out {replaced}"));
+        }
+        if self.repeats > 0 {
+            let repeats = counted(self.repeats, "exact repeat");
+            warnings
+                .push(format!("left out {repeats} of a step's `{name}`, as several ranks print"));
+        }
+        if self.reordered > 0 {
+            let steps = counted(self.reordered, "step");
+            warnings.push(format!("sorted {steps} of `{name}` that came out of order"));
+        }
+    }
+}
+
+/// Where both have a step, `preferred` wins.
+pub(super) fn merge(mut preferred: Vec<Point>, mut points: Vec<Point>) -> Vec<Point> {
+    if preferred.is_empty() {
+        return points;
+    }
+    preferred.append(&mut points);
+    preferred.sort_by_key(|point| point.step);
+    preferred.dedup_by_key(|point| point.step);
+    preferred
+}
+
+fn dispute(name: &str, old: Point, new: Point) -> Problem {
+    let mut choices = Vec::new();
+    if old.rank != new.rank {
+        let ranks = [old.rank, new.rank].into_iter().filter(|&rank| rank != NO_RANK);
+        choices.extend(ranks.map(|rank| format!("{name}@rank{rank}  (that rank's values)")));
+    }
+    choices.push(format!("{name}@last  (each step's last value)"));
+    choices.push(format!("{name}@order  (every value, numbered from 1)"));
+    let message = format!(
+        "step {} has `{name}` {}{} and then {}, and no restart explains it; pass --metric with one of:{}",
+        new.step,
+        old.value,
+        on_line(old.line),
+        new.value,
+        listing(choices)
+    );
+    Problem::new(LogErrorKind::Ambiguous, message).at(new.line)
+}
+
+fn several_runs(kind: LogErrorKind, name: &str, runs: &[Vec<Point>]) -> Problem {
+    let each = runs.iter().zip(1_usize..).filter_map(|(run, number)| {
+        let (first, last) = (run.first()?, run.last()?);
+        Some(format!("{name}@run{number}  (steps {} to {})", first.step, last.step))
+    });
+    let all = format!("{name}@order  (every value, numbered from 1, if each epoch counts anew)");
+    let message = format!(
+        "holds {} of `{name}`; pass --metric with one of:{}",
+        counted(runs.len() as u64, "run"),
+        listing([all].into_iter().chain(each))
+    );
+    Problem::new(kind, message)
+}

@@ -1,0 +1,233 @@
+//! Tells a file's format from its first bytes. Its name plays no part.
+
+use memchr::memmem;
+
+use super::cells::{self, WHITESPACE};
+use super::error::{LogErrorKind, Problem};
+use super::json::{self, JsonError};
+use super::names::{self, HEADERLESS_LOSS, Role};
+use super::number::{self, Decimal};
+use super::table::{self, Layout};
+use super::{events, lines};
+
+pub(super) const HEAD_BYTES: usize = 1 << 20;
+/// How far down a table's header may be.
+const TITLE_LINES: usize = 100;
+/// How many lines under a header must bear it out.
+const TRIAL_ROWS: usize = 40;
+/// The comma is last, since it may be a decimal mark between any of the others.
+const DELIMITERS: &[u8] = b";\t| ,";
+
+pub(super) enum Format {
+    Events,
+    Document,
+    JsonLines,
+    Table(Layout),
+    Text,
+}
+
+/// A line that is not blank, and its number.
+type Numbered = (u32, Vec<u8>);
+
+pub(super) fn format(head: &[u8]) -> Result<Format, Problem> {
+    if events::starts_a_record(head) {
+        return Ok(Format::Events);
+    }
+    refuse_foreign(head)?;
+    let whole = head.len() < HEAD_BYTES;
+    let mut top: Vec<Numbered> = Vec::new();
+    lines::for_each_line(head, |line| {
+        if top.len() < 1000 && (line.ended || whole) && !line.text.trim_ascii().is_empty() {
+            top.push((line.number, line.text.to_vec()));
+        }
+        Ok(())
+    })?;
+    let content =
+        || top.iter().map(|(_, text)| text.as_slice()).filter(|text| !lines::is_comment(text));
+    let objects = content().filter(|text| opens_object(text)).count();
+    let mostly_objects = objects > 0 && objects * 2 >= content().count();
+
+    let text = json::without_comments(head);
+    let opens_list = text.strip_prefix(b"[").is_some_and(|rest| {
+        opens_object(rest)
+            || matches!(rest.trim_ascii_start(), [b'[', b'0'..=b'9' | b'[' | b'\r' | b'\n', ..])
+    });
+    if opens_list || opens_object(text) {
+        let is_document = match json::value_end(text, 0) {
+            Ok(end) => json::without_comments(&text[end..]).is_empty(),
+            Err(JsonError::TooDeep) => true,
+            Err(_) => opens_list || !mostly_objects || objects == 1,
+        };
+        if is_document && memmem::find(text, b"\"traceEvents\"").is_some() {
+            let message = "is a profiler trace, and holds no loss; read it with `parity trace`";
+            return Err(Problem::new(LogErrorKind::NoLoss, message));
+        }
+        if is_document {
+            return Ok(Format::Document);
+        }
+    }
+    if mostly_objects {
+        return Ok(Format::JsonLines);
+    }
+    Ok(with_header(&top).or_else(|| without_header(&top)).map_or(Format::Text, Format::Table))
+}
+
+fn refuse_foreign(head: &[u8]) -> Result<(), Problem> {
+    let message = match head {
+        _ if head.len() < HEAD_BYTES && head.trim_ascii().is_empty() => {
+            return Err(Problem::new(
+                LogErrorKind::NoLoss,
+                "is empty; check that the run wrote its log",
+            ));
+        }
+        [b'P', b'K', 3, 4, ..] => "is a zip archive or a workbook; unpack it, or save it as CSV",
+        [0x28, 0xb5, 0x2f, 0xfd, ..]
+        | [0xfd, b'7', b'z', b'X', b'Z', ..]
+        | [b'B', b'Z', b'h', _, b'1', b'A', ..] => {
+            "is compressed, and not with gzip; unpack it first"
+        }
+        [0x1f, 0x8b, ..] => "is gzipped twice; unpack it first",
+        [b'P', b'A', b'R', b'1', ..] => "is a Parquet file; export it as CSV",
+        [b':', b'W', b'&', b'B', ..] => {
+            "is Weights & Biases' own binary log; export the chart as CSV"
+        }
+        _ => return Ok(()),
+    };
+    Err(Problem::malformed(message))
+}
+
+/// A Python dict has single quotes, and is console text.
+fn opens_object(text: &[u8]) -> bool {
+    let inside = text.trim_ascii_start().strip_prefix(b"{");
+    inside.is_some_and(|inside| inside.trim_ascii_start().starts_with(b"\""))
+}
+
+fn is_number(cell: &[u8]) -> bool {
+    !cell.ends_with(b",")
+        && Decimal::Point.value(cell).or_else(|| Decimal::Comma.value(cell)).is_some()
+}
+
+fn rows(lines: &[Numbered], delimiter: u8) -> impl Iterator<Item = Vec<&[u8]>> {
+    let content = lines.iter().filter(|(_, text)| !lines::is_comment(text));
+    let split = content.map(move |(_, text)| cells::of(text, delimiter));
+    split.filter(|row| row.iter().any(|cell| !cell.is_empty()))
+}
+
+/// Of the lines above the first numbers, the one that looks most like a header.
+fn with_header(top: &[Numbered]) -> Option<Layout> {
+    let mut best: Option<(Merit, Layout)> = None;
+    for (index, (number, text)) in top.iter().enumerate().take(TITLE_LINES) {
+        if let Some((_, layout)) = &best
+            && cells::of(text, layout.delimiter).into_iter().any(is_number)
+        {
+            break;
+        }
+        let text = text.trim_ascii_start().strip_prefix(b"#").unwrap_or(text.as_slice());
+        for &delimiter in DELIMITERS {
+            let header: Vec<String> =
+                cells::of(text, delimiter).into_iter().map(table::header_name).collect();
+            let below = &top[index + 1..];
+            if let Some(merit) = merit(&header, below, delimiter)
+                && best.as_ref().is_none_or(|(known, _)| merit > *known)
+            {
+                best = Some((merit, layout(header, number + 1, below, delimiter)));
+            }
+        }
+    }
+    best.map(|(_, layout)| layout)
+}
+
+/// Whether a header names a step, whether it names a loss, and how many columns it has.
+type Merit = (bool, bool, usize);
+
+/// `None` unless the lines below have numbers under the header's step, or else under its loss.
+fn merit(header: &[String], below: &[Numbered], delimiter: u8) -> Option<Merit> {
+    let roles: Vec<Role> = header.iter().map(|name| names::role(name)).collect();
+    let steps = roles.iter().enumerate().filter_map(|(index, role)| match role {
+        Role::Step(key) => Some((*key, index)),
+        _ => None,
+    });
+    let step = steps.min().map(|(_, index)| index);
+    let loss = roles.iter().position(|role| matches!(role, Role::Loss(_)));
+    let key = step.or(loss)?;
+    let is_setting = loss.is_none() && header.iter().any(|name| is_number(name.as_bytes()));
+    let has_other_delimiter = header.iter().any(|name| name.contains([',', ';', '|']));
+    if is_setting || (delimiter == WHITESPACE && has_other_delimiter) {
+        return None;
+    }
+    let fits = |row: &[&[u8]]| {
+        if delimiter == WHITESPACE {
+            row.len() == header.len()
+                && is_number(row[key])
+                && row.iter().filter(|cell| !is_number(cell)).count() * 2 < row.len()
+        } else {
+            row.get(key).is_some_and(|cell| {
+                is_number(cell) || (cell.is_empty() && row.iter().any(|cell| is_number(cell)))
+            })
+        }
+    };
+    let trial: Vec<bool> = rows(below, delimiter).take(TRIAL_ROWS).map(|row| fits(&row)).collect();
+    let fitting = trial.iter().filter(|&&fits| fits).count();
+    // A title can mention the loss as well, so a header with no step has more to prove.
+    let credible = step.is_some() || (delimiter != WHITESPACE && trial.first() == Some(&true));
+    (credible && fitting > 0 && fitting * 2 >= trial.len()).then_some((
+        step.is_some(),
+        loss.is_some(),
+        header.len(),
+    ))
+}
+
+/// Bare numbers, or numbers under a header with no name that we know.
+fn without_header(top: &[Numbered]) -> Option<Layout> {
+    DELIMITERS.iter().find_map(|&delimiter| {
+        let all_numbers = |row: &[&[u8]]| !row.is_empty() && row.iter().all(|cell| is_number(cell));
+        let first = top
+            .iter()
+            .take(TITLE_LINES)
+            .position(|(_, text)| all_numbers(&cells::of(text, delimiter)))?;
+        let (below, first_line) = (&top[first..], top[first].0);
+        let width = cells::of(&top[first].1, delimiter).len();
+        let trial: Vec<bool> = rows(below, delimiter)
+            .take(TRIAL_ROWS)
+            .map(|row| row.len() == width && all_numbers(&row))
+            .collect();
+        // With one column any delimiter fits, and `1,2` would pass for a decimal comma.
+        if trial.iter().filter(|&&fits| fits).count() * 2 <= trial.len()
+            || (width == 1 && delimiter != b',')
+        {
+            return None;
+        }
+        let above = top[..first].iter().rfind(|(_, text)| !lines::is_comment(text));
+        let header: Vec<String> = match above.filter(|(number, _)| number + 1 == first_line) {
+            Some((_, text)) => {
+                cells::of(text, delimiter).into_iter().map(table::header_name).collect()
+            }
+            None if width == 1 => vec!["Value".to_owned()],
+            None if width == 2 => vec!["step".to_owned(), HEADERLESS_LOSS.to_owned()],
+            None => ["step".to_owned()]
+                .into_iter()
+                .chain((2..=width).map(|column| format!("column {column}")))
+                .collect(),
+        };
+        (header.len() == width).then(|| layout(header, first_line, below, delimiter))
+    })
+}
+
+fn layout(header: Vec<String>, first_line: u32, below: &[Numbered], delimiter: u8) -> Layout {
+    let is_step: Vec<bool> =
+        header.iter().map(|name| matches!(names::role(name), Role::Step(_))).collect();
+    // `2,531` shows a decimal comma only between semicolons, which spreadsheets use for that reason.
+    let shows_comma = |cell: &[u8]| {
+        cell.contains(&b',')
+            && Decimal::Comma.value(cell).is_some()
+            && (delimiter == b';' || !number::is_grouped(cell, b','))
+    };
+    let comma = rows(below, delimiter)
+        .any(|row| row.iter().zip(&is_step).any(|(cell, is_step)| !is_step && shows_comma(cell)));
+    Layout {
+        delimiter,
+        decimal: if comma { Decimal::Comma } else { Decimal::Point },
+        header,
+        first_line,
+    }
+}

@@ -1,0 +1,230 @@
+//! CSV, TSV, and columns between spaces such as torchtitan's goldens.
+
+use std::collections::BTreeSet;
+use std::io::BufRead;
+use std::ops::Range;
+
+use super::cells::{self, WHITESPACE};
+use super::collector::{self, Collector, Tally};
+use super::error::{LogErrorKind, Problem, counted, excerpt, on_line};
+use super::lines::{self, Line};
+use super::names::{self, HEADERLESS_LOSS, Role, StepKey};
+use super::number::{self, Decimal};
+use super::row::Row;
+
+/// The most lines that one quoted cell may span.
+const MOST_LINES_A_ROW: u32 = 1000;
+
+pub(super) struct Layout {
+    pub(super) delimiter: u8,
+    pub(super) decimal: Decimal,
+    pub(super) header: Vec<String>,
+    /// Lines before this one are titles and the header.
+    pub(super) first_line: u32,
+}
+
+impl Layout {
+    fn has(&self, name: &str) -> bool {
+        self.header.iter().any(|known| known.eq_ignore_ascii_case(name))
+    }
+
+    fn is_parity(&self) -> bool {
+        ["scenario", "pair", "baseline_loss", "candidate_loss"].iter().all(|name| self.has(name))
+    }
+
+    fn format(&self) -> &'static str {
+        match self.delimiter {
+            _ if self.is_parity() => "parity losses.csv",
+            _ if self.has("wall time") && self.has("value") => "TensorBoard CSV",
+            _ if self.header.iter().any(|name| name.ends_with("__MAX")) => "Weights & Biases CSV",
+            WHITESPACE
+                if self.has(HEADERLESS_LOSS) || self.header == ["step", "loss", "grad_norm"] =>
+            {
+                "torchtitan golden"
+            }
+            b',' | b';' => "CSV",
+            b'\t' => "TSV",
+            _ => "table",
+        }
+    }
+
+    /// One name a column, each different where it matters.
+    fn names(&self) -> Vec<String> {
+        let parity = self.is_parity();
+        let mut taken = BTreeSet::new();
+        let name_of = |(index, name): (usize, &String)| match name.to_lowercase().split_once('_') {
+            Some(("loss", "gap")) if parity => "gap".to_owned(),
+            Some((arm @ ("baseline" | "candidate"), metric)) if parity => {
+                format!("{arm} - {metric}")
+            }
+            _ if name.is_empty() => format!("column {}", index + 1),
+            // Two runs pasted side by side.
+            _ if !taken.insert(name.clone()) => format!("column {} - {name}", index + 1),
+            _ => name.clone(),
+        };
+        self.header.iter().enumerate().map(name_of).collect()
+    }
+}
+
+pub(super) fn read(
+    input: impl BufRead,
+    layout: &Layout,
+    log: &mut Collector,
+) -> Result<&'static str, Problem> {
+    log.exact = layout.is_parity();
+    let steps = layout.header.iter().filter(|name| matches!(names::role(name), Role::Step(_)));
+    if steps.clone().count() > steps.collect::<BTreeSet<_>>().len() {
+        let message =
+            "the header names its step column twice; save each table as a file of its own";
+        return Err(Problem::new(LogErrorKind::Ambiguous, message).at(layout.first_line - 1));
+    }
+    let columns = layout
+        .names()
+        .iter()
+        .map(|name| log.column(name.as_bytes()))
+        .collect::<Result<Vec<_>, _>>()?;
+    let row = Row::new(layout.decimal);
+    let mut table =
+        Table { layout, columns, row, cells: Vec::new(), notes: Tally::default(), usual_cells: 0 };
+    // A row with a line break inside quotes, and the line that it began in.
+    let (mut open, mut opened_at) = (Vec::new(), 0);
+    let mut last_line = 0;
+    lines::for_each_line(input, |line| {
+        last_line = line.number;
+        if open.is_empty() {
+            if line.number < layout.first_line || is_comment(line.text, layout.delimiter) {
+                return Ok(());
+            }
+            opened_at = line.number;
+            if cells::split(line.text, layout.delimiter, &mut table.cells) {
+                return table.add_row(line, log);
+            }
+            return lines::carry(&mut open, line.text, line.number);
+        }
+        if line.number - opened_at > MOST_LINES_A_ROW {
+            return Err(unclosed_quote(opened_at));
+        }
+        open.push(b' ');
+        lines::carry(&mut open, line.text, opened_at)?;
+        if cells::closing_quote(line.text, 0).is_some()
+            && cells::split(&open, layout.delimiter, &mut table.cells)
+        {
+            table.add_row(Line { text: &open, number: opened_at, ..line }, log)?;
+            open.clear();
+        }
+        Ok(())
+    })?;
+    if !open.is_empty() {
+        if opened_at < last_line {
+            return Err(unclosed_quote(opened_at));
+        }
+        log.warn_of_cut_line(opened_at);
+    }
+    if table.notes.count > 0 {
+        let Tally { count, first_line } = table.notes;
+        log.warnings.push(format!(
+            "left out {} with no number{}",
+            counted(count, "row"),
+            on_line(first_line)
+        ));
+    }
+    Ok(layout.format())
+}
+
+/// `#DIV/0!,3` is a row.
+fn is_comment(text: &[u8], delimiter: u8) -> bool {
+    let spreadsheet_error = matches!(text, [b'#', b'A'..=b'Z', ..]) && text.contains(&delimiter);
+    lines::is_comment(text) && (delimiter == WHITESPACE || !spreadsheet_error)
+}
+
+fn unclosed_quote(line: u32) -> Problem {
+    Problem::malformed("a quote opens here and never closes; close or remove it").at(line)
+}
+
+struct Table<'a> {
+    layout: &'a Layout,
+    columns: Vec<usize>,
+    row: Row,
+    cells: Vec<Range<usize>>,
+    /// Rows of units, remarks and the like.
+    notes: Tally,
+    /// How many cells the last row had.
+    usual_cells: usize,
+}
+
+impl Table<'_> {
+    /// Reads the line that `cells` was split from.
+    fn add_row(&mut self, line: Line<'_>, log: &mut Collector) -> Result<(), Problem> {
+        let texts = self.cells.iter().map(|cell| &line.text[cell.clone()]);
+        if !texts.clone().any(starts_like_number) {
+            return self.add_note(line);
+        }
+        if !line.ended && self.is_cut(line.text, log) {
+            log.warn_of_cut_line(line.number);
+            return Ok(());
+        }
+        let (found, named) = (self.cells.len(), self.columns.len());
+        // Between spaces nothing marks an empty cell, so a short row could be missing any column.
+        if texts.clone().skip(named).any(|text| !text.is_empty())
+            || (found < named && self.layout.delimiter == WHITESPACE)
+        {
+            let message = format!(
+                "`{}` has {found} cells, and the table has {named} columns; mend the row, and put \
+                 numbers with a comma in quotes",
+                excerpt(line.text)
+            );
+            return Err(Problem::malformed(message).at(line.number));
+        }
+        self.usual_cells = found;
+        for (&column, text) in
+            self.columns.iter().zip(texts.chain(std::iter::repeat(&line.text[..0])))
+        {
+            self.row.field(column, text, log);
+        }
+        self.row.finish(line.number, log)
+    }
+
+    fn add_note(&mut self, line: Line<'_>) -> Result<(), Problem> {
+        if !line.text.iter().any(u8::is_ascii_alphanumeric) {
+            return Ok(());
+        }
+        let texts: Vec<String> =
+            self.cells.iter().map(|cell| header_name(&line.text[cell.clone()])).collect();
+        if texts == self.layout.header {
+            return Ok(());
+        }
+        let is_step = |text: &String| matches!(names::role(text), Role::Step(_));
+        if self.usual_cells > 0 && self.layout.delimiter != WHITESPACE && texts.iter().any(is_step)
+        {
+            let message = "a second header starts here, with other columns; save each table as a file of its own";
+            return Err(Problem::new(LogErrorKind::Ambiguous, message).at(line.number));
+        }
+        self.notes.add(line.number);
+        Ok(())
+    }
+
+    fn is_cut(&self, text: &[u8], log: &Collector) -> bool {
+        let found = self.cells.len();
+        if found < self.usual_cells.min(self.columns.len()) {
+            return true;
+        }
+        // A closing quote shows that the cell is whole.
+        let last = self.cells.last().filter(|cell| cell.end == text.len());
+        last.zip(self.columns.get(found.saturating_sub(1))).is_some_and(|(cell, &column)| {
+            let (column, text) = (&log.columns[column], &text[cell.clone()]);
+            match column.role {
+                Role::Step(key) => key != StepKey::Epoch && self.row.is_earlier_step(text),
+                _ => column.stored && column.looks_cut(&self.row.reading(text)),
+            }
+        })
+    }
+}
+
+pub(super) fn header_name(cell: &[u8]) -> String {
+    collector::text_of(cell).replace("\"\"", "\"").trim().to_owned()
+}
+
+fn starts_like_number(text: &[u8]) -> bool {
+    matches!(text, [b'0'..=b'9', ..] | [b'-' | b'+' | b'.', b'0'..=b'9' | b'.', ..])
+        || number::parse(text).is_some()
+}

@@ -1,0 +1,47 @@
+//! Weights travel in the compute precision, and gradients in `reduce_precision`.
+
+use std::collections::BTreeMap;
+
+use parity_schema::arm::{Precision, Strategy};
+use parity_schema::collective::{Axis, Dtype, Event, Kind, Phase};
+
+use super::traffic::Traffic;
+use crate::words::{call_name, counted};
+
+pub(super) fn mismatches(traffic: &Traffic<'_>, strategy: &Strategy) -> Vec<String> {
+    let mut reductions =
+        [traffic.reduce_scatters.as_slice(), traffic.all_reduces.as_slice()].concat();
+    // These are the gradients of keys and values.
+    reductions.retain(|event| event.axis != Axis::Cp || event.kind != Kind::ReduceScatter);
+    let mut messages = hold(traffic, &traffic.gathers, "weights", "precision", strategy.precision);
+    let precision = strategy.reduce_precision;
+    messages.extend(hold(traffic, &reductions, "gradients", "reduce_precision", precision));
+    messages
+}
+
+fn hold(
+    traffic: &Traffic<'_>,
+    events: &[&Event],
+    payload: &str,
+    setting: &str,
+    precision: Precision,
+) -> Vec<String> {
+    let due = match precision {
+        Precision::Bf16 => Dtype::Bf16,
+        Precision::Fp32 => Dtype::Fp32,
+        Precision::Fp64 => Dtype::Fp64,
+    };
+    let mut counts: BTreeMap<(Phase, Kind, Dtype), usize> = BTreeMap::new();
+    for &event in events {
+        // FSDP gathers weights of mixed dtypes as bytes, which say nothing of their precision.
+        let is_float = matches!(event.dtype, Dtype::Bf16 | Dtype::Fp16 | Dtype::Fp32 | Dtype::Fp64);
+        if is_float && event.dtype != due && traffic.is_certain(event) {
+            *counts.entry((event.phase, event.kind, event.dtype)).or_default() += 1;
+        }
+    }
+    let describe = |((phase, kind, dtype), count): ((Phase, Kind, Dtype), usize)| {
+        let (name, calls) = (call_name(phase, kind), counted(count, "call"));
+        format!("{name}: {calls} with {payload} in {dtype}, but {setting} is {due}")
+    };
+    counts.into_iter().map(describe).collect()
+}

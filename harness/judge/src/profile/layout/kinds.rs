@@ -1,0 +1,54 @@
+//! The calls that no axis of the layout would issue.
+
+use std::collections::BTreeMap;
+
+use parity_schema::collective::{Axis, Event, Kind, Phase};
+use parity_schema::layout::Layout;
+
+use super::traffic::{Traffic, is_bulk, is_incidental};
+use crate::words::{call_name, counted};
+
+pub(super) fn unexplained(traffic: &Traffic<'_>) -> Vec<String> {
+    let layout = traffic.layout;
+    let mut counts: BTreeMap<(Phase, Kind, Axis), usize> = BTreeMap::new();
+    for event in traffic.trace.events.iter().filter(|event| !is_explained(event, layout)) {
+        *counts.entry((event.phase, event.kind, event.axis)).or_default() += 1;
+    }
+    let describe = |((phase, kind, axis), count): ((Phase, Kind, Axis), usize)| {
+        let over = if axis == Axis::Unknown { String::new() } else { format!(" over {axis}") };
+        let calls = counted(count, "call");
+        format!("{}: {calls}{over} that {layout} cannot explain", call_name(phase, kind))
+    };
+    counts.into_iter().map(describe).collect()
+}
+
+fn is_explained(event: &Event, layout: Layout) -> bool {
+    if layout.ranks() == 1 {
+        return false;
+    }
+    let [ddp, fsdp, tp, cp, pp, ep] = layout.degrees().map(|degree| degree > 1);
+    let has_axis = match event.axis {
+        // Context-parallel ranks replicate or shard their weights as data-parallel ranks do.
+        Axis::Ddp => ddp || cp,
+        Axis::Fsdp => fsdp || cp || ep,
+        Axis::Tp => tp,
+        Axis::Cp => cp,
+        Axis::Pp => pp,
+        Axis::Ep | Axis::ExpertFsdp => ep,
+        Axis::World | Axis::Unknown => true,
+    };
+    match event.kind {
+        // Buffers, batches and seeds.
+        Kind::Broadcast => true,
+        Kind::ReduceScatter => has_axis && (fsdp || tp || cp),
+        // DTensor changes the sharded dimension with one.
+        Kind::AllToAll => has_axis && (ep || cp || tp),
+        _ if is_incidental(event) => true,
+        Kind::AllGather => has_axis && (fsdp || tp || cp),
+        Kind::Send | Kind::Recv => has_axis && (pp || cp),
+        Kind::AllReduce if event.phase == Phase::Optimizer || !is_bulk(event, layout) => true,
+        Kind::AllReduce if event.phase == Phase::Forward => has_axis && (tp || cp || ep),
+        // Pipeline stages reduce the gradient of a tied embedding.
+        Kind::AllReduce => has_axis && (ddp || tp || cp || pp || ep),
+    }
+}

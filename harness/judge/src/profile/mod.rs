@@ -1,0 +1,98 @@
+//! Reads the collectives of one step from a profiler trace, and holds them to another trace, to a
+//! layout or to a count.
+
+mod chrome;
+mod compare;
+mod expect;
+mod export;
+mod kineto;
+mod layout;
+mod unseen;
+
+use std::path::{Path, PathBuf};
+
+use parity_schema::collective::{Phase, Trace};
+use parity_schema::result::{Check, Finding};
+
+pub use self::compare::compare;
+pub use self::expect::CountExpectation;
+pub use self::layout::hold_to_layout;
+pub use self::unseen::{unchecked, wait_findings};
+
+/// What one trace file shows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Profile {
+    /// One step's calls.
+    pub trace: Trace,
+    /// `kineto` for PyTorch's profiler, or `parity`.
+    pub format: &'static str,
+    /// The steps that the file marks: 0 if it marks none, and was taken whole.
+    pub steps_seen: usize,
+    /// The size of the job, if the file states it.
+    pub ranks: Option<usize>,
+    /// What was taken and what was left out, followed by the sentences of [`unchecked`].
+    pub notes: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ProfileError {
+    #[error("cannot read the trace {}: {cause}", .path.display())]
+    Open { path: PathBuf, cause: String },
+    #[error(
+        "{} is empty, damaged or cut short ({cause}): let the profiler finish writing it, then \
+         copy it again",
+        .path.display()
+    )]
+    Truncated { path: PathBuf, cause: String },
+    #[error(
+        "{} is not a profiler trace ({cause}): give the file that `export_chrome_trace` writes",
+        .path.display()
+    )]
+    NotATrace { path: PathBuf, cause: String },
+    #[error(
+        "{} shows NCCL kernels but not the calls that launched them: profile with \
+         `ProfilerActivity.CPU` too, and without CUDA graphs",
+        .path.display()
+    )]
+    KernelsOnly { path: PathBuf },
+}
+
+/// Reads a PyTorch profiler trace or parity's own export, gzipped or not.
+pub fn read_profile(path: &Path) -> Result<Profile, ProfileError> {
+    let text = crate::logs::open_text(path)
+        .map_err(|error| ProfileError::Open { path: path.into(), cause: error.to_string() })?;
+    let mut exported = export::Export::default();
+    let mut profiled = kineto::Kineto::default();
+    let header = chrome::stream(text, |record| {
+        if record.category == export::CATEGORY {
+            exported.add(&record)
+        } else {
+            profiled.add(&record)
+        }
+    })
+    .map_err(|error| {
+        let (path, cause) = (path.to_path_buf(), error.to_string());
+        if error.is_eof() || error.is_io() {
+            ProfileError::Truncated { path, cause }
+        } else {
+            ProfileError::NotATrace { path, cause }
+        }
+    })?;
+    let mut profile = match exported.finish() {
+        Some(profile) => profile,
+        None if profiled.has_only_kernels() => {
+            return Err(ProfileError::KernelsOnly { path: path.into() });
+        }
+        None => profiled.finish(header),
+    };
+    profile.notes.extend(unchecked(&profile.trace));
+    Ok(profile)
+}
+
+fn finding(trace: &Trace, message: String) -> Finding {
+    Finding { check: Check::Collectives, message, step: trace.step, tensor: None }
+}
+
+fn shows_phase(trace: &Trace, phase: Phase) -> bool {
+    trace.events.iter().any(|event| event.phase == phase)
+}

@@ -1,0 +1,40 @@
+//! The phrases that findings and notes share.
+
+use parity_schema::collective::{Kind, Phase};
+
+const MOST_LISTED: usize = 6;
+
+pub(crate) fn kind_name(kind: Kind) -> String {
+    kind.name().replace('_', "-")
+}
+
+/// Such as `backward all-gather`.
+pub(crate) fn call_name(phase: Phase, kind: Kind) -> String {
+    match phase {
+        Phase::Unknown => format!("{} of unknown phase", kind_name(kind)),
+        _ => format!("{phase} {}", kind_name(kind)),
+    }
+}
+
+/// Such as `1 call` or `4 calls`.
+pub(crate) fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Such as `4 backward all-gathers are missing`.
+pub(crate) fn missing(count: usize, noun: &str) -> String {
+    format!("{} {} missing", counted(count, noun), if count == 1 { "is" } else { "are" })
+}
+
+/// Such as `4 missing` or `1 extra`.
+pub(crate) fn difference(due: usize, seen: usize) -> String {
+    format!("{} {}", due.abs_diff(seen), if seen < due { "missing" } else { "extra" })
+}
+
+/// Joins the first few items, and counts the rest.
+pub(crate) fn listed(items: &[String]) -> String {
+    if items.len() <= MOST_LISTED {
+        return items.join(", ");
+    }
+    format!("{} and {} more", items[..MOST_LISTED].join(", "), items.len() - MOST_LISTED)
+}
