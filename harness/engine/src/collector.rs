@@ -174,7 +174,7 @@ impl<'a> Collector<'a> {
 
     /// `reports` is in rank order.
     fn merge_step(&mut self, step: i64, reports: Vec<StepReport>) {
-        let Record { curve, digests, replicas, traces, probes, .. } = &mut self.record;
+        let Record { curve, token_means, digests, replicas, traces, probes, .. } = &mut self.record;
         curve.steps.push(step);
         curve.loss.push(f64::from_bits(reports[0].loss_bits));
         curve.grad_norm.push(Some(f64::from_bits(reports[0].grad_norm_bits)));
@@ -192,6 +192,9 @@ impl<'a> Collector<'a> {
         digests.ops.extend(ops.into_values().map(|(name, sum)| (name, hex(sum))));
 
         let Some(mismatches) = replicas else { return };
+        let (sums, counts): (Vec<f64>, Vec<usize>) =
+            reports.iter().map(|it| it.token_losses).unzip();
+        token_means.push(sums.iter().sum::<f64>() / counts.iter().sum::<usize>() as f64);
         let sequences = reports.iter().flat_map(|report| report.sequences.iter().copied());
         digests.batches.insert(step, hex(digest::of_batch(sequences)));
         let mut updated = Copies::default();

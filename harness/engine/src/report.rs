@@ -39,6 +39,8 @@ pub(crate) struct StepReport {
     pub(crate) step: usize,
     pub(crate) loss_bits: u64,
     pub(crate) grad_norm_bits: u64,
+    /// The sum of this rank's finite token losses, and their number.
+    pub(crate) token_losses: (f64, usize),
     pub(crate) seconds: f64,
     /// The digest of each of this rank's sequences.
     pub(crate) sequences: Vec<u64>,

@@ -47,6 +47,10 @@ pub struct Record {
     pub replicas: Option<Vec<ReplicaMismatch>>,
     /// Each rank's first step, and any later step whose calls differ from it.
     pub traces: Vec<Trace>,
+    /// At each step, the plain mean of the losses of the tokens that the arm counted. Empty if
+    /// they were not seen.
+    #[serde(with = "float")]
+    pub token_means: Vec<f64>,
     /// For a resumed arm: the tensors whose loaded state was not the saved state.
     pub lost_in_resume: Option<Vec<String>>,
     #[serde(with = "float")]
@@ -75,7 +79,9 @@ impl Record {
         ];
         cut(steps, ends);
         cut(grad_norm, ends);
-        for values in [loss, &mut self.resolution.loss, &mut self.resolution.grad_norm] {
+        for values in
+            [loss, &mut self.token_means, &mut self.resolution.loss, &mut self.resolution.grad_norm]
+        {
             cut(values, ends);
         }
         moved(&mut self.probes, shift, kept);

@@ -1,7 +1,7 @@
 //! A rank's share of a step's batch, and the loss over all of it.
 
 use parity_kernels::Reduce;
-use parity_nn::{Collective, Failure, Microbatch, TokenLosses};
+use parity_nn::{Collective, Failure, Microbatch};
 use parity_schema::collective::{Axis, Payload, Phase};
 use parity_schema::settings::Training;
 use parity_spec::digest;
@@ -72,13 +72,11 @@ impl Batches {
         (before + token / held) * rank.job.training.seq_len + rank.positions[token % held]
     }
 
-    pub(super) fn mean_loss(&self, rank: &Rank, losses: &[TokenLosses]) -> Result<f64, Failure> {
+    pub(super) fn mean_loss(&self, rank: &Rank, losses: &[f64]) -> Result<f64, Failure> {
         let (mut units, mut not_finite) = (0i128, 0);
-        for microbatch in losses {
-            for loss in microbatch.read()? {
-                units += (loss * self.loss_factor / LOSS_UNIT).round_ties_even() as i64 as i128;
-                not_finite += i64::from(!loss.is_finite());
-            }
+        for loss in losses {
+            units += (loss * self.loss_factor / LOSS_UNIT).round_ties_even() as i64 as i128;
+            not_finite += i64::from(!loss.is_finite());
         }
         let limbs = [(units >> 32) as i64, (units & 0xffff_ffff) as i64, not_finite];
         let axes = [Axis::Fsdp, Axis::Ddp, Axis::Cp];

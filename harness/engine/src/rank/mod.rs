@@ -16,7 +16,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
 
 use parity_kernels::{DType, Device, Reduce, Tensor};
-use parity_nn::{Across, Collective, Failure, Model, Numerics, Peers, Place, Slot};
+use parity_nn::{Across, Collective, Failure, Model, Numerics, Peers, Place, Slot, TokenLosses};
 use parity_schema::arm::Precision;
 use parity_schema::collective::{Axis, Event, Payload, Phase, Trace};
 use parity_schema::record::Audit;
@@ -161,6 +161,7 @@ impl<'a> Rank<'a> {
         let observer = StepObserver::new(self, state, &batches, step)?;
         let (gradients, losses) = Passes::run(self, state, &batches, &observer, audit.as_mut())?;
         let seen = observer.finish()?;
+        let losses = losses.iter().map(TokenLosses::read).collect::<Result<Vec<_>, _>>()?.concat();
         let loss = batches.mean_loss(self, &losses)?;
         let grad_norm = self.gradient_norm(&gradients)?;
         self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
@@ -181,6 +182,7 @@ impl<'a> Rank<'a> {
             loss_bits: loss.to_bits(),
             // NaN has many spellings, and ranks that all hold one agree.
             grad_norm_bits: if grad_norm.is_nan() { f64::NAN } else { grad_norm }.to_bits(),
+            token_losses: (losses.iter().filter(|loss| loss.is_finite()).sum(), losses.len()),
             seconds,
             sequences: batches.digests,
             updated: if job.watched { state.shares(self, 0)? } else { Vec::new() },

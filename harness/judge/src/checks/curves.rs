@@ -207,8 +207,9 @@ fn check_norms(norms: &[Point], judgement: &mut Judgement) {
     if let Some(&Point { step, values: [baseline, candidate], allowed, .. }) =
         norms.iter().find(|it| !it.holds())
     {
+        let limit = if allowed == 0.0 { "no gap".into() } else { format!("{allowed:.1e}") };
         let message = format!(
-            "at step {step} the gradient norm is {candidate} against {baseline}, {:.1e} of it apart, and {allowed:.1e} is allowed",
+            "at step {step} the gradient norm is {candidate} against {baseline}, {:.1e} of it apart, and {limit} is allowed",
             (candidate / baseline - 1.0).abs()
         );
         judgement.fail(Rank::GradNorm, Some(step), None, message);

@@ -1,7 +1,7 @@
 //! An arm agrees with itself, at fp32 rounding whatever its precision.
 
 use parity_schema::arm::Precision;
-use parity_schema::record::{Audit, Probe};
+use parity_schema::record::{Audit, Probe, Record};
 use parity_schema::result::Check;
 use parity_spec::{SpecError, TensorSet};
 
@@ -23,6 +23,7 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecEr
                 check_audit(pair, role, step, audit, judgement);
             }
         }
+        check_mean(role, arm.record, judgement);
         if let Some(lost @ [_, ..]) = arm.record.lost_in_resume.as_deref() {
             let step = arm.declared.and_then(|it| it.resume).map(|resume| resume.step as i64 + 1);
             let message =
@@ -38,6 +39,20 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecEr
     }
     check_equal_weights(pair, judgement);
     Ok(())
+}
+
+/// A wrong weighting of ranks' losses can move the gradients less than bf16 rounding does.
+fn check_mean(role: &str, record: &Record, judgement: &mut Judgement) {
+    let steps = record.curve.steps.iter().zip(record.curve.loss.iter().zip(&record.token_means));
+    let is_off =
+        |(loss, mean): (&f64, &f64)| (loss - mean).abs() > FP32_ROUNDING * mean.abs().max(1.0);
+    if let Some((&step, (loss, mean))) = steps.into_iter().find(|&(_, values)| is_off(values)) {
+        let message = format!(
+            "at step {step} the {role} trained on a loss of {loss:.7}, and its own tokens' losses \
+             have a mean of {mean:.7}: tokens are weighted wrongly, as in a mean of ranks' means"
+        );
+        judgement.fail(Rank::Update, Some(step), None, message);
+    }
 }
 
 /// Returns whether there was a norm to check.
