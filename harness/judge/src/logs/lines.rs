@@ -77,6 +77,20 @@ pub(super) fn strip_colours(mut text: &[u8], plain: &mut Vec<u8>) {
     plain.extend_from_slice(text);
 }
 
+/// Turns no-break spaces, which a log picks up on its way through a web page, into plain ones.
+pub(super) fn plain_spaces(text: &mut Vec<u8>) {
+    const NO_BREAK: &[u8] = "\u{a0}".as_bytes();
+    let Some(first) = memchr::memchr(NO_BREAK[0], text.as_slice()) else { return };
+    let (mut kept, mut at) = (first, first);
+    while at < text.len() {
+        let (byte, length) =
+            if text[at..].starts_with(NO_BREAK) { (b' ', NO_BREAK.len()) } else { (text[at], 1) };
+        text[kept] = byte;
+        (kept, at) = (kept + 1, at + length);
+    }
+    text.truncate(kept);
+}
+
 /// Whether a line is a comment, or the code fence of a log pasted from Markdown.
 pub(super) fn is_comment(text: &[u8]) -> bool {
     matches!(text.trim_ascii_start(), [b'#', ..] | [b'/', b'/', ..] | [b'`', b'`', b'`', ..])

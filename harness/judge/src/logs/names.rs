@@ -134,6 +134,7 @@ pub(super) fn step_key(word: &[u8]) -> Option<StepKey> {
         b"global_step"
         | b"global_steps"
         | b"globalstep"
+        | b"global_step/max_steps"
         | b"optimizer_step"
         | b"num_updates"
         | b"train/global_step"

@@ -69,7 +69,25 @@ pub(super) fn format(head: &[u8]) -> Result<Format, Problem> {
     if mostly_objects {
         return Ok(Format::JsonLines);
     }
+    let top = join_broken_rows(&top);
     Ok(with_header(&top).or_else(|| without_header(&top)).map_or(Format::Text, Format::Table))
+}
+
+/// Makes one line of a row with line breaks inside quotes. It has the number of its last line.
+fn join_broken_rows(mut lines: &[Numbered]) -> Vec<Numbered> {
+    let has_odd_quotes = |text: &[u8]| memchr::memchr_iter(b'"', text).count() % 2 == 1;
+    let mut joined = Vec::new();
+    while let [(_, text), rest @ ..] = lines {
+        let is_open = has_odd_quotes(text)
+            && DELIMITERS.iter().any(|&delimiter| !cells::split(text, delimiter, &mut Vec::new()));
+        let closing =
+            if is_open { rest.iter().position(|(_, text)| has_odd_quotes(text)) } else { None };
+        let (row, after) = lines.split_at(closing.map_or(1, |index| index + 2));
+        let parts: Vec<&[u8]> = row.iter().map(|(_, text)| text.as_slice()).collect();
+        joined.push((row[row.len() - 1].0, parts.join(&b' ')));
+        lines = after;
+    }
+    joined
 }
 
 fn refuse_foreign(head: &[u8]) -> Result<(), Problem> {
@@ -116,7 +134,7 @@ fn rows(lines: &[Numbered], delimiter: u8) -> impl Iterator<Item = Vec<&[u8]>> {
 /// Of the lines above the first numbers, the one that looks most like a header.
 fn with_header(top: &[Numbered]) -> Option<Layout> {
     let mut best: Option<(Merit, Layout)> = None;
-    for (index, (number, text)) in top.iter().enumerate().take(TITLE_LINES) {
+    for (index, (_, text)) in top.iter().enumerate().take(TITLE_LINES) {
         if let Some((_, layout)) = &best
             && cells::of(text, layout.delimiter).into_iter().any(is_number)
         {
@@ -130,7 +148,12 @@ fn with_header(top: &[Numbered]) -> Option<Layout> {
             if let Some(merit) = merit(&header, below, delimiter)
                 && best.as_ref().is_none_or(|(known, _)| merit > *known)
             {
-                best = Some((merit, layout(header, number + 1, below, delimiter)));
+                // Remarks may have outnumbered the rows under an earlier copy of this header.
+                let is_copy =
+                    |line: &Numbered| table::is_header(cells::of(&line.1, delimiter), &header);
+                let first = top[..index].iter().position(is_copy).unwrap_or(index);
+                let (first_line, below) = (top[first].0 + 1, &top[first + 1..]);
+                best = Some((merit, layout(header, first_line, below, delimiter)));
             }
         }
     }
@@ -166,7 +189,12 @@ fn merit(header: &[String], below: &[Numbered], delimiter: u8) -> Option<Merit> 
             })
         }
     };
-    let trial: Vec<bool> = rows(below, delimiter).take(TRIAL_ROWS).map(|row| fits(&row)).collect();
+    // A script that appends writes its header again, which says nothing against the first.
+    let trial: Vec<bool> = rows(below, delimiter)
+        .filter(|row| !table::is_header(row.iter().copied(), header))
+        .take(TRIAL_ROWS)
+        .map(|row| fits(&row))
+        .collect();
     let fitting = trial.iter().filter(|&&fits| fits).count();
     // A title can mention the loss as well, so a header with no step has more to prove.
     let credible = step.is_some() || (delimiter != WHITESPACE && trial.first() == Some(&true));

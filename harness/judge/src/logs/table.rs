@@ -48,6 +48,14 @@ impl Layout {
         }
     }
 
+    /// Whether `text` has a number under the step, or in a table with no step, in its first cell.
+    fn is_like_row(&self, text: &[u8], step_column: usize, least_cells: usize) -> bool {
+        let mut cells = Vec::new();
+        let is_open = !cells::split(text, self.delimiter, &mut cells);
+        let step = cells.get(step_column).and_then(|cell| self.decimal.value(&text[cell.clone()]));
+        step.is_some() && cells.len() + usize::from(is_open) >= least_cells
+    }
+
     /// One name a column, each different where it matters.
     fn names(&self) -> Vec<String> {
         let parity = self.is_parity();
@@ -84,15 +92,32 @@ pub(super) fn read(
         .map(|name| log.column(name.as_bytes()))
         .collect::<Result<Vec<_>, _>>()?;
     let row = Row::new(layout.decimal);
-    let mut table =
-        Table { layout, columns, row, cells: Vec::new(), notes: Tally::default(), usual_cells: 0 };
+    let is_step = |name: &String| matches!(names::role(name), Role::Step(_));
+    let step_column = layout.header.iter().position(is_step).unwrap_or(0);
+    let mut table = Table {
+        layout,
+        columns,
+        row,
+        cells: Vec::new(),
+        notes: Tally::default(),
+        totals: Tally::default(),
+        usual_cells: 0,
+        leads_with_numbers: false,
+    };
+    let mut above_header = Tally::default();
     // A row with a line break inside quotes, and the line that it began in.
     let (mut open, mut opened_at) = (Vec::new(), 0);
     let mut last_line = 0;
     lines::for_each_line(input, |line| {
         last_line = line.number;
         if open.is_empty() {
-            if line.number < layout.first_line || is_comment(line.text, layout.delimiter) {
+            if is_comment(line.text, layout.delimiter) {
+                return Ok(());
+            }
+            if line.number < layout.first_line {
+                if layout.is_like_row(line.text, step_column, 1) {
+                    above_header.add(line.number);
+                }
                 return Ok(());
             }
             opened_at = line.number;
@@ -101,14 +126,19 @@ pub(super) fn read(
             }
             return lines::carry(&mut open, line.text, line.number);
         }
-        if line.number - opened_at > MOST_LINES_A_ROW {
+        let closing = cells::closing_quote(line.text, 0);
+        let ends_cell = closing.is_some_and(|at| {
+            line.text.get(at + 1).is_none_or(|&next| next == layout.delimiter || next == b' ')
+        });
+        // A stray quote would swallow every row up to the next one.
+        if line.number - opened_at > MOST_LINES_A_ROW
+            || (!ends_cell && layout.is_like_row(line.text, step_column, layout.header.len()))
+        {
             return Err(unclosed_quote(opened_at));
         }
         open.push(b' ');
         lines::carry(&mut open, line.text, opened_at)?;
-        if cells::closing_quote(line.text, 0).is_some()
-            && cells::split(&open, layout.delimiter, &mut table.cells)
-        {
+        if closing.is_some() && cells::split(&open, layout.delimiter, &mut table.cells) {
             table.add_row(Line { text: &open, number: opened_at, ..line }, log)?;
             open.clear();
         }
@@ -120,13 +150,15 @@ pub(super) fn read(
         }
         log.warn_of_cut_line(opened_at);
     }
-    if table.notes.count > 0 {
-        let Tally { count, first_line } = table.notes;
-        log.warnings.push(format!(
-            "left out {} with no number{}",
-            counted(count, "row"),
-            on_line(first_line)
-        ));
+    for (Tally { count, first_line }, which) in [
+        (above_header, "of numbers above the header"),
+        (table.notes, "with no number"),
+        (table.totals, "of totals"),
+    ] {
+        if count > 0 {
+            let rows = counted(count, "row");
+            log.warnings.push(format!("left out {rows} {which}{}", on_line(first_line)));
+        }
     }
     Ok(layout.format())
 }
@@ -148,8 +180,11 @@ struct Table<'a> {
     cells: Vec<Range<usize>>,
     /// Rows of units, remarks and the like.
     notes: Tally,
+    totals: Tally,
     /// How many cells the last row had.
     usual_cells: usize,
+    /// The first column is no label, so `Total` there marks a spreadsheet's closing row.
+    leads_with_numbers: bool,
 }
 
 impl Table<'_> {
@@ -159,6 +194,12 @@ impl Table<'_> {
         if !texts.clone().any(starts_like_number) {
             return self.add_note(line);
         }
+        let first = texts.clone().next().unwrap_or_default();
+        if self.leads_with_numbers && names_a_total(first) {
+            self.totals.add(line.number);
+            return Ok(());
+        }
+        self.leads_with_numbers = starts_like_number(first);
         if !line.ended && self.is_cut(line.text, log) {
             log.warn_of_cut_line(line.number);
             return Ok(());
@@ -222,6 +263,15 @@ impl Table<'_> {
 
 pub(super) fn header_name(cell: &[u8]) -> String {
     collector::text_of(cell).replace("\"\"", "\"").trim().to_owned()
+}
+
+pub(super) fn is_header<'a>(cells: impl IntoIterator<Item = &'a [u8]>, header: &[String]) -> bool {
+    cells.into_iter().map(header_name).eq(header.iter().cloned())
+}
+
+fn names_a_total(text: &[u8]) -> bool {
+    const WORDS: [&str; 6] = ["total", "sum", "mean", "average", "min", "max"];
+    WORDS.iter().any(|word| text.eq_ignore_ascii_case(word.as_bytes()))
 }
 
 fn starts_like_number(text: &[u8]) -> bool {

@@ -26,7 +26,9 @@ pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static 
     let (mut format, mut tries) = (None, 0);
     lines::for_each_line(input, |line| {
         lines::strip_colours(line.text, &mut plain);
+        lines::plain_spaces(&mut plain);
         plain.make_ascii_lowercase();
+        scanner.heading = batch_heading(&plain).or(scanner.heading);
         if !line.ended && recent.iter().all(|whole| stops_short_of(&plain, whole)) {
             log.warn_of_cut_line(line.number);
             return Ok(());
@@ -66,6 +68,18 @@ fn dialect(line: &[u8]) -> Option<&'static str> {
     sign.map(|&(_, format)| format)
 }
 
+/// Composer prints `[batch=12/500]:`, and then that step's values, one a line.
+fn batch_heading(line: &[u8]) -> Option<i64> {
+    const KEY: &[u8] = b"[batch";
+    let key_end = memmem::rfind(line.strip_suffix(b"]:")?, KEY)? + KEY.len();
+    fields::link(line, key_end).whole(line).map(|(step, _)| step)
+}
+
+/// Where a key ends that may go on with `suffix`.
+fn past(suffix: &[u8], text: &[u8], key_end: usize) -> usize {
+    if text[key_end..].starts_with(suffix) { key_end + suffix.len() } else { key_end }
+}
+
 /// Whether `line` has the same words as `whole`, but ends before it does.
 fn stops_short_of(line: &[u8], whole: &[u8]) -> bool {
     let letters =
@@ -89,6 +103,8 @@ struct Scanner<'a> {
     /// The first training loss of the latest line that had one.
     usual_loss: Option<usize>,
     previous_step: i64,
+    /// The step of the latest [`batch_heading`].
+    heading: Option<i64>,
 }
 
 impl Scanner<'_> {
@@ -114,9 +130,12 @@ impl Scanner<'_> {
                 names::step_key(word)
             };
             if let Some(key) = key {
+                // MMEngine's `Iter(train) [10/720]`.
+                let end = if key == StepKey::Iteration { past(b"(train)", text, end) } else { end };
                 at = self.step(line, end, key, qualifier, log)?;
             } else if self.is_value_key(word) {
-                let link = fields::link(text, end);
+                // LitGPT's `loss train: 2.846`.
+                let link = fields::link(text, past(b" train", text, end));
                 let Some((reading, value_end)) = link.value(text) else { continue };
                 validation_words =
                     validation_words.saturating_sub(u32::from(names::is_validation(qualifier)));
@@ -254,6 +273,9 @@ impl Scanner<'_> {
             && let Some(count) = fields::progress_bar_count(before)
         {
             self.record.step = Some((StepKey::ProgressBar, count));
+        }
+        if self.record.step.is_none() && line.text[key_start..].starts_with(b"loss/train/") {
+            self.record.step = self.heading.map(|step| (StepKey::Counter, step));
         }
         // Outside a dict, a loss with no step is as likely a setting or a summary.
         if self.record.step.is_some() || (quoted && before.contains(&b'{')) {

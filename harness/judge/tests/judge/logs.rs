@@ -1,157 +1,18 @@
-//! Reading logs, on small files made up in the shapes that trainers write.
+//! Reading logs.
 
 use std::fs;
-use std::io::Write;
 
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use parity_judge::logs::LogErrorKind::{
     Ambiguous, Malformed, NoLoss, OverLimit, UnknownMetric, Unreadable,
 };
-use parity_judge::logs::{Log, LogError, LogErrorKind, LogOptions, read_log};
+use parity_judge::logs::{LogOptions, read_log};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-fn read_with(content: impl AsRef<[u8]>, options: &LogOptions) -> Result<Log, LogError> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(file.path(), content).unwrap();
-    read_log(file.path(), options)
-}
-
-fn metric(name: &str) -> LogOptions {
-    LogOptions { metric: Some(name.to_owned()), pattern: None }
-}
-
-fn pattern(regex: &str) -> LogOptions {
-    LogOptions { metric: None, pattern: Some(regex.to_owned()) }
-}
-
-#[track_caller]
-fn read(content: impl AsRef<[u8]>) -> Log {
-    read_with(content, &LogOptions::default()).unwrap()
-}
-
-#[track_caller]
-fn losses(content: &str, name: &str) -> Vec<f64> {
-    read_with(content, &metric(name)).unwrap().curve.loss
-}
-
-#[track_caller]
-fn assert_refused(content: impl AsRef<[u8]>, kind: LogErrorKind, words: &str) {
-    let error = read_with(content, &LogOptions::default()).unwrap_err();
-    assert!(error.kind == kind && error.to_string().contains(words), "{:?}: {error}", error.kind);
-}
-
-#[track_caller]
-fn assert_warns(log: &Log, words: &str) {
-    assert!(log.warnings.iter().any(|warning| warning.contains(words)), "{:?}", log.warnings);
-}
-
-fn console(points: &[(i64, f64)]) -> String {
-    points.iter().map(|(step, loss)| format!("step: {step} loss: {loss:.4}\n")).collect()
-}
-
-fn gzip(content: &[u8]) -> Vec<u8> {
-    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
-    encoder.write_all(content).unwrap();
-    encoder.finish().unwrap()
-}
-
-/// An event file with a `simple_value` for each step below 128.
-fn events(tag: &str, points: &[(u8, f32)]) -> Vec<u8> {
-    let field = |key: u8, body: &[u8]| [&[key, body.len() as u8][..], body].concat();
-    let mut file = Vec::new();
-    for &(step, value) in points {
-        let entry =
-            [field(0x0a, tag.as_bytes()), vec![0x15], value.to_le_bytes().to_vec()].concat();
-        let event = [vec![0x10, step], field(0x2a, &field(0x0a, &entry))].concat();
-        for part in [(event.len() as u64).to_le_bytes().to_vec(), event] {
-            file.extend_from_slice(&part);
-            let checksum = crc32c::crc32c(&part).rotate_right(15).wrapping_add(0xa282_ead8);
-            file.extend_from_slice(&checksum.to_le_bytes());
-        }
-    }
-    file
-}
-
-/// Each holds the losses 7.25 and 6.5 at steps 1 and 2: the format, the metric, the file.
-const SHAPES: [(&str, &str, &str); 19] = [
-    ("torchtitan golden", "loss (column 2)", "1 7.25\n2 6.5\n"),
-    ("torchtitan golden", "loss", "# gpus: 2\n# step loss grad_norm\n1 7.25 3.0\n2 6.5 2.0\n"),
-    (
-        "torchtitan console log",
-        "loss",
-        "[rank0]:[titan] - \x1b[31mstep:  1  \x1b[32mloss:  7.25000  \x1b[38;2;1;2;3mgrad_norm:  3.0000  tps: 1,024\n\
-         [rank0]:[titan] - validate step:  1  loss:  9.00000\n\
-         [rank0]:[titan] - step:  2  loss:  6.50000  grad_norm:  2.0000  tps: 2,048\n",
-    ),
-    (
-        "Megatron console log",
-        "lm loss",
-        " iteration 1/ 9 | consumed samples: 4 | lm loss: 7.250000E+00 | z_loss: 1.0E-01 | loss scale: 1.0 | grad norm: 3.000 | params norm: 80.1 |\n\
-         validation loss at iteration 1 | lm loss value: 9.0E+00 |\n\
-         iteration 2/ 9 | consumed samples: 8 | lm loss: 6.500000E+00 | z_loss: 1.0E-01 | loss scale: 1.0 | grad norm: 2.000 | params norm: 80.2 |\n",
-    ),
-    (
-        "Megatron golden",
-        "lm loss",
-        r#"{"lm loss": {"values": {"0": "nan", "1": 7.25, "2": 6.5}}, "num-zeros": {"values": {"1": 4}}}"#,
-    ),
-    (
-        "Megatron golden",
-        "lm loss",
-        r#"{"lm loss": {"start_step": 1, "step_interval": 1, "values": [7.25, 6.5]}, "timing": 0.5}"#,
-    ),
-    (
-        "Hugging Face trainer state",
-        "loss",
-        r#"{"global_step": 2, "log_history": [{"epoch": 0.5, "loss": 7.25, "step": 1},
-            {"eval_loss": 9.0, "step": 1}, {"epoch": 1.0, "loss": 6.5, "step": 2},
-            {"step": 2, "train_loss": 6.875}]}"#,
-    ),
-    (
-        "Hugging Face console log",
-        "loss",
-        " 50%|# | 1/2 [00:01<00:01]{'loss': '7.25', 'grad_norm': '3', 'epoch': '0.5'}\r\
-         {'eval_loss': '9', 'epoch': '0.5'}\n{'loss': '6.5', 'grad_norm': '2', 'epoch': '1'}\n\
-         {'train_runtime': '2', 'train_loss': '6.875', 'epoch': '1'}\n",
-    ),
-    ("TensorBoard CSV", "Value", "Wall time,Step,Value\n100.5,1,7.25\n101.5,2,6.5\n"),
-    (
-        "Weights & Biases CSV",
-        "owl - train/loss",
-        "\"Step\",\"owl - train/loss\",\"owl - train/loss__MAX\"\n\"1\",\"7.25\",\"8\"\n\"2\",\"6.5\",\"7\"",
-    ),
-    ("CSV", "train_loss", "epoch,step,train_loss,val_loss\n0,1,7.25,\n0,1,,9.0\n0,2,6.5,\n"),
-    ("CSV", "loss", "step,split,loss\n1,train,7.25\n1,val,9.0\n2,train,6.5\n"),
-    ("CSV", "loss", "step,tag,value\n1,loss,7.25\n1,lr,0.1\n2,loss,6.5\n"),
-    (
-        "JSON Lines",
-        "train/loss",
-        "{\"total_steps\": 9, \"step\": 1, \"train\": {\"loss\": 7.25}}\n{\"train\": {\"loss\": \"6.5\"}, \"step\": 2.0}\n",
-    ),
-    (
-        "nanoGPT log",
-        "loss",
-        "step 1: train loss 8.0000, val loss 9.0000\niter 1: loss 7.2500, time 5.00ms\niter 2: loss 6.5000, time 5.00ms\n",
-    ),
-    ("llm.c log", "trl", "s:1 tel:9.0000\ns:1 trl:7.2500 norm:3.00\ns:2 trl:6.5000 norm:2.00\n"),
-    (
-        "llm.c log",
-        "loss",
-        "val loss 9.0\nstep 1/2 | loss 7.250000 (+nanz)| norm 3.0000 (+nanz)\nstep 2/2 | loss 6.500000 (+nanz)| norm 2.0000 (+nanz)\n",
-    ),
-    (
-        "console log",
-        "loss",
-        "Epoch [1/1], Step [1/2], Loss: tensor(7.25)\nEpoch [1/1], Step [2/2], Loss: tensor(6.5)\n",
-    ),
-    (
-        "parity golden",
-        "loss",
-        r#"{"format": 1, "scenario": "s", "arm": "ddp2", "steps": [1, 2], "loss": [7.25, 6.5], "grad_norm": [3.0, 2.0]}"#,
-    ),
-];
+use crate::log_files::{
+    SHAPES, assert_refused, assert_warns, console, events, gzip, losses, metric, pattern, read,
+    read_with,
+};
 
 #[test]
 fn every_format_is_known_by_its_content_gzipped_or_not() {
@@ -214,6 +75,47 @@ fn tables_as_people_save_them_read_like_clean_ones() {
         assert_eq!(log.curve, expected.curve, "{}", String::from_utf8_lossy(&file));
         assert_eq!(log.resolution, expected.resolution);
     }
+}
+
+#[test]
+fn a_repeated_header_loses_no_row_above_it() {
+    for content in [
+        "step,loss\n1,7.25\nstep,loss\nstep,loss\nstep,loss\n2,6.5\n",
+        "step,loss\n1,7.25\nwarming up\nsaved\nresumed\nstep,loss\n2,6.5\n",
+        "step,note,loss\n1,\"a\nb\nc\nd\",7.25\nstep,note,loss\n2,,6.5\n",
+        "note,step,loss\n\"a\nb\",1,7.25\n,2,6.5\n",
+        "step,\"Training\nloss\"\n1,7.25\n2,6.5\n",
+    ] {
+        assert_eq!(read(content).curve.loss, [7.25, 6.5], "{content}");
+    }
+}
+
+#[test]
+fn no_row_is_lost_in_silence() {
+    assert_warns(&read("1,7.25\nstep,loss\n2,6.5\n"), "1 row of numbers above the header (line 1)");
+    for content in [
+        "step,loss,note\n1,7.5,\n2,7.25,\"oops\n3,6.5,\n4,6.25,end\"\n5,6.0,\n",
+        "step,loss,note\n1,7.5,\n2,7.25,\"oops\n3,6.5,\"oops\n4,6.25,\n",
+    ] {
+        assert_refused(content, Malformed, "line 3: a quote opens here");
+    }
+}
+
+#[test]
+fn a_row_of_totals_is_no_step() {
+    let log = read("Wall time,Step,Value\n100.5,1,7.25\n101.5,2,6.5\nTotal,3,13.75\n");
+    assert_eq!(log.curve.steps, [1, 2]);
+    assert_warns(&log, "1 row of totals (line 4)");
+    assert_eq!(read("kind,step,loss\ntotal,1,7.25\ntotal,2,6.5\n").curve.steps, [1, 2]);
+}
+
+#[test]
+fn a_console_dict_may_give_its_step_as_a_fraction() {
+    let log = read(
+        "{'loss': 7.25, 'epoch': 0.1, 'global_step/max_steps': '1/90'}\n\
+         {'loss': 6.5, 'epoch': 0.5, 'global_step/max_steps': '5/90'}\n",
+    );
+    assert_eq!(log.curve.steps, [1, 5]);
 }
 
 #[test]
@@ -416,33 +318,6 @@ proptest! {
         failure_persistence: None,
         ..ProptestConfig::default()
     })]
-
-    #[test]
-    fn a_damaged_file_gives_a_sound_curve_or_a_refusal(
-        shape in 0..SHAPES.len(),
-        edits in prop::collection::vec((any::<usize>(), any::<usize>(), 0..5_u8), 1..6),
-    ) {
-        const BYTES: &[u8] = b"0189.,;:-+e \t\r\n\"'{}[]|/#\\\x1b\xff\0";
-        let mut file = SHAPES[shape].2.as_bytes().to_vec();
-        for (place, choice, edit) in edits {
-            let (at, byte) = (place % file.len(), BYTES[choice % BYTES.len()]);
-            match edit {
-                0 => file[at] = byte,
-                1 => file.insert(at, byte),
-                2 => file.truncate(at + 1),
-                3 => file.extend_from_within(at..),
-                _ => file.rotate_left(at),
-            }
-        }
-        if let Ok(log) = read_with(file, &LogOptions::default()) {
-            let steps = log.curve.steps.len();
-            prop_assert!(steps > 0 && log.curve.loss.len() == steps);
-            prop_assert!(log.curve.steps.is_sorted_by(|earlier, later| earlier < later));
-            for length in [log.curve.grad_norm.len(), log.resolution.loss.len(), log.resolution.grad_norm.len()] {
-                prop_assert!(length == 0 || length == steps);
-            }
-        }
-    }
 
     #[test]
     fn printed_numbers_are_read_to_the_bit(value in 1.0..1e4_f64, decimals in 0..18_usize) {

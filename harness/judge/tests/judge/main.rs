@@ -1,0 +1,10 @@
+//! The readers of logs and traces, and the checks of traces.
+
+mod collectives;
+mod fuzz;
+mod log_files;
+mod logs;
+mod real_logs;
+mod real_traces;
+mod trace_files;
+mod traces;
