@@ -98,6 +98,26 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
         );
     }
 
+    // Widths that tensor cores take, with lengths that fill no tile.
+    let [wide, deep] = [[150, 136], [1100, 136]].map(|shape| draw(shape, dtype));
+    let products = [
+        wide.plain().times(deep.transposed(), dtype),
+        wide.columns(0..72).plain().times(wide.row_range(3..75).plain(), dtype),
+        deep.transposed().times(deep.plain(), compute),
+        x.columns(0..70).plain().times(y.plain(), dtype),
+    ];
+    keep("aligned matmul", &products);
+    let positions = device.from_i64(&(10..80).chain(90..160).collect::<Vec<_>>());
+    let attention = Attention { positions, scale: 0.2, ..attention };
+    let [queries, keys, values, grad] =
+        [[280, 128], [340, 64], [340, 32], [280, 64]].map(|shape| draw(shape, dtype));
+    let attended = attention.forward([&queries, &keys, &values]);
+    keep("wide attention", &attended);
+    keep(
+        "wide attention backward",
+        &attention.backward([&queries, &keys, &values], attended.each_ref(), &grad, compute, 1),
+    );
+
     let (logits, targets) = (x.scaled(8.0), device.from_i64(&rows));
     let shifts = logits.logit_shifts().combine(&places, Reduce::Max);
     let sums = logits.softmax_sums(&shifts, &targets);

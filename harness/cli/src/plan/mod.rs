@@ -123,7 +123,7 @@ fn study(
         for arm in pair.arms() {
             match &arm.kind {
                 Kind::BuiltIn { .. } => {
-                    drop(machine.transport(arm).map_err(|it| arm.place.refuse(it))?)
+                    machine.transport(arm).map_err(|it| arm.place.refuse(it))?;
                 }
                 Kind::Recorded { files, .. } => {
                     drop(files.read().map_err(|it| arm.place.refuse(it))?)

@@ -4,16 +4,14 @@ use cubecl::prelude::{ArrayArg, CubeCount, CubeDim, StorageType};
 
 use super::layers::WARP;
 use super::raw::{self, launch};
-use super::{Cuda, Runtime, attention, layers, matmul, movement, training, window};
-use crate::backend::{Heads, Kernels, RowGroups};
+use super::{Cuda, Runtime, layers, movement, training, window};
+use crate::backend::{Kernels, RowGroups};
 use crate::tensor::Storage;
 use crate::{AdamW, Attention, DType, DeviceError, Operand, Out, Reduce, Rotation, Tensor};
 
 const BLOCK: usize = 256;
 /// The warps that share one tensor's maximum or sum of squares.
 const REDUCING_WARPS: usize = 512;
-/// With fewer blocks than this, a product shares its pieces among more.
-const BUSY_BLOCKS: usize = 256;
 
 fn input(tensor: &Tensor) -> ArrayArg<Runtime> {
     raw::array(window(&tensor.storage, tensor.offset, tensor.len()), tensor.len())
@@ -51,6 +49,8 @@ macro_rules! over {
     };
 }
 
+mod products;
+
 impl Cuda {
     fn indices(&self, values: &[i64]) -> ArrayArg<Runtime> {
         raw::array(self.client.create_from_slice(bytemuck::cast_slice(values)), values.len())
@@ -73,14 +73,6 @@ impl Cuda {
         }
         self.read(window(&results, 0, tensors.len() * each))
     }
-}
-
-fn attention_sizes(spec: &Attention, sizes: Heads) -> attention::SizesLaunch<Runtime> {
-    attention::SizesLaunch::new(sizes.queries, sizes.keys, spec.heads, spec.kv_heads, spec.scale)
-}
-
-fn attention_blocks(heads: usize, length: usize) -> CubeCount {
-    CubeCount::Static(heads as u32, length.div_ceil(attention::THREADS) as u32, 1)
 }
 
 impl Kernels for Cuda {
@@ -110,7 +102,7 @@ impl Kernels for Cuda {
 
     fn download(&self, from: &Tensor, to: &mut [u8]) -> Result<(), DeviceError> {
         let handle = window(&from.storage, from.offset, from.len());
-        to.copy_from_slice(&self.client.read_one(handle).map_err(raw::failed("a GPU kernel"))?);
+        to.copy_from_slice(&self.read_bytes(handle)?);
         Ok(())
     }
 
@@ -213,55 +205,7 @@ impl Kernels for Cuda {
     }
 
     fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, add: bool) {
-        let ([rows, depth], cols, dtype, exact) =
-            (a.shape(), b.shape()[1], a.tensor.dtype(), out.dtype.is_grid());
-        let (sum, piece) =
-            if exact { (out.dtype, piece) } else { (dtype.compute(), matmul::FLOAT_PIECE) };
-        let [down, across] = [rows, cols].map(|size| size.div_ceil(matmul::TILE));
-        let span = if down * across < BUSY_BLOCKS {
-            piece * (matmul::FLOAT_PIECE / piece).max(1)
-        } else {
-            depth
-        };
-        let parts = depth.div_ceil(span);
-        let steps =
-            |along_depth: bool, stride: usize| if along_depth { [stride, 1] } else { [1, stride] };
-        let ([a_line, a_term], [b_line, b_term]) =
-            (steps(!a.transposed, a.tensor.cols()), steps(b.transposed, b.tensor.cols()));
-        let multiply = |into: ArrayArg<Runtime>, stored: DType, add: bool| {
-            launch!(matmul::matmul(
-                &self.client,
-                CubeCount::Static(down as u32, across as u32, parts as u32),
-                block(matmul::THREADS),
-                into,
-                input(a.tensor),
-                input(b.tensor),
-                self.overflow_flag(),
-                rows,
-                cols,
-                depth,
-                a_line,
-                a_term,
-                b_line,
-                b_term,
-                span,
-                piece,
-                add.into(),
-                per_unit(sum),
-                exact,
-                [dtype, dtype.compute(), sum, stored].map(element),
-            ));
-        };
-        if parts == 1 {
-            return multiply(output(&out), out.dtype, add);
-        }
-        let partials = a.tensor.device.empty([parts, out.len()], sum);
-        multiply(input(&partials), sum, false);
-        over!(
-            self,
-            out.len(),
-            matmul::fold(output(&out), input(&partials), add.into(), [sum, out.dtype].map(element))
-        );
+        self.launch_matmul(&out, a, b, piece, add);
     }
 
     fn rms_norm(&self, out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
@@ -345,77 +289,19 @@ impl Kernels for Cuda {
         );
     }
 
-    fn attention(&self, [out, log_sums]: [Out; 2], qkv: [&Tensor; 3], spec: &Attention) {
-        let (sizes, [queries, keys, values]) = (spec.sizes(qkv), qkv.map(input));
-        launch!(attention::forward(
-            &self.client,
-            attention_blocks(spec.sequences * spec.heads, sizes.queries),
-            block(attention::THREADS),
-            output(&out),
-            output(&log_sums),
-            queries,
-            keys,
-            values,
-            input(&spec.positions),
-            attention_sizes(spec, sizes),
-            sizes.key_dim,
-            sizes.value_dim,
-            floats(out.dtype),
-        ));
+    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention) {
+        self.launch_attention(&outs, qkv, spec);
     }
 
     fn attention_backward(
         &self,
         outs: [Out; 3],
         qkv: [&Tensor; 3],
-        [out, log_sums, grad]: [&Tensor; 3],
+        saved: [&Tensor; 3],
         spec: &Attention,
         piece: usize,
     ) {
-        let (sizes, [queries, keys, values], [query_grad, key_grad, value_grad]) =
-            (spec.sizes(qkv), qkv, &outs);
-        let by_head = [log_sums.len(), sizes.value_dim];
-        let mean_slopes = out.reshape(by_head).row_dots(&grad.reshape(by_head));
-        launch!(attention::backward_queries(
-            &self.client,
-            attention_blocks(spec.sequences * spec.heads, sizes.queries),
-            block(attention::THREADS),
-            output(query_grad),
-            input(queries),
-            input(keys),
-            input(values),
-            input(grad),
-            input(log_sums),
-            input(&mean_slopes),
-            input(&spec.positions),
-            attention_sizes(spec, sizes),
-            sizes.key_dim,
-            sizes.value_dim,
-            floats(grad.dtype()),
-        ));
-        let sum = key_grad.dtype;
-        launch!(attention::backward_keys(
-            &self.client,
-            attention_blocks(spec.sequences * spec.kv_heads, sizes.keys),
-            block(attention::THREADS),
-            output(key_grad),
-            output(value_grad),
-            input(queries),
-            input(keys),
-            input(values),
-            input(grad),
-            input(log_sums),
-            input(&mean_slopes),
-            input(&spec.positions),
-            self.overflow_flag(),
-            attention_sizes(spec, sizes),
-            if sum.is_grid() { piece } else { matmul::FLOAT_PIECE },
-            per_unit(sum),
-            sum.is_grid(),
-            sizes.key_dim,
-            sizes.value_dim,
-            [grad.dtype(), log_sums.dtype(), sum].map(element),
-        ));
+        self.launch_attention_backward(&outs, qkv, saved, spec, piece);
     }
 
     fn logit_shifts(&self, out: Out, logits: &Tensor) {

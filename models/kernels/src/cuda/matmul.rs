@@ -143,7 +143,7 @@ pub(super) fn matmul<E: Float, C: Float, A: Numeric, O: Numeric>(
 }
 
 #[cube]
-fn store<A: Numeric, O: Numeric>(out: &mut Array<O>, at: usize, sum: A, add: u32) {
+pub(super) fn store<A: Numeric, O: Numeric>(out: &mut Array<O>, at: usize, sum: A, add: u32) {
     let mut total = sum;
     if add == 1 {
         total += A::cast_from(out[at]);

@@ -9,14 +9,17 @@ mod matmul;
 mod movement;
 mod probe;
 mod raw;
+mod tensor_core;
 mod training;
 
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once};
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_cuda::CudaDevice;
 use cubecl::Runtime as _;
+use cubecl::bytes::Bytes;
 use cubecl::client::ComputeClient;
 use cubecl::config::cache::CacheConfig;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
@@ -33,12 +36,15 @@ type Client = ComputeClient<Runtime>;
 pub(crate) type CudaTensor = CubeTensor<Runtime>;
 
 /// CubeCL keys its cache by a kernel's name and not its code, so each version gets a folder.
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 9] = [
     include_str!("accumulator.rs"),
     include_str!("attention.rs"),
     include_str!("layers.rs"),
     include_str!("matmul.rs"),
     include_str!("movement.rs"),
+    include_str!("tensor_core/attention.rs"),
+    include_str!("tensor_core/matmul.rs"),
+    include_str!("tensor_core/mod.rs"),
     include_str!("training.rs"),
 ];
 
@@ -47,6 +53,7 @@ struct Cuda {
     device: CudaDevice,
     /// One integer, which a kernel sets when a grid sum leaves its range.
     overflow: Handle,
+    has_tensor_cores: bool,
 }
 
 pub(crate) fn open(index: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
@@ -62,12 +69,30 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
         let mut config = CubeClRuntimeConfig::default();
         config.compilation.cache = cache_folder(&gpus).map(CacheConfig::File);
         CubeClRuntimeConfig::set(config);
+        watch_for_lost_kernels();
     });
     let device = CudaDevice { index };
     let mut client = Runtime::client(&device);
     raw::use_one_stream(&mut client);
     let overflow = client.create_from_slice(&[0; 8]);
-    Ok(Arc::new(Cuda { client, device, overflow }))
+    let bf16 = DType::Bf16.burn().into();
+    let has_tensor_cores =
+        client.features().matmul.mma.iter().any(|it| it.a_type == bf16 && it.k == 16);
+    Ok(Arc::new(Cuda { client, device, overflow, has_tensor_cores }))
+}
+
+/// CubeCL survives a panic on its device thread by skipping the kernel, whose output would then
+/// be read as a result.
+static KERNEL_LOST: AtomicBool = AtomicBool::new(false);
+
+fn watch_for_lost_kernels() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if std::thread::current().name().is_some_and(|name| name.starts_with("DS")) {
+            KERNEL_LOST.store(true, Ordering::SeqCst);
+        }
+        report(panic);
+    }));
 }
 
 /// `None` if the user has no cache folder that can be written to.
@@ -105,8 +130,15 @@ impl Cuda {
         Storage::Cuda(Arc::new(tensor))
     }
 
-    fn read<T: bytemuck::Pod>(&self, handle: Handle) -> Result<Vec<T>, DeviceError> {
+    fn read_bytes(&self, handle: Handle) -> Result<Bytes, DeviceError> {
         let bytes = self.client.read_one(handle).map_err(raw::failed("a GPU kernel"))?;
-        Ok(bytemuck::pod_collect_to_vec(&bytes))
+        match KERNEL_LOST.load(Ordering::SeqCst) {
+            true => Err(DeviceError("a GPU kernel did not run, or memory ran out; see the message above".into())),
+            false => Ok(bytes),
+        }
+    }
+
+    fn read<T: bytemuck::Pod>(&self, handle: Handle) -> Result<Vec<T>, DeviceError> {
+        Ok(bytemuck::pod_collect_to_vec(&self.read_bytes(handle)?))
     }
 }

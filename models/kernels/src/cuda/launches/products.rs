@@ -1,0 +1,266 @@
+//! Launches matrix products and attention: on tensor cores in bf16, and else on plain threads.
+
+use cubecl::prelude::{ArrayArg, CubeCount};
+
+use super::{BLOCK, block, blocks, element, floats, input, output, per_unit};
+use crate::backend::Heads;
+use crate::cuda::raw::launch;
+use crate::cuda::tensor_core::{self, CHUNK, SIDE};
+use crate::cuda::{Cuda, Runtime, attention, matmul};
+use crate::{Attention, DType, Operand, Out, Tensor};
+
+/// With fewer blocks than this, a product shares its terms among more.
+const BUSY_BLOCKS: usize = 256;
+
+fn is_aligned(tensor: &Tensor) -> bool {
+    tensor.offset.is_multiple_of(CHUNK) && tensor.cols().is_multiple_of(CHUNK)
+}
+
+fn sizes_of(spec: &Attention, sizes: Heads) -> attention::SizesLaunch<Runtime> {
+    attention::SizesLaunch::new(sizes.queries, sizes.keys, spec.heads, spec.kv_heads, spec.scale)
+}
+
+fn grid(across: usize, length: usize, each: usize) -> CubeCount {
+    CubeCount::Static(across as u32, length.div_ceil(each) as u32, 1)
+}
+
+impl Cuda {
+    pub(super) fn launch_matmul(&self, out: &Out, a: Operand, b: Operand, piece: usize, add: bool) {
+        let ([rows, depth], cols, dtype) = (a.shape(), b.shape()[1], a.tensor.dtype());
+        let exact = out.dtype.is_grid();
+        let on_cores = self.has_tensor_cores && dtype == DType::Bf16 && !exact;
+        let (sum, piece) =
+            if exact { (out.dtype, piece) } else { (dtype.compute(), matmul::FLOAT_PIECE) };
+        let tile = if on_cores { tensor_core::matmul::TILE } else { matmul::TILE };
+        let [down, across] = [rows, cols].map(|size| size.div_ceil(tile));
+        // On tensor cores, sharing changes the bits. So only sums over tokens are shared, which
+        // exact arithmetic never sends there.
+        let span = match (down * across < BUSY_BLOCKS, on_cores) {
+            (true, false) => piece * (matmul::FLOAT_PIECE / piece).max(1),
+            (true, true) if a.transposed => {
+                (depth * down * across / BUSY_BLOCKS).max(1).next_multiple_of(piece)
+            }
+            _ => depth,
+        };
+        let parts = depth.div_ceil(span);
+        let count = || CubeCount::Static(down as u32, across as u32, parts as u32);
+        let ([a_stride, b_stride], [a_by_lines, b_by_lines]) =
+            ([a, b].map(|it| it.tensor.cols()), [!a.transposed, b.transposed]);
+        let multiply = |into: ArrayArg<Runtime>, stored: DType, add: bool| {
+            let (a_array, b_array) = (input(a.tensor), input(b.tensor));
+            if on_cores {
+                let load = if is_aligned(a.tensor) && is_aligned(b.tensor) { CHUNK } else { 1 };
+                return launch!(tensor_core::matmul::matmul(
+                    &self.client,
+                    count(),
+                    block(tensor_core::THREADS),
+                    load,
+                    into,
+                    a_array,
+                    b_array,
+                    rows,
+                    cols,
+                    depth,
+                    a_stride,
+                    b_stride,
+                    span,
+                    add.into(),
+                    a_by_lines,
+                    b_by_lines,
+                    element(stored),
+                ));
+            }
+            let steps =
+                |by_lines: bool, stride: usize| if by_lines { [stride, 1] } else { [1, stride] };
+            let ([a_line, a_term], [b_line, b_term]) =
+                (steps(a_by_lines, a_stride), steps(b_by_lines, b_stride));
+            launch!(matmul::matmul(
+                &self.client,
+                count(),
+                block(matmul::THREADS),
+                into,
+                a_array,
+                b_array,
+                self.overflow_flag(),
+                rows,
+                cols,
+                depth,
+                a_line,
+                a_term,
+                b_line,
+                b_term,
+                span,
+                piece,
+                add.into(),
+                per_unit(sum),
+                exact,
+                [dtype, dtype.compute(), sum, stored].map(element),
+            ));
+        };
+        if parts == 1 {
+            return multiply(output(out), out.dtype, add);
+        }
+        let partials = a.tensor.device.empty([parts, out.len()], sum);
+        multiply(input(&partials), sum, false);
+        over!(
+            self,
+            out.len(),
+            matmul::fold(output(out), input(&partials), add.into(), [sum, out.dtype].map(element))
+        );
+    }
+
+    /// This depends on the model alone, so every layout of it takes the same kernels.
+    fn attends_on_cores(&self, dtype: DType, sizes: Heads) -> bool {
+        let fits =
+            |width: usize| width.is_multiple_of(SIDE) && width <= tensor_core::attention::MAX_WIDTH;
+        self.has_tensor_cores
+            && dtype == DType::Bf16
+            && fits(sizes.key_dim)
+            && fits(sizes.value_dim)
+    }
+
+    pub(super) fn launch_attention(
+        &self,
+        [out, log_sums]: &[Out; 2],
+        qkv: [&Tensor; 3],
+        spec: &Attention,
+    ) {
+        let (sizes @ Heads { key_dim, value_dim, .. }, [queries, keys, values]) =
+            (spec.sizes(qkv), qkv.map(input));
+        let (heads, positions) = (spec.sequences * spec.heads, input(&spec.positions));
+        if self.attends_on_cores(out.dtype, sizes) {
+            assert!(qkv.into_iter().all(is_aligned));
+            return launch!(tensor_core::attention::forward(
+                &self.client,
+                grid(heads, sizes.queries, tensor_core::attention::OWNED),
+                block(tensor_core::THREADS),
+                output(out),
+                output(log_sums),
+                queries,
+                keys,
+                values,
+                positions,
+                sizes_of(spec, sizes),
+                key_dim,
+                value_dim,
+            ));
+        }
+        launch!(attention::forward(
+            &self.client,
+            grid(heads, sizes.queries, attention::THREADS),
+            block(attention::THREADS),
+            output(out),
+            output(log_sums),
+            queries,
+            keys,
+            values,
+            positions,
+            sizes_of(spec, sizes),
+            key_dim,
+            value_dim,
+            floats(out.dtype),
+        ));
+    }
+
+    pub(super) fn launch_attention_backward(
+        &self,
+        [query_grad, key_grad, value_grad]: &[Out; 3],
+        qkv: [&Tensor; 3],
+        [out, log_sums, grad]: [&Tensor; 3],
+        spec: &Attention,
+        piece: usize,
+    ) {
+        let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
+        let (by_head, sum) = ([log_sums.len(), value_dim], key_grad.dtype);
+        let mean_slopes = out.reshape(by_head).row_dots(&grad.reshape(by_head));
+        let arrays =
+            || [qkv[0], qkv[1], qkv[2], grad, log_sums, &mean_slopes, &spec.positions].map(input);
+        let ([heads, kv_heads], owned) = (
+            [spec.heads, spec.kv_heads].map(|it| it * spec.sequences),
+            tensor_core::attention::OWNED,
+        );
+        let on_cores = self.attends_on_cores(grad.dtype(), sizes);
+
+        let [queries, keys, values, upstream, log_sums, slopes, positions] = arrays();
+        if on_cores {
+            assert!(is_aligned(grad));
+            launch!(tensor_core::attention::backward_queries(
+                &self.client,
+                grid(heads, sizes.queries, owned),
+                block(tensor_core::THREADS),
+                output(query_grad),
+                queries,
+                keys,
+                values,
+                upstream,
+                log_sums,
+                slopes,
+                positions,
+                sizes_of(spec, sizes),
+                key_dim,
+                value_dim,
+            ));
+        } else {
+            launch!(attention::backward_queries(
+                &self.client,
+                grid(heads, sizes.queries, attention::THREADS),
+                block(attention::THREADS),
+                output(query_grad),
+                queries,
+                keys,
+                values,
+                upstream,
+                log_sums,
+                slopes,
+                positions,
+                sizes_of(spec, sizes),
+                key_dim,
+                value_dim,
+                floats(grad.dtype()),
+            ));
+        }
+
+        let [queries, keys, values, upstream, log_sums, slopes, positions] = arrays();
+        if on_cores && !sum.is_grid() {
+            return launch!(tensor_core::attention::backward_keys(
+                &self.client,
+                grid(kv_heads, sizes.keys, owned),
+                block(tensor_core::THREADS),
+                output(key_grad),
+                output(value_grad),
+                queries,
+                keys,
+                values,
+                upstream,
+                log_sums,
+                slopes,
+                positions,
+                sizes_of(spec, sizes),
+                key_dim,
+                value_dim,
+            ));
+        }
+        launch!(attention::backward_keys(
+            &self.client,
+            grid(kv_heads, sizes.keys, attention::THREADS),
+            block(attention::THREADS),
+            output(key_grad),
+            output(value_grad),
+            queries,
+            keys,
+            values,
+            upstream,
+            log_sums,
+            slopes,
+            positions,
+            self.overflow_flag(),
+            sizes_of(spec, sizes),
+            if sum.is_grid() { piece } else { matmul::FLOAT_PIECE },
+            per_unit(sum),
+            sum.is_grid(),
+            key_dim,
+            value_dim,
+            [grad.dtype(), grad.dtype().compute(), sum].map(element),
+        ));
+    }
+}

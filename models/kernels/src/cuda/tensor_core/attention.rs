@@ -1,0 +1,379 @@
+//! Causal attention for heads whose widths are multiples of 16. A warp owns 16 queries, or 16
+//! keys, and meets the other side in order, `STAGE` at a time, so there are no atomics.
+//!
+//! Blocks are laid out as `x` = sequence and head, `y` = a run of `OWNED` queries or keys.
+
+use cubecl::prelude::*;
+use half::bf16;
+
+use super::{
+    CHUNK, Chunk, Pair, SIDE, SUMS, THREADS, multiply_add, pitch, square, sum_col, sum_row, warp,
+    zeros,
+};
+use crate::cuda::attention::Sizes;
+
+pub(in crate::cuda) const OWNED: usize = 128;
+/// Wider heads do not fit in registers.
+pub(in crate::cuda) const MAX_WIDTH: usize = 128;
+const STAGE: usize = 64;
+/// A lane's share of 16 x `STAGE` scores.
+const SCORES: usize = STAGE / SIDE * SUMS;
+const MASKED: f32 = -1e30;
+
+/// One head of one sequence, in a matrix with a row for each token and head.
+#[derive(CubeType, Clone, Copy)]
+struct Head {
+    first: usize,
+    heads: usize,
+    tokens: usize,
+}
+
+#[cube]
+fn head(sequence: usize, index: usize, heads: usize, tokens: usize) -> Head {
+    Head { first: sequence * tokens * heads + index, heads, tokens }
+}
+
+/// A token past the end stands for the last.
+#[cube]
+fn row_of(head: &Head, token: usize) -> usize {
+    head.first + usize::min(token, head.tokens - 1) * head.heads
+}
+
+#[cube]
+fn shared(#[comptime] width: usize) -> SharedMemory<Chunk> {
+    SharedMemory::<Chunk>::new_aligned(comptime!(STAGE * pitch(width)), 16usize)
+}
+
+#[cube]
+fn stage(
+    staged: &mut SharedMemory<Chunk>,
+    source: &Array<Chunk>,
+    head: &Head,
+    first: usize,
+    #[comptime] width: usize,
+) {
+    let across = comptime!(width / CHUNK);
+    for slot in range_stepped(UNIT_POS as usize, comptime!(STAGE * across), THREADS) {
+        let (token, chunk) = (slot / across, slot % across);
+        staged[token * comptime!(across + 1) + chunk] =
+            source[row_of(head, first + token) * across + chunk];
+    }
+}
+
+/// The 16 tokens from `first`, as left operands.
+#[cube]
+fn own(source: &Array<Pair>, head: &Head, first: usize, #[comptime] width: usize) -> Array<Pair> {
+    let mut squares = Array::<Pair>::new(comptime!(width / 4));
+    #[unroll]
+    for at in 0..comptime!(width / 4) {
+        let value = comptime!(at % 4 * 2);
+        let col = comptime!(at / 4 * SIDE) + sum_col(value);
+        squares[at] = source[(row_of(head, first + sum_row(value)) * width + col) / 2];
+    }
+    squares
+}
+
+/// The dot product of each owned token with each staged one.
+#[cube]
+fn dots(owned: &Array<Pair>, staged: &SharedMemory<Chunk>, #[comptime] width: usize) -> Array<f32> {
+    let mut sums = zeros(SCORES);
+    #[unroll]
+    for to in 0..STAGE / SIDE {
+        #[unroll]
+        for from in 0..comptime!(width / SIDE) {
+            multiply_add(
+                &mut sums,
+                to,
+                owned,
+                from,
+                &square(staged, to * SIDE, from * SIDE, width, true),
+            );
+        }
+    }
+    sums
+}
+
+/// Adds the staged tokens to `sums`, each times its weight, which is rounded to bf16.
+#[cube]
+fn mix(
+    sums: &mut Array<f32>,
+    weights: &Array<f32>,
+    staged: &SharedMemory<Chunk>,
+    #[comptime] width: usize,
+) {
+    let mut rounded = Array::<Pair>::new(SCORES / 2);
+    #[unroll]
+    for at in 0..SCORES / 2 {
+        let mut two = Pair::empty();
+        two[0] = bf16::cast_from(weights[2 * at]);
+        two[1] = bf16::cast_from(weights[2 * at + 1]);
+        rounded[at] = two;
+    }
+    #[unroll]
+    for from in 0..STAGE / SIDE {
+        #[unroll]
+        for to in 0..comptime!(width / SIDE) {
+            multiply_add(
+                sums,
+                to,
+                &rounded,
+                from,
+                &square(staged, to * SIDE, from * SIDE, width, false),
+            );
+        }
+    }
+}
+
+#[cube]
+fn store<O: Float>(
+    out: &mut Array<O>,
+    sums: &Array<f32>,
+    head: &Head,
+    first: usize,
+    #[comptime] width: usize,
+) {
+    #[unroll]
+    for at in 0..comptime!(width / 2) {
+        let token = first + sum_row(comptime!(at % SUMS));
+        if token < head.tokens {
+            out[row_of(head, token) * width + column(at)] = O::cast_from(sums[at]);
+        }
+    }
+}
+
+/// The column of a lane's value in a row of squares.
+#[cube]
+fn column(#[comptime] at: usize) -> usize {
+    comptime!(at / SUMS * SIDE) + sum_col(comptime!(at % SUMS))
+}
+
+/// Which of a lane's two rows a value is in.
+const fn half_of(at: usize) -> usize {
+    at % 4 / 2
+}
+
+/// Where a warp that owns queries stands.
+#[derive(CubeType)]
+struct Queries {
+    own: Head,
+    other: Head,
+    first: usize,
+    /// The last key that each of the lane's two queries sees, and that any in the block sees.
+    last: Array<usize>,
+    block_last: usize,
+}
+
+#[cube]
+fn own_queries(positions: &Array<i64>, sizes: &Sizes) -> Queries {
+    let (sequence, index) = (CUBE_POS_X as usize / sizes.heads, CUBE_POS_X as usize % sizes.heads);
+    // The blocks with the most keys start first.
+    let block = (sizes.queries.div_ceil(OWNED) - 1 - CUBE_POS_Y as usize) * OWNED;
+    let first = block + warp() * SIDE;
+    let mut last = Array::<usize>::new(2usize);
+    #[unroll]
+    for half in 0..2usize {
+        last[half] = usize::cast_from(
+            positions[usize::min(first + sum_row(comptime!(2 * half)), sizes.queries - 1)],
+        );
+    }
+    Queries {
+        own: head(sequence, index, sizes.heads, sizes.queries),
+        other: head(sequence, index / (sizes.heads / sizes.kv_heads), sizes.kv_heads, sizes.keys),
+        first,
+        last,
+        block_last: usize::cast_from(positions[usize::min(block + OWNED, sizes.queries) - 1]),
+    }
+}
+
+#[cube(launch_unchecked, fast_math = FastMath::all())]
+pub(in crate::cuda) fn forward(
+    output: &mut Array<bf16>,
+    log_sums: &mut Array<f32>,
+    queries: &Array<Pair>,
+    keys: &Array<Chunk>,
+    values: &Array<Chunk>,
+    positions: &Array<i64>,
+    sizes: &Sizes,
+    #[comptime] key_dim: usize,
+    #[comptime] value_dim: usize,
+) {
+    let mut staged_keys = shared(key_dim);
+    let mut staged_values = shared(value_dim);
+    let at = own_queries(positions, sizes);
+    let (query, scale) = (own(queries, &at.own, at.first, key_dim), f32::cast_from(sizes.scale));
+    let mut mixed = zeros(comptime!(value_dim / 2));
+    let mut totals = zeros(2usize);
+    let mut peaks = Array::<f32>::new(2usize);
+    peaks[0] = MASKED;
+    peaks[1] = MASKED;
+
+    for first in range_stepped(0, at.block_last + 1, STAGE) {
+        stage(&mut staged_keys, keys, &at.other, first, key_dim);
+        stage(&mut staged_values, values, &at.other, first, value_dim);
+        sync_cube();
+        let mut scores = dots(&query, &staged_keys, key_dim);
+        #[unroll]
+        for half in 0..2usize {
+            let mut peak = peaks[half];
+            #[unroll]
+            for i in 0..SCORES {
+                if comptime!(half_of(i) == half) {
+                    scores[i] =
+                        select(first + column(i) <= at.last[half], scores[i] * scale, MASKED);
+                    peak = f32::max(peak, scores[i]);
+                }
+            }
+            peak = f32::max(peak, plane_shuffle_xor(peak, 1u32));
+            peak = f32::max(peak, plane_shuffle_xor(peak, 2u32));
+            // A stage that is all masked must change no bit, as cp decides how many a query meets.
+            let shrink = select(peak == peaks[half], 1.0f32, f32::exp(peaks[half] - peak));
+            peaks[half] = peak;
+            totals[half] *= shrink;
+            #[unroll]
+            for i in 0..SCORES {
+                if comptime!(half_of(i) == half) {
+                    scores[i] = f32::exp(scores[i] - peak);
+                    totals[half] += scores[i];
+                }
+            }
+            #[unroll]
+            for i in 0..comptime!(value_dim / 2) {
+                if comptime!(half_of(i) == half) {
+                    mixed[i] *= shrink;
+                }
+            }
+        }
+        mix(&mut mixed, &scores, &staged_values, value_dim);
+        sync_cube();
+    }
+
+    #[unroll]
+    for half in 0..2usize {
+        totals[half] += plane_shuffle_xor(totals[half], 1u32);
+        totals[half] += plane_shuffle_xor(totals[half], 2u32);
+        let token = at.first + sum_row(comptime!(2 * half));
+        if token < sizes.queries && sum_col(0usize) == 0 {
+            log_sums[row_of(&at.own, token)] = peaks[half] + f32::ln(totals[half]);
+        }
+    }
+    #[unroll]
+    for i in 0..comptime!(value_dim / 2) {
+        mixed[i] /= totals[comptime!(half_of(i))];
+    }
+    store::<bf16>(output, &mixed, &at.own, at.first, value_dim);
+}
+
+/// `mean_slopes` is each query's dot product of its output and that output's gradient.
+#[cube(launch_unchecked, fast_math = FastMath::all())]
+pub(in crate::cuda) fn backward_queries(
+    query_grad: &mut Array<bf16>,
+    queries: &Array<Pair>,
+    keys: &Array<Chunk>,
+    values: &Array<Chunk>,
+    grad: &Array<Pair>,
+    log_sums: &Array<f32>,
+    mean_slopes: &Array<f32>,
+    positions: &Array<i64>,
+    sizes: &Sizes,
+    #[comptime] key_dim: usize,
+    #[comptime] value_dim: usize,
+) {
+    let mut staged_keys = shared(key_dim);
+    let mut staged_values = shared(value_dim);
+    let (at, scale) = (own_queries(positions, sizes), f32::cast_from(sizes.scale));
+    let (query, upstream) =
+        (own(queries, &at.own, at.first, key_dim), own(grad, &at.own, at.first, value_dim));
+    let mut log_sum = zeros(2usize);
+    let mut mean_slope = zeros(2usize);
+    #[unroll]
+    for half in 0..2usize {
+        let row = row_of(&at.own, at.first + sum_row(comptime!(2 * half)));
+        log_sum[half] = log_sums[row];
+        mean_slope[half] = mean_slopes[row];
+    }
+    let mut sums = zeros(comptime!(key_dim / 2));
+
+    for first in range_stepped(0, at.block_last + 1, STAGE) {
+        stage(&mut staged_keys, keys, &at.other, first, key_dim);
+        stage(&mut staged_values, values, &at.other, first, value_dim);
+        sync_cube();
+        let scores = dots(&query, &staged_keys, key_dim);
+        let mut slopes = dots(&upstream, &staged_values, value_dim);
+        #[unroll]
+        for i in 0..SCORES {
+            let half = comptime!(half_of(i));
+            let slope = f32::exp(scores[i] * scale - log_sum[half])
+                * (slopes[i] - mean_slope[half])
+                * scale;
+            slopes[i] = select(first + column(i) <= at.last[half], slope, 0.0f32);
+        }
+        mix(&mut sums, &slopes, &staged_keys, key_dim);
+        sync_cube();
+    }
+    store::<bf16>(query_grad, &sums, &at.own, at.first, key_dim);
+}
+
+#[cube(launch_unchecked, fast_math = FastMath::all())]
+pub(in crate::cuda) fn backward_keys(
+    key_grad: &mut Array<f32>,
+    value_grad: &mut Array<f32>,
+    queries: &Array<Chunk>,
+    keys: &Array<Pair>,
+    values: &Array<Pair>,
+    grad: &Array<Chunk>,
+    log_sums: &Array<f32>,
+    mean_slopes: &Array<f32>,
+    positions: &Array<i64>,
+    sizes: &Sizes,
+    #[comptime] key_dim: usize,
+    #[comptime] value_dim: usize,
+) {
+    let mut staged_queries = shared(key_dim);
+    let mut staged_grads = shared(value_dim);
+    let mut log_sum = SharedMemory::<f32>::new_aligned(STAGE, 16usize);
+    let mut mean_slope = SharedMemory::<f32>::new_aligned(STAGE, 16usize);
+    let mut visible = SharedMemory::<usize>::new_aligned(STAGE, 16usize);
+    let (sequence, index) =
+        (CUBE_POS_X as usize / sizes.kv_heads, CUBE_POS_X as usize % sizes.kv_heads);
+    let (own_head, block) =
+        (head(sequence, index, sizes.kv_heads, sizes.keys), CUBE_POS_Y as usize * OWNED);
+    let (first_key, group, scale) =
+        (block + warp() * SIDE, sizes.heads / sizes.kv_heads, f32::cast_from(sizes.scale));
+    let (key, value) =
+        (own(keys, &own_head, first_key, key_dim), own(values, &own_head, first_key, value_dim));
+    let mut key_sums = zeros(comptime!(key_dim / 2));
+    let mut value_sums = zeros(comptime!(value_dim / 2));
+
+    for member in index * group..(index + 1) * group {
+        let other = head(sequence, member, sizes.heads, sizes.queries);
+        for first in range_stepped(0, sizes.queries, STAGE) {
+            if usize::cast_from(positions[usize::min(first + STAGE, sizes.queries) - 1]) >= block {
+                stage(&mut staged_queries, queries, &other, first, key_dim);
+                stage(&mut staged_grads, grad, &other, first, value_dim);
+                let (slot, token) = (UNIT_POS as usize, first + UNIT_POS as usize);
+                if slot < STAGE {
+                    log_sum[slot] = log_sums[row_of(&other, token)];
+                    mean_slope[slot] = mean_slopes[row_of(&other, token)];
+                    let position =
+                        usize::cast_from(positions[usize::min(token, sizes.queries - 1)]);
+                    visible[slot] = select(token < sizes.queries, position + 1, 0usize);
+                }
+                sync_cube();
+                let mut chances = dots(&key, &staged_queries, key_dim);
+                let mut slopes = dots(&value, &staged_grads, value_dim);
+                #[unroll]
+                for i in 0..SCORES {
+                    let is_seen = first_key + sum_row(comptime!(i % SUMS)) < visible[column(i)];
+                    chances[i] =
+                        select(is_seen, f32::exp(chances[i] * scale - log_sum[column(i)]), 0.0f32);
+                    slopes[i] = chances[i] * (slopes[i] - mean_slope[column(i)]) * scale;
+                }
+                mix(&mut value_sums, &chances, &staged_grads, value_dim);
+                mix(&mut key_sums, &slopes, &staged_queries, key_dim);
+                sync_cube();
+            }
+        }
+    }
+    store::<f32>(key_grad, &key_sums, &own_head, first_key, key_dim);
+    store::<f32>(value_grad, &value_sums, &own_head, first_key, value_dim);
+}

@@ -1,0 +1,187 @@
+"""Judges random honest pairs, none of which owes equal bits, and counts the false alarms.
+
+Each scenario draws a model's shape, its data and settings, and then a few pairs of layouts.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+PAIRS_PER_SCENARIO = 5
+MAX_RANKS = 8
+
+Table = dict[str, Any]
+
+
+def draw_config(draw: random.Random, with_experts: bool) -> Table:
+    kv_heads = draw.choice([2, 3, 4, 6])
+    config: Table = {
+        "model_type": "llama",
+        "vocab_size": draw.choice([97, 256, 509]),
+        "hidden_size": draw.choice([32, 48, 64, 96]),
+        "intermediate_size": draw.choice([64, 100, 176]),
+        "num_hidden_layers": draw.choice([2, 3, 4]),
+        "num_attention_heads": kv_heads * draw.choice([1, 2]),
+        "num_key_value_heads": kv_heads,
+        "head_dim": draw.choice([8, 16]),
+        "tie_word_embeddings": draw.random() < 0.3,
+        "initializer_range": draw.choice([0.02, 0.02, 0.05]),
+    }
+    if with_experts:
+        config |= {
+            "model_type": "deepseek_v3",
+            "num_attention_heads": kv_heads,
+            "head_dim": 8,
+            "q_lora_rank": draw.choice([None, 24]),
+            "kv_lora_rank": 16,
+            "qk_nope_head_dim": 8,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 12,
+            "first_k_dense_replace": draw.choice([0, 1]),
+            "moe_intermediate_size": draw.choice([16, 32]),
+            "n_routed_experts": draw.choice([4, 8, 12]),
+            "n_shared_experts": draw.choice([0, 1]),
+            "num_experts_per_tok": 2,
+            "n_group": 2,
+            "topk_group": draw.choice([1, 2]),
+        }
+    return config
+
+
+def draw_arm(draw: random.Random, config: Table, data: Table, needs_tp: bool) -> Table:
+    while True:
+        ddp, fsdp, tp, cp, pp, microbatches = (draw.choice([1, 1, 1, 2, 2, 3, 4]) for _ in range(6))
+        experts = config.get("n_routed_experts", 1)
+        ep = draw.choice([n for n in range(1, 9) if experts % n == 0 and fsdp * cp * tp % n == 0])
+        schedule = draw.choice(["1f1b", "gpipe", "interleaved"])
+        if (
+            ddp * fsdp * tp * cp * pp <= MAX_RANKS
+            and data["global_batch"] % (ddp * fsdp * microbatches) == 0
+            and config["num_key_value_heads"] % tp == 0
+            and data["seq_len"] % (2 * cp) == 0
+            and pp * (2 if schedule == "interleaved" else 1) <= config["num_hidden_layers"]
+            and (tp > 1 or not needs_tp)
+        ):
+            break
+    arm: Table = {
+        "layout": f"ddp{ddp}+fsdp{fsdp}+tp{tp}+cp{cp}+pp{pp}+ep{ep}",
+        "microbatches": microbatches,
+        "recompute": draw.random() < 0.2,
+    }
+    if tp > 1:
+        arm |= {"sequence_parallel": draw.random() < 0.5, "loss_parallel": draw.random() < 0.5}
+    if pp > 1:
+        arm["schedule"] = schedule
+    return arm
+
+
+def inline(value: object) -> str:
+    """A value as TOML spells it."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {inline(item)}" for key, item in value.items()) + " }"
+    return json.dumps(value)
+
+
+def write_scenario(folder: Path, seed: int, with_experts: bool, checkpoint: Path | None) -> None:
+    draw = random.Random(seed)
+    data: Table = {
+        "seq_len": draw.choice([16, 24, 32, 48]),
+        "global_batch": draw.choice([4, 8, 12]),
+    }
+    train: Table = {
+        "steps": draw.choice([5, 10, 10, 20, 20, 20, 50, 50, 100, 200]),
+        "lr": draw.choice([1e-4, 1e-3, 3e-3, 3e-3, 1e-2]),
+        "warmup_steps": draw.choice([0, 0, 3]),
+        "decay": draw.choice(["none", "linear", "cosine"]),
+    }
+    if checkpoint:
+        config = json.loads((checkpoint / "config.json").read_text(encoding="utf-8"))
+        model: Table = {"checkpoint": str(checkpoint.resolve())}
+        data |= {"global_batch": 4, "text": str(Path(__file__).resolve().parents[1] / "LICENSE")}
+        train |= {"steps": 3, "lr": 1e-4}
+    else:
+        config = draw_config(draw, with_experts)
+        (folder / f"{seed}.json").write_text(json.dumps(config), encoding="utf-8")
+        model = {"config": f"{seed}.json", "seed": seed}
+        data |= {"seed": seed} | ({"ignore_id": 0} if draw.random() < 0.2 else {})
+        train |= {"load_balance_rate": 1e-3} if with_experts and draw.random() < 0.3 else {}
+    lines = [f"model = {inline(model)}", f"data = {inline(data)}", f"train = {inline(train)}"]
+    for index in range(PAIRS_PER_SCENARIO):
+        candidate = draw_arm(draw, config, data, needs_tp=index % 2 == 1)
+        baseline: Table = {"layout": "single"}
+        if draw.random() < 0.4:
+            baseline = draw_arm(draw, config, data, needs_tp=False)
+        if not checkpoint and draw.random() < 0.1:
+            candidate["resume"] = {"step": 2, "layout": "fsdp2"}
+        is_bf16 = index in (0, 1) or (index == 4 and (seed % 2 == 0 or not with_experts))
+        lines += [
+            "[[pair]]",
+            f"baseline = {inline(baseline)}",
+            f"candidate = {inline(candidate)}",
+            f"precision = {inline('bf16' if is_bf16 else 'fp32')}",
+            'expect = "noise"',
+        ]
+    (folder / f"seed-{seed}.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def shares_used(pair: Table) -> dict[str, float]:
+    band = pair["band"] or {}
+    tensors = (float(it["gap"]) / float(it["bound"]) for it in pair["gradients"])
+    return {
+        "gradients": max(tensors, default=0.0),
+        "loss": float(band.get("loss_used", 0.0)),
+        "grad_norm": float(band.get("grad_norm_used") or 0.0),
+    }
+
+
+def summarise(pairs: list[Table]) -> bool:
+    """Prints what was seen, and returns whether every pair passed."""
+    alarms = [pair for pair in pairs if not pair["passed"]]
+    for pair in alarms:
+        cause = pair["reason"] or pair["findings"][0]["message"]
+        print(f"ALARM {pair['scenario']}: {pair['name']}: {cause}")
+    bf16 = sum(pair["candidate"]["precision"] == "bf16" for pair in pairs)
+    with_tp = sum("tp" in pair["candidate"]["layout"] for pair in pairs)
+    unequal = sum(pair["verdict"] != "bitwise" for pair in pairs)
+    longest = max(len(pair["candidate"]["steps"]) for pair in pairs)
+    print(f"{len(alarms)} false alarms in {len(pairs)} pairs", end=": ")
+    print(f"{bf16} in bf16, {with_tp} with tp, {unequal} with unequal bits, up to {longest} steps")
+    for check in ("gradients", "loss", "grad_norm"):
+        used = sorted(shares_used(pair)[check] for pair in pairs)
+        median, high = used[len(used) // 2], used[len(used) * 99 // 100]
+        print(f"  {check}: {median:.0%} of the bound used at the median", end=", ")
+        print(f"{high:.0%} at the 99th percentile, {used[-1]:.0%} at most")
+    return not alarms
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parity", default="target/release/parity")
+    parser.add_argument("--pairs", type=int, default=500)
+    parser.add_argument("--first-seed", type=int, default=10_000, help="lower ones set the constants")
+    parser.add_argument("--model", choices=["llama", "deepseek", "both"], default="both")
+    parser.add_argument("--checkpoint", type=Path, help="a real model, in place of drawn shapes")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--keep", type=Path, help="a folder for the scenarios and the report")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (args.keep or Path(scratch)) / "scenarios"
+        folder.mkdir(parents=True)
+        for index in range(-(-args.pairs // PAIRS_PER_SCENARIO)):
+            with_experts = args.model == "deepseek" or (args.model == "both" and index % 3 == 2)
+            write_scenario(folder, args.first_seed + index, with_experts, args.checkpoint)
+        command = [args.parity, "run", str(folder), "--out", str(folder.parent / "out"), "--json"]
+        command += ["--device", args.device, "--transport", "local"]
+        run = subprocess.run(command, capture_output=True, text=True, check=False)
+    if not run.stdout:
+        sys.exit(run.stderr)
+    return 0 if summarise(json.loads(run.stdout)["pairs"]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
