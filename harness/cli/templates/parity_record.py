@@ -88,6 +88,8 @@ class Settings:
             raise SystemExit(f"{path} has format {raw.get('format')}; parity_record.py reads 1")
         if missing := [key.name for key in fields(cls) if key.name not in raw]:
             raise SystemExit(f"{path} lacks {', '.join(missing)}")
+        if raw.get("resume"):
+            raise SystemExit("parity_record.py does not resume: read `resume` in your own trainer")
         for key in ("out", "checkpoint", "tokens"):
             raw[key] = raw[key] and Path(raw[key])
         raw.update(betas=tuple(raw["betas"]), clip_norm=float(raw["clip_norm"]))

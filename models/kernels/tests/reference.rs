@@ -3,8 +3,8 @@
 
 use burn_autodiff::Autodiff;
 use burn_flex::Flex;
-use burn_tensor::activation::{log_softmax, silu, softmax};
 use burn_tensor::TensorData;
+use burn_tensor::activation::{log_softmax, silu, softmax};
 use parity_kernels::{Attention, DType, Device, Rotation, SquareSum, Tensor};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -17,7 +17,8 @@ const GRID: DType = DType::Grid { bits: 32 };
 fn draw<const N: usize>(seed: u64, shapes: [[usize; 2]; N]) -> [Tensor; N] {
     let mut random = ChaCha8Rng::seed_from_u64(seed);
     shapes.map(|shape| {
-        let values: Vec<f32> = (0..shape[0] * shape[1]).map(|_| random.random_range(-2.0..2.0)).collect();
+        let values: Vec<f32> =
+            (0..shape[0] * shape[1]).map(|_| random.random_range(-2.0..2.0)).collect();
         Device::cpu().from_f32(&values, shape)
     })
 }

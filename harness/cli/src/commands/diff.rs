@@ -22,12 +22,32 @@ pub(super) fn diff(args: &DiffArgs) -> Result<Exit> {
             "give --metric once for both logs, or twice: the baseline's, then the candidate's",
         ));
     }
+    let real = |path: &Path| path.canonicalize().ok();
+    if real(&args.candidate).is_some()
+        && args.noise.iter().any(|rerun| real(rerun) == real(&args.candidate))
+    {
+        return Err(bad_input(
+            "the candidate cannot be its own --noise; give honest variants of the baseline",
+        ));
+    }
     let read = |path: &Path, metric: Option<&String>, shift: i32| {
         let options = LogOptions { metric: metric.cloned(), pattern: args.pattern.clone() };
         let mut recorded = Files::at(path, options).read().map_err(bad_input)?;
-        recorded
-            .record
-            .restrict(shift.into(), args.steps.as_ref().unwrap_or(&(i64::MIN..=i64::MAX)));
+        let range = args.steps.clone().unwrap_or(i64::MIN..=i64::MAX);
+        let last = recorded.record.curve.steps.last().map_or(0, |last| last + i64::from(shift));
+        if last < *range.end() && *range.end() < i64::MAX {
+            recorded
+                .warnings
+                .push(format!("it ends at step {last}, before the range that was asked for does"));
+        }
+        recorded.record.restrict(shift.into(), &range);
+        if recorded.record.curve.steps.is_empty() {
+            return Err(bad_input(format!(
+                "{}: no step is in the range of --steps; it has {}",
+                path.display(),
+                recorded.source
+            )));
+        }
         Ok(recorded)
     };
     let (baseline, candidate) = std::thread::scope(|scope| {

@@ -212,8 +212,10 @@ fn shrink(template: &Template, Finished { result, out, .. }: &Finished) -> Resul
         template.text(&[layout], &[precision])
     );
     out.write("shrunk.toml", &text)?;
-    let text =
-        format!("\n{text}\n# Saved as {}", template.args.args.out.join("shrunk.toml").display());
+    let args = &template.args.args;
+    let cut = args.plan.steps.map_or_else(String::new, |steps| format!(" --steps {steps}"));
+    let path = console::shell_line([args.out.join("shrunk.toml").to_string_lossy()]);
+    let text = format!("\n{text}\n# Repeat it with: parity run {path}{cut}");
     if template.args.args.json {
         console::tell(&text)
     } else {

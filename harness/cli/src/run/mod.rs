@@ -86,6 +86,9 @@ pub(crate) fn run(suite: Suite, args: &RunArgs) -> Result<Option<Finished>> {
     let result = RunResult { left_out: suite.left_out, ..provenance::begin(engine.platform()) };
     let mut ledger = Ledger { result, pairs: BTreeMap::new(), out: &out, started, unwritten: None };
     let earlier = read_result(&out.path).ok().filter(|earlier| args.resume && !earlier.complete);
+    if args.resume && earlier.is_none() {
+        console::tell("there is no unfinished run to resume, so every pair runs");
+    }
     let mut to_run = Vec::new();
     for (index, &(study, planned)) in work.iter().enumerate() {
         let fingerprint = judge.fingerprint(study, planned);

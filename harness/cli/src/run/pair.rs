@@ -70,14 +70,7 @@ impl Judge<'_> {
             .is_some_and(|arm| format!("{arm:?}") == format!("{:?}", pair.candidate));
         let variation = Variation { attempt: if is_twice { 2 } else { 0 }, ..plain };
         let second = run(&pair.candidate, variation, &mut result.candidate, &mut result.notes)?;
-        let last = second.record.curve.steps.last().copied().unwrap_or(0);
-        let is_trained = study.scenario.trainer_of(&pair.candidate).is_some()
-            && pair.baseline.as_ref().is_none_or(|it| !it.is_built_in());
-        if let Some(steps) = study.steps.filter(|&steps| is_trained && last + 1 < steps as i64) {
-            result.notes.push(format!(
-                "{steps} steps were asked for, and the candidate's record ends at step {last}"
-            ));
-        }
+        check_length(study, pair, first.as_deref(), &second)?;
 
         self.compare(
             setting,
@@ -260,6 +253,33 @@ impl Judge<'_> {
             );
         }
         Ok(())
+    }
+}
+
+/// Two trainers that both stop early agree, and have not shown what was asked. One that stops
+/// before the other is the judge's to report.
+fn check_length(
+    study: &Study,
+    pair: &Pair,
+    baseline: Option<&Run>,
+    candidate: &Run,
+) -> Result<(), String> {
+    let Some(steps) = study.steps.filter(|_| study.scenario.trainer_of(&pair.candidate).is_some())
+    else {
+        return Ok(());
+    };
+    // A log may count from 0, and leave out the steps between its lines.
+    let reach = |run: &Run| match run.record.curve.steps[..] {
+        [.., before, last] => 2 * last - before - i64::from(run.record.curve.steps[0] > 0),
+        [only] => (2 * only - 1).max(1),
+        [] => 0,
+    };
+    match baseline.into_iter().chain([candidate]).all(|run| reach(run) < steps as i64) {
+        true => Err(format!(
+            "{steps} steps were asked for, and the records end at step {}; pass {{steps}} to the trainer",
+            candidate.record.curve.steps.last().unwrap_or(&0)
+        )),
+        false => Ok(()),
     }
 }
 

@@ -105,7 +105,15 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), JudgeE
         losses.iter().find(|point| point.gap != 0.0).map(|point| point.step);
     result.judged_through_step = Some(last.step);
     if matches!(pair.standard, Standard::Tolerance { .. }) {
+        if let Some(gap) = result.max_grad_norm_gap.filter(|&gap| gap != 0.0) {
+            judgement.note(format!("a tolerance holds the loss alone; the gradient norms are up to {gap:.1e} of their size apart"));
+        }
         norms.clear();
+    } else if norms.is_empty()
+        && curves.iter().any(|curve| curve.grad_norm.iter().any(Option::is_some))
+    {
+        judgement
+            .note("only one arm has gradient norms at these steps, so none was compared".into());
     }
     judgement.differs |= losses.iter().chain(&norms).any(|point| point.gap != 0.0);
 
@@ -177,15 +185,6 @@ fn check_losses(
                     point.step
                 )));
             }
-            let too_wide = MEANINGFUL_LOSS_BAND * losses[0].values[0].abs();
-            if let Some(index) = losses.iter().position(|point| point.allowed > too_wide) {
-                judgement.result.judged_through_step =
-                    index.checked_sub(1).map(|it| losses[it].step);
-                judgement.note(format!(
-                    "from step {}, honest runs drift so far apart that the loss says little",
-                    losses[index].step
-                ));
-            }
         }
         Standard::Printed => judgement
             .note(match largest(losses.iter().map(|point| point.allowed)) {
@@ -195,7 +194,15 @@ fn check_losses(
             _ => "both sides store their losses at full precision, so they were held to equal bits"
                 .into(),
         }),
-        Standard::Bitwise | Standard::Tolerance { .. } => {}
+        Standard::Bitwise | Standard::Tolerance { .. } => return Ok(()),
+    }
+    let too_wide = MEANINGFUL_LOSS_BAND * losses[0].values[0].abs();
+    if let Some(index) = losses.iter().position(|point| point.allowed > too_wide) {
+        judgement.result.judged_through_step = index.checked_sub(1).map(|it| losses[it].step);
+        let Point { step, allowed, .. } = losses[index];
+        judgement.note(format!(
+            "from step {step} the loss may be off by {allowed:.1e}, so it says little"
+        ));
     }
     Ok(())
 }

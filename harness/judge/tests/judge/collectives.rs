@@ -4,7 +4,9 @@ use parity_judge::profile::{CountExpectation, compare, hold_to_layout};
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::collective::Kind;
 
-use crate::trace_files::{ACCUMULATE, AUTOGRAD, BF16, assert_says, calls, held, recorded, said};
+use crate::trace_files::{
+    ACCUMULATE, AUTOGRAD, BF16, assert_says, calls, held, recorded, said, strategy,
+};
 
 #[test]
 fn two_traces_are_compared_by_count_and_dtype() {

@@ -133,7 +133,9 @@ impl Cuda {
     fn read_bytes(&self, handle: Handle) -> Result<Bytes, DeviceError> {
         let bytes = self.client.read_one(handle).map_err(raw::failed("a GPU kernel"))?;
         match KERNEL_LOST.load(Ordering::SeqCst) {
-            true => Err(DeviceError("a GPU kernel did not run, or memory ran out; see the message above".into())),
+            true => Err(DeviceError(
+                "a GPU kernel did not run, or memory ran out; see the message above".into(),
+            )),
             false => Ok(bytes),
         }
     }

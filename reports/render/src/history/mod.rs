@@ -2,7 +2,7 @@
 
 mod formats;
 
-use parity_schema::result::{PairResult, RunResult};
+use parity_schema::result::{Check, PairResult, RunResult};
 
 use crate::outcome::{Outcome, arms, describe, grouped};
 use crate::steps::first_difference;
@@ -95,10 +95,14 @@ fn change(
     (night, after): (usize, &PairResult),
 ) -> Option<Change> {
     let mut differences = Vec::new();
-    if before.verdict != after.verdict {
+    // Accepting a golden turns a verdict, and changes nothing that was trained.
+    let was_accepted = after.passed
+        && !before.findings.is_empty()
+        && before.findings.iter().all(|finding| finding.check == Check::Golden);
+    if before.verdict != after.verdict && !was_accepted {
         differences.push(format!("the verdict went from {} to {}", before.verdict, after.verdict));
     }
-    if before.passed != after.passed {
+    if before.passed != after.passed && !was_accepted {
         let (from, to) = (Outcome::of(before).label(), Outcome::of(after).label());
         differences.push(format!("the result went from {from} to {to}"));
     }

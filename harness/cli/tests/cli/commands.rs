@@ -1,0 +1,108 @@
+//! The commands that train nothing, and manners on a terminal.
+
+use serde_json::Value;
+
+use crate::support::{MICRO, Running, Sandbox, assert_has, faulty, pair};
+
+#[test]
+fn check_prints_the_plan_and_writes_nothing() {
+    let sandbox = Sandbox::with(&[MICRO, &pair("fsdp2", "['ddp2', 'ddp2+tp2']", "")].concat());
+    let before = sandbox.names(".");
+    let plan = sandbox.parity("check", 0).stdout;
+    for words in ["expects bitwise: ddp and fsdp", "expects noise: ", "ddp2+tp2: 4 ranks", "MiB"] {
+        assert_has(&plan, words);
+    }
+    assert_eq!(sandbox.names("."), before);
+}
+
+#[test]
+fn init_and_then_run_work_in_an_empty_folder() {
+    let sandbox = Sandbox::empty();
+    sandbox.refuses("run", &["parity init"]);
+    assert_has(&sandbox.parity("init", 0).stdout, "parity run");
+    assert_has(&sandbox.parity("run --steps 2", 0).stdout, "4 passed");
+}
+
+#[test]
+fn init_overwrites_nothing() {
+    let sandbox = Sandbox::with("mine");
+    sandbox.refuses("init", &["parity.toml exists already"]);
+    assert_eq!(sandbox.read("parity.toml"), "mine");
+}
+
+#[test]
+fn init_for_pytorch_writes_a_valid_scenario_with_its_trainer() {
+    let sandbox = Sandbox::empty();
+    sandbox.parity("init checks --trainer pytorch", 0);
+    assert_eq!(sandbox.names("checks"), ["parity.toml", "parity_record.py", "trainer.py"]);
+    assert_has(&sandbox.parity("check checks", 0).stdout, "trainer.py");
+}
+
+#[test]
+fn seed_writes_the_checkpoint_that_a_run_starts_from() {
+    let scenario = [MICRO, &pair("single", "single", "")].concat();
+    let sandbox = Sandbox::with(&scenario);
+    let digest = || sandbox.result("run", 0)["scenarios"][0]["checkpoint_digest"].clone();
+    let drawn = digest();
+    sandbox.parity("seed parity.toml --out same", 0);
+    sandbox.parity("seed micro.json --seed 1 --out other", 0);
+    assert_eq!(sandbox.names("same"), ["config.json", "model.safetensors"]);
+    sandbox.refuses("seed --out same", &["exists already"]);
+
+    sandbox.replace("parity.toml", "config = 'micro.json'", "checkpoint = 'same'");
+    assert_eq!(digest(), drawn);
+    sandbox.replace("parity.toml", "'same'", "'other'");
+    assert_ne!(digest(), drawn);
+}
+
+#[test]
+fn doctor_says_what_is_missing_and_passes_without_a_gpu() {
+    let report = Sandbox::empty().parity("doctor", 0).stdout;
+    assert!(report.lines().any(|line| line.starts_with("GPUs") && line.contains("missing")));
+    assert_has(&report, "every collective is right on 2 ranks over local");
+}
+
+#[test]
+fn completions_and_help_know_the_commands() {
+    let sandbox = Sandbox::empty();
+    for shell in ["bash", "zsh", "fish"] {
+        assert_has(&sandbox.parity(&format!("completions {shell}"), 0).stdout, "sweep");
+    }
+    for line in ["--help", "run --help", "diff --help", "trace --help", "sweep --help"] {
+        assert_has(&sandbox.parity(line, 0).stdout, "Example");
+    }
+}
+
+#[test]
+fn schema_prints_a_json_schema_of_scenarios() {
+    let schema: Value = serde_json::from_str(&Sandbox::empty().parity("schema", 0).stdout).unwrap();
+    assert!(schema["$schema"].is_string() && schema["properties"]["pair"].is_object());
+}
+
+#[test]
+fn colour_is_left_out_in_a_file_and_under_no_color() {
+    let sandbox = Sandbox::with(&[MICRO, &pair("fsdp2", "ddp2", "")].concat());
+    let is_coloured = |variables: &[&str]| {
+        let mut command = sandbox.command("run");
+        command.envs(variables.iter().map(|name| (name, "1")));
+        Running::start(&mut command).exits(0).stdout.contains('\u{1b}')
+    };
+    assert!(!is_coloured(&[]));
+    assert!(is_coloured(&["CLICOLOR_FORCE"]));
+    assert!(!is_coloured(&["CLICOLOR_FORCE", "NO_COLOR"]));
+}
+
+#[test]
+fn a_closed_pipe_changes_no_exit_code() {
+    let sandbox =
+        Sandbox::with(&[MICRO, &pair("single", &faulty("ddp2", "grad-scale"), "")].concat());
+    let lines =
+        [("run", 1), ("run --json", 1), ("check", 0), ("completions bash", 0), ("run x", 2)];
+    for (line, code) in lines {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = sandbox.command(line);
+        command.stdout(writer.try_clone().unwrap()).stderr(writer);
+        assert_eq!(command.status().unwrap().code(), Some(code), "{line}");
+    }
+}

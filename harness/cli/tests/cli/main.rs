@@ -1,0 +1,17 @@
+//! The `parity` binary, end to end. Nothing here needs Python or a GPU.
+
+mod bad_input;
+mod commands;
+mod diff;
+mod faults;
+mod goldens;
+mod records;
+mod scenarios;
+mod stored;
+mod suites;
+mod support;
+mod sweep;
+mod trace;
+mod trainers;
+mod verdicts;
+mod workers;

@@ -1,0 +1,90 @@
+//! Every later version must open what format 1 stored. The engine's tests open its checkpoint.
+
+use serde_json::Value;
+
+use crate::support::{MICRO, Sandbox, assert_has, column, list, pair, text};
+
+const RESULT: &str = "fixtures/format-1/result/result.json";
+const GOLDENS: &str = "fixtures/format-1/goldens/cpu-x86_64/stored";
+
+/// Holds `now` to all that `then` has. It may have more keys.
+fn assert_keeps(then: &Value, now: &Value, place: &str) {
+    match then {
+        Value::Object(fields) => {
+            for (key, value) in fields {
+                assert_keeps(value, &now[key.as_str()], &format!("{place}/{key}"));
+            }
+        }
+        Value::Array(items) => {
+            assert_eq!(items.len(), list(now).len(), "{place}");
+            for (item, kept) in items.iter().zip(list(now)) {
+                assert_keeps(item, kept, place);
+            }
+        }
+        _ => assert_eq!(then, now, "{place}"),
+    }
+}
+
+#[test]
+fn a_result_of_format_1_is_read_with_nothing_lost() {
+    let sandbox = Sandbox::linked_to("fixtures");
+    let result = parity_schema::result::RunResult::from_json(&sandbox.read(RESULT)).unwrap();
+    assert_keeps(&sandbox.json(RESULT), &serde_json::to_value(result).unwrap(), "");
+}
+
+#[test]
+fn report_renders_a_result_of_format_1() {
+    let sandbox = Sandbox::linked_to("fixtures");
+    let table = sandbox.parity("report fixtures/format-1/result --out out", 0).stdout;
+    assert_has(&table, "every gradient is exactly 2 times too large");
+    let (stored, page) = (sandbox.json(RESULT), sandbox.read("out/report.html"));
+    for name in column(&stored["pairs"], "name") {
+        assert_has(&table, name);
+        assert_has(&page, name);
+    }
+    let losses = sandbox.read("out/losses.csv");
+    assert_eq!(losses.lines().count(), 1 + 3 * 3);
+    assert_has(&losses, &stored["pairs"][0]["candidate"]["loss"][2].to_string());
+}
+
+/// Bits depend on the processor, so another model is held to it, and must be shown its curve.
+#[test]
+fn a_golden_of_format_1_is_read() {
+    let sandbox = Sandbox::linked_to("fixtures");
+    sandbox.write("stored.toml", [MICRO, &pair("golden", "tp2", "")].concat());
+    let result = sandbox.result("run stored.toml", 1);
+    let name = sandbox.names(GOLDENS).into_iter().find(|name| name.starts_with("tp2")).unwrap();
+    let stored = format!("{GOLDENS}/{name}");
+    let platform = text(&result["platform"]["key"]);
+    sandbox.write(&format!("goldens/{platform}/stored/{name}"), sandbox.read(&stored));
+
+    let pair = &sandbox.result("run stored.toml --golden goldens", 1)["pairs"][0];
+    assert_has(text(&pair["findings"][0]["message"]), "checkpoint digest from");
+    for key in ["steps", "loss", "grad_norm"] {
+        assert_eq!(pair["baseline"][key], sandbox.json(&stored)[key]);
+    }
+}
+
+#[test]
+fn a_result_of_a_newer_format_or_a_damaged_one_is_refused() {
+    let sandbox = Sandbox::linked_to("fixtures");
+    sandbox.write("newer/result.json", r#"{ "format": 99, "pairs": "another shape" }"#);
+    sandbox.write("cut/result.json", &sandbox.read(RESULT)[..500]);
+    for verb in ["report --out out", "accept --golden goldens"] {
+        sandbox.refuses(&format!("{verb} newer"), &["it has format 99", "upgrade parity"]);
+        sandbox.refuses(&format!("{verb} cut"), &["result.json: it is damaged"]);
+    }
+}
+
+#[test]
+fn a_golden_of_a_newer_format_is_an_error_and_no_divergence() {
+    let sandbox = Sandbox::with(&[MICRO, &pair("golden", "single", "")].concat());
+    let result = sandbox.result("run", 1);
+    sandbox.parity("accept parity-out --golden goldens", 0);
+    let folder = format!("goldens/{}/parity", text(&result["platform"]["key"]));
+    let golden = format!("{folder}/{}", sandbox.names(&folder)[0]);
+    sandbox.replace(&golden, "\"format\": 1", "\"format\": 99");
+    let pair = &sandbox.result("run --golden goldens", 3)["pairs"][0];
+    assert_eq!(pair["verdict"], "error");
+    assert_has(text(&pair["reason"]), "upgrade parity");
+}

@@ -1,0 +1,172 @@
+//! Other trainers as arms. Small shell scripts stand in for them.
+
+use serde_json::json;
+
+use crate::support::{
+    MICRO, Running, Sandbox, assert_first_finding, assert_has, column, faulty, pair, text,
+    trainer_pair,
+};
+
+/// Its arms give their two losses as `args`.
+const TRAINER: &str = "[trainer.mine]\ncommand = ['sh', 'metrics.sh', '{out}']\n";
+
+fn with_losses(first: &str, second: &str) -> String {
+    format!("{{ trainer = 'mine', args = ['{first}', '{second}'] }}")
+}
+
+/// A trainer that never ends, with one child in its process group and one that has left it.
+fn hanging(keys: &str) -> Sandbox {
+    let sandbox =
+        Sandbox::with(&trainer_pair("hang", &format!("command = ['sh', 'hang.sh']\n{keys}")));
+    sandbox.write("hang.sh", "setsid sh -c 'touch escaped; exec sleep 900' &\nsleep 900\n");
+    sandbox
+}
+
+#[test]
+fn a_trainer_is_handed_its_placeholders_and_its_settings() {
+    let trainer = "[trainer.mine]
+        command = ['sh', 'train.sh', '{out}', '{layout} {ranks} {ddp} {fsdp} {tp} {cp} {pp} {ep}',
+            '{steps} {seq_len} {global_batch} {local_batch} {precision} {torch_dtype} {colour}']
+        env = { CHECKPOINT = '{checkpoint}', TOKENS = '{tokens}', SETTINGS = '{settings}' }\n";
+    let pairs = pair("fsdp2+tp2", "fsdp2+tp2", "trainer = 'mine'\nprecision = 'bf16'");
+    let sandbox = Sandbox::with(&[MICRO, trainer, &pairs].concat());
+    let script = r#"set -e
+        printf '%s\n' "$2" "$3" > words
+        ls -A "$1" >> out-listing
+        ls "$CHECKPOINT" > checkpoint-listing
+        grep -q NUMPY "$TOKENS"
+        cp "$SETTINGS" settings.json
+        sh metrics.sh "$1" 2.5 2.25"#;
+    sandbox.write("train.sh", script);
+    sandbox.refuses("run", &["{colour} is not a placeholder", "--set colour=VALUE"]);
+    let plan = sandbox.parity("check --set colour=red", 0).stdout;
+    assert_has(&plan, "sh train.sh '{out}' 'fsdp2+tp2 4 1 2 2 1 1 1'");
+    assert!(!sandbox.has("words"), "check runs no command");
+
+    sandbox.parity("run --set colour=red --steps 2", 0);
+    assert_eq!(sandbox.read("words"), "fsdp2+tp2 4 1 2 2 1 1 1\n2 8 4 2 bf16 bfloat16 red\n");
+    assert_eq!(sandbox.read("out-listing"), "");
+    assert_eq!(sandbox.read("checkpoint-listing"), "config.json\nmodel.safetensors\n");
+    let settings = sandbox.json("settings.json");
+    let due = json!({
+        "steps": 2, "schedule_steps": 3, "lr": 3e-3, "layout": "fsdp2+tp2", "set": { "colour": "red" }
+    });
+    for (key, value) in due.as_object().unwrap() {
+        assert_eq!(settings.get(key), Some(value), "{key}");
+    }
+    assert!(settings["port"].is_u64());
+}
+
+#[test]
+fn a_trainer_is_held_to_the_built_in_engine_with_its_gradients() {
+    let copied = |arm: &str, code: i32| {
+        let sandbox = Sandbox::new();
+        sandbox.write("made.toml", [MICRO, &pair("single", arm, "")].concat());
+        sandbox.parity("run made.toml --records --out made", code);
+        let record = format!("made/records/made/{}", sandbox.names("made/records/made")[0]);
+        let trainer = format!("[trainer.copy]\ncommand = ['cp', '-R', '{record}/.', '{{out}}']\n");
+        let pairs = pair("single", "{ trainer = 'copy', layout = 'ddp2' }", "");
+        sandbox.write("parity.toml", [MICRO, &trainer, &pairs].concat());
+        sandbox.result("run", code)["pairs"][0].clone()
+    };
+    let (honest, wrong) = (copied("ddp2", 0), copied(&faulty("ddp2", "grad-scale"), 1));
+    assert_eq!(honest["verdict"], "close");
+    assert_eq!(honest["checks"]["gradients"], "passed");
+    assert_first_finding(&wrong, "gradients", "exactly 2 times too large");
+}
+
+#[test]
+fn a_trainer_that_only_prints_is_read_from_its_output() {
+    let sandbox = Sandbox::with(&trainer_pair("loud", "command = ['cat', 'console.txt']"));
+    sandbox.write("console.txt", "step: 1  loss: 2.5000\nstep: 2  loss: 2.2500\n");
+    let pair = &sandbox.result("run", 0)["pairs"][0];
+    assert_eq!(pair["candidate"]["loss"], json!([2.5, 2.25]));
+    assert_eq!(pair["checks"]["gradients"], "not run");
+}
+
+#[test]
+fn a_trainer_that_records_nothing_is_an_error() {
+    let result = Sandbox::with(&trainer_pair("mute", "command = ['true']")).result("run", 3);
+    assert_has(text(&result["pairs"][0]["reason"]), "wrote no metrics.jsonl");
+}
+
+#[test]
+fn a_command_is_a_list_and_never_a_shell_string() {
+    Sandbox::with(&trainer_pair("mine", "command = 'sh train.sh'"))
+        .refuses("run", &["parity.toml:2:", "`command` must be a list of strings"]);
+}
+
+#[test]
+fn a_timeout_leaves_no_child_behind() {
+    let sandbox = hanging("timeout = 1");
+    assert_has(text(&sandbox.result("run", 3)["pairs"][0]["reason"]), "timed out after 1 s");
+    sandbox.assert_no_process_is_left();
+}
+
+#[test]
+fn ctrl_c_leaves_no_child_behind() {
+    let sandbox = hanging("");
+    let run = sandbox.start("run");
+    sandbox.wait_for("escaped");
+    run.interrupt();
+    run.exits(130);
+    sandbox.assert_no_process_is_left();
+}
+
+#[test]
+fn a_launcher_goes_before_each_command() {
+    let arm = with_losses("2.5", "2.25");
+    let sandbox = Sandbox::with(&[TRAINER, &pair(&arm, &arm, "")].concat());
+    sandbox.write("launch.sh", "echo \"$1\" >> launched\nshift\nexec \"$@\"\n");
+    Running::start(sandbox.command("run").args(["--launcher", "sh launch.sh {ranks}"])).exits(0);
+    assert_eq!(sandbox.read("launched"), "1\n1\n");
+}
+
+#[test]
+fn rev_runs_a_commit_and_leaves_the_checkout_untouched() {
+    let trainer = "[trainer.mine]\ncommand = ['sh', 'train.sh', '{out}']\ncwd = '{src}'\n";
+    let pairs = pair("{ rev = '{base}' }", "single", "trainer = 'mine'\nexpect = 'bitwise'");
+    let sandbox = Sandbox::with(&[trainer, &pairs].concat());
+    let git = |line: &str| {
+        Running::start(sandbox.program("git").args(line.split_whitespace())).exits(0).stdout
+    };
+    sandbox.write("train.sh", "sh metrics.sh \"$1\" 2.5 2.25\n");
+    git("init -q");
+    git("add metrics.sh train.sh");
+    git("-c user.name=Tester -c user.email=tester@example.com commit -q -m first");
+    sandbox.replace("train.sh", "2.25", "2.75");
+    let state = || [git("diff HEAD"), git("worktree list"), git("branch")];
+    let before = state();
+
+    let pair = &sandbox.result("run --set base=HEAD", 1)["pairs"][0];
+    assert_first_finding(pair, "loss", "the loss is 2.75 against 2.25");
+    assert_eq!(text(&pair["baseline"]["commit"]), git("rev-parse HEAD").trim());
+    assert_eq!(pair["baseline"]["dirty"], false);
+    assert_eq!(pair["candidate"]["dirty"], true);
+    assert_eq!(state(), before);
+    sandbox.refuses("run --set base=nowhere", &["`nowhere` is no commit"]);
+}
+
+#[test]
+fn noise_with_no_source_is_refused_with_the_ways_to_get_one() {
+    let ways = "honest variants of the baseline";
+    let sandbox =
+        Sandbox::with(&pair("{ log = 'a.csv' }", "{ log = 'a.csv' }", "expect = 'noise'"));
+    sandbox.write("a.csv", "step,loss\n1,2.5\n");
+    sandbox.refuses("run", &["nothing to measure noise from", ways]);
+
+    let pairs = pair(&with_losses("2.50001", "2.25001"), &with_losses("2.50011", "2.25011"), "");
+    sandbox.write("parity.toml", [TRAINER, &pairs].concat());
+    assert_has(text(&sandbox.result("run", 3)["pairs"][0]["reason"]), ways);
+}
+
+#[test]
+fn noise_arms_set_the_band() {
+    let candidates =
+        format!("[{}, {}]", with_losses("2.50011", "2.25011"), with_losses("2.60001", "2.25001"));
+    let noise = format!("noise = [{}]", with_losses("2.50021", "2.25021"));
+    let pairs = pair(&with_losses("2.50001", "2.25001"), &candidates, &noise);
+    let result = Sandbox::with(&[TRAINER, &pairs].concat()).result("run", 1);
+    assert_eq!(column(&result["pairs"], "verdict"), ["close", "diverged"]);
+    assert_first_finding(&result["pairs"][1], "loss", "rounding explains");
+}
