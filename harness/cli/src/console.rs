@@ -1,12 +1,20 @@
 //! Results go to standard output, and everything else to standard error. A closed pipe is no
 //! error: the exit code still gives the verdict.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 
 use parity_schema::result::RunResult;
 
-pub(crate) fn print(text: &str) {
-    let _ = anstream::stdout().write_all(text.as_bytes());
+use crate::exit::{Result, could_not_run};
+
+pub(crate) fn print(text: &str) -> Result<()> {
+    let mut out = anstream::stdout();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(could_not_run(format!("cannot write to standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Messages quote users' files, whose control characters must not reach the terminal.
@@ -22,9 +30,10 @@ pub(crate) fn json_text(result: &RunResult) -> String {
     format!("{:#}\n", serde_json::json!(result))
 }
 
-pub(crate) fn print_result(result: &RunResult, as_json: bool) {
+pub(crate) fn print_result(result: &RunResult, as_json: bool) -> Result<()> {
     match as_json {
-        true => drop(std::io::stdout().write_all(json_text(result).as_bytes())),
+        // JSON leaves DEL as it is, and a stream that strips colours would drop it.
+        true => print(&json_text(result).replace('\u{7f}', "\\u007f")),
         false => print(&parity_render::terminal_summary(result)),
     }
 }

@@ -133,6 +133,12 @@ pub(crate) fn hold(
         Some((step, Some(_), Some(_))) => {
             format!("left its golden at step {step}, in the gradient norm")
         }
+        Some((step, Some(_), None)) if settings.is_empty() => {
+            let message = format!(
+                "`{arm}` has a step {step}, and its golden is of a shorter run; to lengthen it, run `{accept}`"
+            );
+            return finding(Some(step), message);
+        }
         Some((step, Some(_), None)) => format!("has a step {step}, and its golden does not"),
         Some((step, None, _)) => format!("lacks step {step} of its golden"),
         None if settings.is_empty() => return None,

@@ -12,6 +12,17 @@ use crate::exit::{Result, bad_input, could_not_run, unwritten};
 
 pub(crate) const LOCK_FILE: &str = ".parity-lock";
 const RESULT_FILE: &str = "result.json";
+/// In a folder that is not parity's, a file by one of these names is somebody else's.
+const WRITTEN: [&str; 8] = [
+    RESULT_FILE,
+    "losses.csv",
+    "junit.xml",
+    "summary.md",
+    "report.html",
+    "history.html",
+    "history.md",
+    "shrunk.toml",
+];
 const SCRATCH_PREFIX: &str = ".parity-scratch-";
 
 pub(crate) struct OutFolder {
@@ -31,11 +42,12 @@ pub(crate) fn read_result(path: &Path) -> Result<RunResult> {
 impl OutFolder {
     pub(crate) fn open(path: &Path) -> Result<Self> {
         let path = &std::path::absolute(path).map_err(unwritten(path))?;
-        let (result, lock) = (path.join(RESULT_FILE), path.join(LOCK_FILE));
-        if result.exists() && !lock.exists() && read_result(&result).is_err() {
+        let lock = path.join(LOCK_FILE);
+        let taken = WRITTEN.iter().map(|name| path.join(name)).find(|file| file.exists());
+        if let Some(file) = taken.filter(|_| !lock.exists() && read_result(path).is_err()) {
             return Err(bad_input(format!(
                 "parity did not write {}; choose another --out",
-                result.display()
+                file.display()
             )));
         }
         std::fs::create_dir_all(path).map_err(unwritten(path))?;

@@ -230,7 +230,9 @@ fn merge_audit(all: &mut Audit, one: Audit) {
         kept.weight_if_undecayed = kept.weight_if_undecayed.max(residual.weight_if_undecayed);
     }
     all.updates = worst.into_values().collect();
-    all.stale.extend(one.stale);
-    all.stale.sort();
-    all.stale.dedup();
+    for (all, one) in [(&mut all.stale, one.stale), (&mut all.bf16_sums, one.bf16_sums)] {
+        all.extend(one);
+        all.sort();
+        all.dedup();
+    }
 }

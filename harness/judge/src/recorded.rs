@@ -26,7 +26,7 @@ pub enum RecordError {
 }
 
 /// Where an arm's files are. Those that are named take the place of the folder's.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Files {
     pub folder: Option<PathBuf>,
     pub log: Option<PathBuf>,
@@ -94,7 +94,7 @@ impl Recorded {
         }
         record.digests = read_json(&folder.join("digests.json"))?.unwrap_or_default();
         record.replicas = read_json(&folder.join("replicas.json"))?;
-        if let Some(first) = record.probes.get(&1).filter(|_| record.digests.weights.is_empty()) {
+        if let Some(first) = record.probes.get(&1) {
             let weights = TensorSet::open(&first.weights)?;
             for name in weights.names() {
                 let digest = digest::of_floats(0, &weights.read(name)?.values);

@@ -20,7 +20,7 @@ pub(crate) struct Distance {
     pub(crate) unequal: (usize, usize),
 }
 
-pub(crate) fn is_bf16(values: &[f32]) -> bool {
+fn is_bf16(values: &[f32]) -> bool {
     values.iter().all(|value| value.to_bits() & 0xffff == 0)
 }
 
@@ -56,7 +56,19 @@ impl Distance {
         if baseline.shape(name).is_none() || baseline.shape(name) != candidate.shape(name) {
             return Ok(None);
         }
-        Ok(Some(Self::between(&baseline.read(name)?.values, &candidate.read(name)?.values)))
+        let mut distance =
+            Self::between(&baseline.read(name)?.values, &candidate.read(name)?.values);
+        // Reading rounds to f32, which must not make unequal f64 values equal.
+        if distance.gap == 0.0
+            && let Some((b, c)) = baseline.read_f64(name)?.zip(candidate.read_f64(name)?)
+        {
+            let gap = b.iter().zip(&c).map(|(b, c)| (c - b).powi(2)).sum::<f64>().sqrt();
+            if gap > 0.0 {
+                (distance.gap, distance.residual) =
+                    (gap / distance.norms[0], gap / distance.norms[0]);
+            }
+        }
+        Ok(Some(distance))
     }
 }
 

@@ -89,6 +89,12 @@ impl TensorSet {
         Ok(HostTensor { shape: entry.info.shape.clone(), values })
     }
 
+    /// `None` unless the tensor is stored as f64.
+    pub fn read_f64(&self, name: &str) -> Result<Option<Vec<f64>>, SpecError> {
+        let entry = self.entry(name)?;
+        (entry.info.dtype == Dtype::F64).then(|| entry.elements()).transpose()
+    }
+
     fn entry(&self, name: &str) -> Result<&Entry, SpecError> {
         self.entries.get(name).ok_or_else(|| {
             let path = self.entries.values().next().map_or(Path::new(""), |entry| &entry.path);

@@ -43,7 +43,8 @@ pub fn chrome_trace(traces: &[Trace]) -> String {
             json!({ "ph": "M", "name": "process_name", "pid": rank, "args": { "name": name } }),
         );
     }
-    format!("{}\n", json!({ "traceEvents": events }))
+    let ranks = traces.iter().map(|trace| trace.rank + 1).max();
+    format!("{}\n", json!({ "distributedInfo": { "world_size": ranks }, "traceEvents": events }))
 }
 
 /// Perfetto drops events that overlap on one thread, so calls in flight together get a lane each.

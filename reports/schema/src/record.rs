@@ -126,6 +126,8 @@ pub struct Audit {
     pub updates: Vec<UpdateResidual>,
     /// Weights that some rank computed with, and that were not its cast master weights.
     pub stale: Vec<String>,
+    /// Blocks whose sum over different microbatches held only bf16 values on some rank.
+    pub bf16_sums: Vec<String>,
 }
 
 /// The worst distances from AdamW in one tensor, in units of what fp32 rounding can explain.

@@ -49,6 +49,6 @@ pub(super) fn accept(result_dir: &Path, folder: &Path, force: bool) -> Result<()
         "accepted {} into {}\n",
         if stored.len() == 1 { "1 golden".into() } else { format!("{} goldens", stored.len()) },
         folder.display()
-    ));
+    ))?;
     Ok(())
 }

@@ -43,7 +43,7 @@ pub(super) fn check(paths: &[PathBuf], args: &PlanArgs) -> Result<()> {
             }
         }
     }
-    console::print(&console::printable(&text));
+    console::print(&console::printable(&text))?;
     Ok(())
 }
 

@@ -124,7 +124,7 @@ pub(super) fn diff(args: &DiffArgs) -> Result<Exit> {
         OutFolder::open(out)?.write_everything(&result)?;
     }
     add_step_summary(&result);
-    console::print_result(&result, args.json);
+    console::print_result(&result, args.json)?;
     Ok(Exit::of(&result, false))
 }
 

@@ -41,6 +41,6 @@ pub(super) fn doctor(choice: TransportChoice, ranks: usize) -> Result<Exit> {
             problem.clone(),
         ],
     };
-    console::print(&console::table(&found.iter().map(row).collect::<Vec<_>>()));
+    console::print(&console::table(&found.iter().map(row).collect::<Vec<_>>()))?;
     Ok(if found.iter().any(is_broken) { Exit::CouldNotRun } else { Exit::Passed })
 }

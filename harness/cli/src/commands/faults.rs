@@ -10,7 +10,7 @@ use crate::exit::{Exit, Result};
 use crate::run::{self, Suite};
 use crate::scenario::Scenario;
 
-pub(super) fn list(as_json: bool) {
+pub(super) fn list(as_json: bool) -> Result<()> {
     let rows = Fault::ALL
         .iter()
         .map(|fault| vec![fault.name().into(), fault.summary().into(), fault.needs()]);
@@ -20,7 +20,7 @@ pub(super) fn list(as_json: bool) {
         return console::print(&format!("{:#}\n", json!(rows)));
     }
     let heading = ["fault", "what goes wrong", "needs"].map(String::from).to_vec();
-    console::print(&console::table(&[heading].into_iter().chain(rows).collect::<Vec<_>>()));
+    console::print(&console::table(&[heading].into_iter().chain(rows).collect::<Vec<_>>()))
 }
 
 /// A preset, and the smallest arm of it that hosts the fault.
@@ -81,7 +81,7 @@ pub(super) fn replay(is_exact: bool, args: &RunArgs) -> Result<Exit> {
     let suite = Suite { scenarios, left_out: Vec::new(), generated_by: Some(generated_by) };
     let Some(finished) = run::run(suite, args)? else { return Ok(Exit::Passed) };
     if args.json {
-        console::print_result(&finished.result, true);
+        console::print_result(&finished.result, true)?;
         return Ok(finished.exit);
     }
     let (pairs, word) =
@@ -119,7 +119,7 @@ pub(super) fn replay(is_exact: bool, args: &RunArgs) -> Result<Exit> {
         .chain([pairs.iter().filter(|pair| pair.passed).count()])
         .map(|it| format!("{it} of {}", pairs.len()));
     rows.push(["all".into(), String::new()].into_iter().chain(totals).collect());
-    console::print(&console::table(&rows));
+    console::print(&console::table(&rows))?;
     Ok(finished.exit)
 }
 

@@ -28,11 +28,11 @@ pub(super) fn init(path: &Path, with_pytorch: bool) -> Result<()> {
     }
     for (path, text) in &files {
         parity_render::write_atomically(path, text.as_bytes()).map_err(unwritten(path))?;
-        console::print(&format!("wrote {}\n", path.display()));
+        console::print(&format!("wrote {}\n", path.display()))?;
     }
     console::print(&format!(
         "next: {}\n",
         console::shell_line(["parity", "run", &scenario.to_string_lossy()])
-    ));
+    ))?;
     Ok(())
 }

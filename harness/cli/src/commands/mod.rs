@@ -30,7 +30,7 @@ pub(crate) fn dispatch(command: Command) -> Result<Exit> {
                 generated_by: None,
             };
             let Some(finished) = run::run(suite, &args)? else { return Ok(Exit::Passed) };
-            console::print_result(&finished.result, args.json);
+            console::print_result(&finished.result, args.json)?;
             Ok(finished.exit)
         }
         Command::Check { paths, args } => check::check(&paths, &args).map(passed),
@@ -38,7 +38,7 @@ pub(crate) fn dispatch(command: Command) -> Result<Exit> {
         Command::Trace(args) => trace::trace(&args),
         Command::Sweep(args) => sweep::sweep(&args),
         Command::Faults { run: true, exact, args } => faults::replay(exact, &args),
-        Command::Faults { args, .. } => Ok(passed(faults::list(args.json))),
+        Command::Faults { args, .. } => faults::list(args.json).map(passed),
         Command::Accept { result_dir, golden, force } => {
             accept::accept(&result_dir, &golden, force).map(passed)
         }
@@ -49,9 +49,9 @@ pub(crate) fn dispatch(command: Command) -> Result<Exit> {
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "parity", &mut script);
-            Ok(passed(console::print(&String::from_utf8_lossy(&script))))
+            console::print(&String::from_utf8_lossy(&script)).map(passed)
         }
-        Command::Schema => Ok(passed(console::print(SCHEMA))),
+        Command::Schema => console::print(SCHEMA).map(passed),
         Command::Worker => parity_engine::serve_as_worker().map(passed).map_err(could_not_run),
     }
 }

@@ -39,6 +39,6 @@ pub(super) fn seed(model: &str, seed: Option<u64>, out: &Path) -> Result<()> {
         "wrote {} parameters to {}\n",
         config.table().elements(),
         out.display()
-    ));
+    ))?;
     Ok(())
 }

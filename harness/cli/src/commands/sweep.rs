@@ -73,7 +73,7 @@ pub(super) fn sweep(args: &SweepArgs) -> Result<Exit> {
     let scenarios = vec![Scenario::parse(&template.text(&layouts, &precisions), path)?];
     let suite = Suite { scenarios, left_out, generated_by: Some(generated_by) };
     let Some(finished) = run::run(suite, &args.args)? else { return Ok(Exit::Passed) };
-    console::print_result(&finished.result, args.args.json);
+    console::print_result(&finished.result, args.args.json)?;
     shrink(&template, &finished)?;
     Ok(finished.exit)
 }
@@ -168,23 +168,18 @@ fn size(layout: Layout) -> (usize, usize) {
 fn hosts(base: &Scenario, args: &SweepArgs, layouts: &[Layout]) -> Result<BTreeSet<Layout>> {
     let Some(fault) = args.fault else { return Ok(BTreeSet::new()) };
     let scratch = tempfile::tempdir().map_err(crate::exit::unwritten(&std::env::temp_dir()))?;
-    let built_in = Inputs::prepare(base, Some(1), scratch.path(), None)?.built_in;
+    let built_in =
+        Inputs::prepare(base, base.steps(args.args.plan.steps), scratch.path(), None)?.built_in;
     let mut built_in = built_in
         .ok_or_else(|| bad_input("--fault needs a scenario that the built-in engine can train"))?;
     if args.exact {
         built_in.training.pieces =
             Some(parity_engine::choose_pieces(built_in.training.seq_len, []));
     }
-    let can_host = |layout: &Layout| {
-        fault
-            .check_host(
-                &built_in.checkpoint,
-                &built_in.training,
-                &Strategy::new(*layout, Precision::Fp32),
-                None,
-            )
-            .is_ok()
+    let job = |layout| {
+        built_in.job(Strategy::new(layout, Precision::Fp32), base.steps(args.args.plan.steps))
     };
+    let can_host = |layout: &Layout| fault.check_host(&job(*layout)).is_ok();
     let hosts: BTreeSet<Layout> = layouts.iter().copied().filter(can_host).collect();
     match hosts.is_empty() {
         true => Err(bad_input(format!(
@@ -219,7 +214,7 @@ fn shrink(template: &Template, Finished { result, out, .. }: &Finished) -> Resul
     if template.args.args.json {
         console::tell(&text)
     } else {
-        console::print(&console::printable(&(text + "\n")))
+        console::print(&console::printable(&(text + "\n")))?
     }
     Ok(())
 }

@@ -68,6 +68,6 @@ pub(super) fn trace(args: &TraceArgs) -> Result<Exit> {
         }
         text = console::printable(&text);
     }
-    console::print(&text);
+    console::print(&text)?;
     Ok(if findings.is_empty() { Exit::Passed } else { Exit::Failed })
 }

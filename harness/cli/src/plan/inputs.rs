@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use parity_engine::{check_fit, choose_pieces, estimate_bytes};
+use parity_engine::{Job, check_fit, choose_pieces, estimate_bytes};
+use parity_schema::arm::Strategy;
 use parity_schema::result::ScenarioInfo;
 use parity_schema::settings::Training;
 use parity_spec::{Checkpoint, ModelConfig, SpecError, Table, TensorSet, checkpoint_files, digest};
@@ -36,6 +37,15 @@ pub(crate) struct BuiltIn {
     pub(crate) table: Table,
     pub(crate) tokens: PathBuf,
     pub(crate) training: Training,
+}
+
+impl BuiltIn {
+    /// An honest, unwatched run of `steps` steps, or of all.
+    pub(crate) fn job(&self, strategy: Strategy, steps: Option<usize>) -> Job {
+        let Self { checkpoint, tokens, training, .. } = self;
+        let job = Job::new(checkpoint, tokens.clone(), training.clone(), strategy, PathBuf::new());
+        Job { steps: 1..=steps.unwrap_or(training.steps), ..job }
+    }
 }
 
 pub(crate) fn model_config(model: &Model) -> Result<ModelConfig> {
@@ -183,12 +193,9 @@ impl Inputs {
             },
         );
         for arm in scenario.arms() {
-            if let Some((fault, BuiltIn { checkpoint, training, .. })) =
-                arm.fault().zip(built_in.as_ref())
-            {
-                fault
-                    .check_host(checkpoint, training, &arm.strategy, arm.resume)
-                    .map_err(|it| arm.place.refuse(it))?;
+            if let Some((fault, built_in)) = arm.fault().zip(built_in.as_ref()) {
+                let job = Job { resume: arm.resume, ..built_in.job(arm.strategy, steps) };
+                fault.check_host(&job).map_err(|problem| arm.place.refuse(problem))?;
             }
         }
         Ok(Self { seed, stream, training, built_in })

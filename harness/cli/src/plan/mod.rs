@@ -24,11 +24,13 @@ pub(crate) struct Study {
     pub(crate) scenario: Scenario,
     /// The steps to run. `None` if the scenario leaves that to its logs and trainers.
     pub(crate) steps: Option<usize>,
+    /// Whether `--steps` has moved a resume.
+    pub(crate) resumes_early: bool,
     /// Empty until a trainer's `seed_command` has run, if there is one.
     pub(crate) inputs: OnceLock<Result<Inputs, String>>,
     /// The pairs that were selected.
     pub(crate) pairs: Vec<Planned>,
-    _scratch: tempfile::TempDir,
+    scratch: tempfile::TempDir,
 }
 
 pub(crate) struct Planned {
@@ -45,7 +47,7 @@ impl Study {
     }
 
     pub(crate) fn scratch(&self) -> &Path {
-        self._scratch.path()
+        self.scratch.path()
     }
 
     pub(crate) fn prepared(&self) -> Option<&Inputs> {
@@ -99,13 +101,14 @@ pub(crate) fn plan(
 }
 
 fn study(
-    scenario: Scenario,
+    mut scenario: Scenario,
     selected: &[usize],
     args: &PlanArgs,
     machine: &Machine,
     scratch: &Path,
 ) -> Result<Study> {
-    let steps = scenario.train.iter().map(|train| train.settings.steps).chain(args.steps).min();
+    let steps = scenario.steps(args.steps);
+    let resumes_early = steps.is_some_and(|steps| scenario.resume_within(steps));
     let scratch = tempfile::tempdir_in(scratch).map_err(crate::exit::unwritten(scratch))?;
     let arms = || selected.iter().flat_map(|&index| scenario.pairs[index].arms());
     // A scenario that will be skipped need not fit this machine.
@@ -116,7 +119,7 @@ fn study(
         let prepared = Inputs::prepare(&scenario, steps, scratch.path(), None)?;
         inputs.get_or_init(|| Ok(prepared));
     }
-    let mut study = Study { scenario, steps, inputs, pairs: Vec::new(), _scratch: scratch };
+    let mut study = Study { scenario, steps, resumes_early, inputs, pairs: Vec::new(), scratch };
 
     for &index in selected {
         let pair = &study.scenario.pairs[index];

@@ -66,7 +66,7 @@ fn owed(
     uses_nccl: bool,
 ) -> Result<&'static str, &'static str> {
     let are_built_in = baseline.is_built_in() && candidate.is_built_in();
-    if !are_built_in && format!("{:?}", baseline.kind) != format!("{:?}", candidate.kind) {
+    if !are_built_in && baseline.kind != candidate.kind {
         return Err("the arms run different code");
     }
     let [(one, one_resume), (other, other_resume)] = [baseline, candidate].map(essence);

@@ -73,9 +73,7 @@ impl<'a> Setting<'a> {
 
     /// An honest, unwatched run of all the steps.
     pub(super) fn job(self, strategy: Strategy) -> Result<Job, String> {
-        let BuiltIn { checkpoint, tokens, training, .. } = self.built_in()?;
-        let job = Job::new(checkpoint, tokens.clone(), training.clone(), strategy, PathBuf::new());
-        Ok(Job { steps: 1..=self.study.steps.unwrap_or(training.steps), ..job })
+        Ok(self.built_in()?.job(strategy, self.study.steps))
     }
 
     /// A built-in arm, probed at its first and last steps.

@@ -1,6 +1,9 @@
 //! One pair, from its arms to its verdict.
 
 mod describe;
+mod fingerprint;
+mod golden;
+mod keep;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
@@ -13,8 +16,6 @@ use parity_schema::result::{ArmResult, Check, Expected, PairResult, Status, Verd
 use super::arms::{Arms, Run, Setting, Variation};
 use super::evidence::Trial;
 use crate::args::RunArgs;
-use crate::console::shell_line;
-use crate::goldens;
 use crate::plan::{Planned, Study};
 use crate::scenario::{Arm, Expect, Pair};
 
@@ -64,13 +65,10 @@ impl Judge<'_> {
             .map(|arm| run(arm, plain, &mut result.baseline, &mut result.notes))
             .transpose()?;
         // An arm is not compared with its own record.
-        let is_twice = pair
-            .baseline
-            .as_ref()
-            .is_some_and(|arm| format!("{arm:?}") == format!("{:?}", pair.candidate));
+        let is_twice = pair.baseline.as_ref().is_some_and(|arm| arm.trains_like(&pair.candidate));
         let variation = Variation { attempt: if is_twice { 2 } else { 0 }, ..plain };
         let second = run(&pair.candidate, variation, &mut result.candidate, &mut result.notes)?;
-        check_length(study, pair, first.as_deref(), &second)?;
+        check_length(study, pair, first.as_deref(), &second, &mut result.notes)?;
 
         self.compare(
             setting,
@@ -90,7 +88,7 @@ impl Judge<'_> {
             result.reason = unmet_divergence(check, result);
             result.passed = result.reason.is_none();
         }
-        self.hold_to_goldens(pair, result)?;
+        golden::hold(self.args, pair, result)?;
         match pair.require.iter().find(|check| result.checks.get(check) == Some(&Status::NotRun)) {
             Some(check) => Err(format!(
                 "the pair requires the check `{check}`, and its records or its `expect` do not allow it"
@@ -206,54 +204,6 @@ impl Judge<'_> {
         }
         Ok(Some((step, runs)))
     }
-
-    fn hold_to_goldens(&self, pair: &Pair, result: &mut PairResult) -> Result<(), String> {
-        if self.args.golden.is_none() && pair.baseline.is_some() {
-            return Ok(());
-        }
-        let (folder, out) = (self.args.golden.as_deref(), self.args.out.to_string_lossy());
-        let accept = shell_line([
-            "parity",
-            "accept",
-            &out,
-            "--golden",
-            &folder.map_or("goldens".into(), |it| it.to_string_lossy()),
-        ]);
-        let mut findings = Vec::new();
-        for arm in [result.candidate.clone(), result.baseline.clone()] {
-            let Some(identity) = &arm.golden else { continue };
-            let golden =
-                folder.map(|folder| goldens::load(folder, identity)).transpose()?.flatten();
-            findings.extend(goldens::hold(
-                golden.as_ref(),
-                identity,
-                &arm.curve,
-                self.args.plan.steps.is_some(),
-                &accept,
-            ));
-            result.checks.insert(Check::Golden, Status::Passed);
-            if let Some(golden) = golden.filter(|_| pair.baseline.is_none()) {
-                let gap = |(&step, loss): (&i64, &f64)| {
-                    Some((step, (golden.curve.at(step)?.0 - loss).abs()))
-                };
-                let gaps: Vec<_> =
-                    arm.curve.steps.iter().zip(&arm.curve.loss).filter_map(gap).collect();
-                result.max_loss_gap = gaps.iter().map(|gap| gap.1).reduce(f64::max);
-                result.first_differing_step = gaps.iter().find(|gap| gap.1 != 0.0).map(|gap| gap.0);
-                result.baseline.curve = golden.curve;
-            }
-        }
-        findings.dedup();
-        if !findings.is_empty() {
-            result.checks.insert(Check::Golden, Status::Failed);
-            result.findings.extend(findings);
-            (result.verdict, result.passed) = (Verdict::Diverged, false);
-            result.notes.extend(
-                folder.is_none().then(|| "no goldens were given: run with `--golden DIR`".into()),
-            );
-        }
-        Ok(())
-    }
 }
 
 /// Two trainers that both stop early agree, and have not shown what was asked. One that stops
@@ -263,9 +213,9 @@ fn check_length(
     pair: &Pair,
     baseline: Option<&Run>,
     candidate: &Run,
+    notes: &mut Vec<String>,
 ) -> Result<(), String> {
-    let Some(steps) = study.steps.filter(|_| study.scenario.trainer_of(&pair.candidate).is_some())
-    else {
+    let Some((steps, trainer)) = study.steps.zip(study.scenario.trainer_of(&pair.candidate)) else {
         return Ok(());
     };
     // A log may count from 0, and leave out the steps between its lines.
@@ -274,12 +224,18 @@ fn check_length(
         [only] => (2 * only - 1).max(1),
         [] => 0,
     };
-    match baseline.into_iter().chain([candidate]).all(|run| reach(run) < steps as i64) {
-        true => Err(format!(
-            "{steps} steps were asked for, and the records end at step {}; pass {{steps}} to the trainer",
-            candidate.record.curve.steps.last().unwrap_or(&0)
-        )),
-        false => Ok(()),
+    if baseline.into_iter().chain([candidate]).any(|run| reach(run) >= steps as i64) {
+        return Ok(());
+    }
+    let last = candidate.record.curve.steps.last().unwrap_or(&0);
+    let problem = format!("{steps} steps were asked for, and the records end at step {last}");
+    let mut words = trainer.command.iter().chain(trainer.env.values());
+    match words.any(|word| word.contains("{steps}") || word.contains("{settings}")) {
+        true => Err(problem),
+        false => {
+            notes.push(format!("{problem}; pass {{steps}} to the trainer"));
+            Ok(())
+        }
     }
 }
 

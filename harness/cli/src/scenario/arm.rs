@@ -29,7 +29,7 @@ pub(super) const FILE_KEYS: [&str; 6] =
     ["log", "record", "metric", "pattern", "gradients", "trace"];
 pub(super) const KIND_KEYS: [&str; 4] = ["fault", "trainer", "args", "rev"];
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Kind {
     BuiltIn { fault: Option<Fault> },
     Recorded { files: Files, states_layout: bool, states_precision: bool },
@@ -122,6 +122,10 @@ impl Arm {
         let options: Vec<_> =
             options.iter().map(|(key, it)| format!("{key}={}", it.trim_matches('"'))).collect();
         if options.is_empty() { head } else { format!("{head}[{}]", options.join(", ")) }
+    }
+
+    pub(crate) fn trains_like(&self, other: &Self) -> bool {
+        (&self.kind, self.strategy, self.resume) == (&other.kind, other.strategy, other.resume)
     }
 
     pub(crate) fn is_built_in(&self) -> bool {

@@ -27,7 +27,7 @@ impl Place {
     }
 }
 
-/// Arms are told apart by their debug form, and where one is written makes no difference.
+/// Fingerprints digest the debug form, and where a thing is written makes no difference to it.
 impl std::fmt::Debug for Place {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("_")

@@ -151,6 +151,30 @@ impl Scenario {
         Some(training).filter(|training| !training.lr.is_nan())
     }
 
+    /// The steps to run, where `--steps` may cut them short.
+    pub(crate) fn steps(&self, cut: Option<usize>) -> Option<usize> {
+        self.train.iter().map(|train| train.settings.steps).chain(cut).min()
+    }
+
+    /// Moves each resume that a run of `steps` would cut off to before its last step. Returns
+    /// whether there was one.
+    pub(crate) fn resume_within(&mut self, steps: usize) -> bool {
+        let (whole, mut moved) = (self.steps(None).unwrap_or(0), false);
+        for Pair { baseline, candidate, noise, .. } in &mut self.pairs {
+            let resumes = baseline
+                .iter_mut()
+                .chain([candidate])
+                .chain(noise)
+                .filter_map(|arm| arm.resume.as_mut());
+            for resume in
+                resumes.filter(|resume| steps > 1 && (steps..whole).contains(&resume.step))
+            {
+                (resume.step, moved) = (steps - 1, true);
+            }
+        }
+        moved
+    }
+
     pub(crate) fn arms(&self) -> impl Iterator<Item = &Arm> {
         self.pairs.iter().flat_map(Pair::arms)
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use parity_schema::arm::Precision;
+use parity_schema::result::Check;
 
 use super::arm::Inherited;
 use super::fields::Item;
@@ -90,7 +91,10 @@ fn expectation(item: Item) -> Result<Expect> {
     let fields = item.table(&["atol", "rtol", "diverge"])?;
     if let Some(check) = fields.get("diverge") {
         fields.forbid(&["atol", "rtol"], "an expected divergence")?;
-        return Ok(Expect::Diverge(Some(check.parsed()?)));
+        return match check.parsed()? {
+            Check::Golden => Err(check.refuse("a golden must always hold; name another check")),
+            check => Ok(Expect::Diverge(Some(check))),
+        };
     }
     let tolerance = |key| {
         fields.optional(key, |it| {

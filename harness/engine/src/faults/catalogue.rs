@@ -18,7 +18,8 @@ pub(super) enum Need {
     ThreeAddends,
     Native,
     Exact,
-    IgnoreId,
+    UnevenCounts,
+    TwoSteps,
     WeightDecay,
     Tied,
     RotaryKey,
@@ -45,7 +46,8 @@ impl Need {
             Self::ThreeAddends => "a sum of three ranks or microbatches",
             Self::Native => "native arithmetic",
             Self::Exact => "exact arithmetic",
-            Self::IgnoreId => "an ignore_id",
+            Self::UnevenCounts => "an ignore_id that leaves ranks with uneven counts",
+            Self::TwoSteps => "two steps or more",
             Self::WeightDecay => "weight decay",
             Self::Tied => "tied embeddings",
             Self::RotaryKey => "latent attention",
@@ -101,7 +103,7 @@ faults! {
         "every gradient is multiplied by the data-parallel degree";
     SkipGradSync "skip-grad-sync" [Ddp]
         "one block's gradients miss their all-reduce";
-    MeanOfMeans "mean-of-means" [DataParallel, IgnoreId]
+    MeanOfMeans "mean-of-means" [DataParallel, UnevenCounts]
         "each rank takes its own mean loss, and the means are averaged";
     LocalClipNorm "local-clip-norm" [FsdpOrTp]
         "each rank clips by the norm of its own shard";
@@ -109,7 +111,7 @@ faults! {
         "the norm counts replicated weights on every tp rank";
     NoWeightDecay "no-weight-decay" [Fsdp, WeightDecay]
         "the last shard is updated without weight decay";
-    StaleGather "stale-gather" [Fsdp]
+    StaleGather "stale-gather" [Fsdp, TwoSteps]
         "one block computes with the weights of the step before";
     PartialInputGrad "partial-input-grad" [Tp]
         "the gradient of a colwise layer's input is not summed over tp";

@@ -7,27 +7,25 @@ mod planted;
 use std::fmt;
 use std::str::FromStr;
 
-use parity_schema::arm::{Precision, Resume, Strategy};
+use parity_schema::arm::{Precision, Strategy};
 use parity_schema::settings::Training;
-use parity_spec::{Checkpoint, Placement, Table, TensorSet};
+use parity_spec::Placement;
 use serde::{Deserialize, Serialize};
 
 pub use self::catalogue::Fault;
 use self::catalogue::Need;
+use crate::job::{Inputs, Job, Leg};
 
 /// The arm that a fault is planted in.
 struct Host<'a> {
-    checkpoint: &'a Checkpoint,
-    table: Table,
-    training: &'a Training,
-    strategy: &'a Strategy,
-    resume: Option<Resume>,
+    job: &'a Job,
+    inputs: Inputs,
 }
 
 impl Host<'_> {
     fn has(&self, need: Need) -> bool {
-        let (strategy, layout) = (self.strategy, self.strategy.layout);
-        let is_exact = self.training.pieces.is_some();
+        let (Job { strategy, training, .. }, layout) = (self.job, self.job.strategy.layout);
+        let is_exact = training.pieces.is_some();
         match need {
             Need::TwoRanks => layout.ranks() > 1,
             Need::DataParallel => layout.data_parallel() > 1,
@@ -49,24 +47,38 @@ impl Host<'_> {
             }
             Need::Native => !is_exact,
             Need::Exact => is_exact,
-            Need::IgnoreId => self.training.ignore_id.is_some(),
-            Need::WeightDecay => self.training.weight_decay > 0.0,
-            Need::Tied => self.checkpoint.config.tied,
-            Need::RotaryKey => self.table.blocks[0].colwise_inputs.contains(&"rotary key"),
+            Need::UnevenCounts => self.has_uneven_counts(),
+            Need::TwoSteps => *self.job.steps.end() > 1,
+            Need::WeightDecay => training.weight_decay > 0.0,
+            Need::Tied => self.inputs.config.tied,
+            Need::RotaryKey => self.inputs.table.blocks[0].colwise_inputs.contains(&"rotary key"),
             Need::RoutingBias => self.has_routing_bias(),
-            Need::Resume => self.resume.is_some(),
+            Need::Resume => self.job.resume.is_some(),
         }
     }
 
     fn has_routing_bias(&self) -> bool {
-        let Ok(weights) = TensorSet::open(&self.checkpoint.files) else { return false };
-        let mut biases = self.table.params.iter().filter(|it| it.placement == Placement::Buffer);
-        biases.any(|bias| {
-            self.training.load_balance_rate > 0.0
-                || weights
-                    .read(&bias.name)
-                    .is_ok_and(|it| it.values.iter().any(|value| *value != 0.0))
-        })
+        let is_set = |name| {
+            self.inputs.state[0]
+                .read(name)
+                .is_ok_and(|it| it.values.iter().any(|value| *value != 0.0))
+        };
+        let mut biases =
+            self.inputs.table.params.iter().filter(|it| it.placement == Placement::Buffer);
+        biases.any(|bias| self.job.training.load_balance_rate > 0.0 || is_set(&bias.name))
+    }
+
+    fn has_uneven_counts(&self) -> bool {
+        let (Training { seq_len, global_batch, ignore_id, .. }, ranks) =
+            (self.job.training.clone(), self.job.strategy.layout.data_parallel());
+        let held = global_batch / ranks;
+        let ignored = |share: usize| {
+            let targets = (share * held..(share + 1) * held)
+                .flat_map(|it| &self.inputs.tokens.sequence(it, seq_len)[1..]);
+            targets.filter(|&&id| Some(i64::from(id)) == ignore_id).count()
+        };
+        (0..self.job.steps.end() * ranks)
+            .any(|share| ignored(share) != ignored(share / ranks * ranks))
     }
 }
 
@@ -78,15 +90,9 @@ impl Fault {
     }
 
     /// Fails if the arm cannot host this fault.
-    pub fn check_host(
-        self,
-        checkpoint: &Checkpoint,
-        training: &Training,
-        strategy: &Strategy,
-        resume: Option<Resume>,
-    ) -> Result<(), String> {
-        let host =
-            Host { checkpoint, table: checkpoint.config.table(), training, strategy, resume };
+    pub fn check_host(self, job: &Job) -> Result<(), String> {
+        let leg = Leg { job: job.clone(), saves: false, loads: None };
+        let host = Host { job, inputs: Inputs::open(&leg).map_err(|failure| failure.0)? };
         match self.requirements().iter().find(|&&need| !host.has(need)) {
             Some(need) => {
                 Err(format!("the fault `{self}` needs {}, which this arm lacks", need.words()))

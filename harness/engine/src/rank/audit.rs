@@ -6,12 +6,24 @@ use parity_nn::Failure;
 use parity_schema::record::{Audit, UpdateResidual};
 
 use super::Rank;
-use crate::units::Unit;
+use crate::units::{Role, Unit};
 
 /// The largest relative error of one fp32 operation.
 const ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 /// Below this a device may flush a result to zero.
 const UNDERFLOW: f64 = 1e-37;
+
+/// Looks at a unit's sum over microbatches. An expert may honestly have tokens in just one.
+pub(super) fn audit_sum(unit: &Unit, sum: &Tensor, audit: &mut Audit) -> Result<(), Failure> {
+    if matches!(unit.role, Role::Block(_)) {
+        let values = sum.to_f32()?;
+        let is_bf16 = |value: &f32| bf16::from_f32(*value).to_f32() == *value;
+        if values.iter().all(is_bf16) && values.iter().any(|value| *value != 0.0) {
+            audit.bf16_sums.push(unit.role.name());
+        }
+    }
+    Ok(())
+}
 
 impl Rank<'_> {
     /// This rank's shard of the gathered weights must be its master weights, cast.
@@ -62,7 +74,7 @@ impl Rank<'_> {
                 let share = |gap: f64, size: f64| gap.abs() / (ROUNDING * size + UNDERFLOW);
                 let [due_mean, due_square] = rule.moments([mean, square], grad);
                 let change = rule.change([new_mean, new_square]);
-                let size = 3.0 * weight.abs() + 12.0 * change.abs();
+                let size = 3.0 * weight.abs() * rule.decay.abs().max(1.0) + 12.0 * change.abs();
                 let decayed = share(new_weight + change - weight * rule.decay, size);
                 // `max` skips NaN: a run that is not finite is the loss check's to report.
                 worst.weight = worst.weight.max(decayed);

@@ -65,6 +65,13 @@ impl Batches {
         })
     }
 
+    /// Whether two of the microbatches have gradients, and not the same ones.
+    pub(super) fn differ(&self) -> bool {
+        let mut counted =
+            self.microbatches.iter().filter(|it| it.targets.iter().any(Option::is_some));
+        counted.next().is_some_and(|first| counted.any(|other| other.targets != first.targets))
+    }
+
     /// The place in the global batch of one of a microbatch's tokens.
     pub(super) fn global_token(&self, rank: &Rank, microbatch: usize, token: usize) -> usize {
         let before = self.first_sequence + microbatch * self.microbatches[microbatch].sequences;

@@ -137,11 +137,12 @@ impl<'a> Passes<'a> {
             grad = tape.backward(pass!(self), &mut self.gradients.fresh, incoming)?;
             if role != Role::Root {
                 self.reshard(role);
-                self.gradients.close(rank, role, microbatch)?;
+                let audit = self.audit.as_deref_mut().filter(|_| self.batches.differ());
+                self.gradients.close(rank, role, microbatch, audit)?;
             }
         }
         if has_root {
-            self.gradients.close(rank, Role::Root, microbatch)?;
+            self.gradients.close(rank, Role::Root, microbatch, None)?;
         }
         Ok(grad)
     }

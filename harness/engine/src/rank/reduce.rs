@@ -3,7 +3,9 @@
 use parity_kernels::{Reduce, Tensor};
 use parity_nn::{Collective, Failure};
 use parity_schema::collective::{Axis, Kind, Payload, Phase};
+use parity_schema::record::Audit;
 
+use super::audit::audit_sum;
 use super::{Rank, dtype};
 use crate::door::Call;
 use crate::units::{Role, Unit};
@@ -33,6 +35,7 @@ impl Gradients {
         rank: &Rank,
         part: Role,
         microbatch: usize,
+        mut audit: Option<&mut Audit>,
     ) -> Result<(), Failure> {
         for index in rank.units_of(part) {
             let (unit, Some(fresh)) = (&rank.units[index], self.fresh[index].take()) else {
@@ -44,6 +47,9 @@ impl Gradients {
                 None => fresh,
             };
             if microbatch + 1 == rank.job.strategy.microbatches {
+                if let Some(audit) = &mut audit {
+                    audit_sum(unit, &sum, audit)?;
+                }
                 sum = rank.reduce(unit, sum)?;
             }
             self.sums[index] = Some(sum);

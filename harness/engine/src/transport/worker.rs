@@ -29,6 +29,9 @@ struct Worker {
     communicators: RefCell<BTreeMap<Vec<usize>, Communicator>>,
 }
 
+/// A member's bytes, and its rows for each member.
+type Brought = (Vec<u8>, Vec<usize>);
+
 fn lost(error: impl std::fmt::Display) -> Failure {
     Failure(format!("the connection to the coordinator failed: {error}"))
 }
@@ -72,8 +75,8 @@ impl Worker {
         wire::send(&self.stream, message, bytes).map_err(lost)
     }
 
-    /// Waits for the whole group, and returns each member's bytes and its rows for each member.
-    fn meet(&self, meeting: Meeting, bytes: &[u8]) -> Result<Vec<(Vec<u8>, Vec<usize>)>, Failure> {
+    /// Waits for the whole group.
+    fn meet(&self, meeting: Meeting, bytes: &[u8]) -> Result<Vec<Brought>, Failure> {
         self.tell(&FromWorker::Arrive(meeting), bytes)?;
         let (ToWorker::Go { lengths, sent }, joined) = self.inbox.recv().map_err(lost)? else {
             return Err(lost("it sent a task in the middle of one"));

@@ -41,7 +41,11 @@ fn fifty_runs_of_eight_ranks_under_load_neither_hang_nor_differ() {
     let (case, done) = (Case::open("llama"), AtomicBool::new(false));
     let runs: Vec<_> = std::thread::scope(|scope| {
         for _ in 0..2 {
-            scope.spawn(|| while !done.load(Ordering::Relaxed) {});
+            scope.spawn(|| {
+                while !done.load(Ordering::Relaxed) {
+                    std::hint::spin_loop()
+                }
+            });
         }
         let runs =
             || (0..50).map(|_| bits(&case.run("ddp2+fsdp2+tp2", Precision::Bf16, 2))).collect();

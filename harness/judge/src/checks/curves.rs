@@ -142,7 +142,6 @@ fn check_losses(
     losses: &[Point],
     judgement: &mut Judgement,
 ) -> Result<(), JudgeError> {
-    judgement.ran(Check::Loss);
     let mut is_finite = true;
     for (role, arm) in pair.arms() {
         let curve = &arm.record.curve;
@@ -194,7 +193,10 @@ fn check_losses(
             _ => "both sides store their losses at full precision, so they were held to equal bits"
                 .into(),
         }),
-        Standard::Bitwise | Standard::Tolerance { .. } => return Ok(()),
+        Standard::Bitwise | Standard::Tolerance { .. } => {
+            judgement.ran(Check::Loss);
+            return Ok(());
+        }
     }
     let too_wide = MEANINGFUL_LOSS_BAND * losses[0].values[0].abs();
     if let Some(index) = losses.iter().position(|point| point.allowed > too_wide) {
@@ -204,11 +206,15 @@ fn check_losses(
             "from step {step} the loss may be off by {allowed:.1e}, so it says little"
         ));
     }
+    if judgement.result.judged_through_step.is_some() || matches!(pair.standard, Standard::Printed)
+    {
+        judgement.ran(Check::Loss);
+    }
     Ok(())
 }
 
 fn check_norms(norms: &[Point], judgement: &mut Judgement) {
-    if norms.iter().any(|point| point.allowed.is_finite()) {
+    if norms.iter().any(|point| point.allowed.is_finite() && point.values[0].is_finite()) {
         judgement.ran(Check::GradNorm);
     }
     if let Some(&Point { step, values: [baseline, candidate], allowed, .. }) =

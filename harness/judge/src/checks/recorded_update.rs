@@ -54,8 +54,10 @@ fn first_miss(
             gap += (f64::from(after[at]) + change - decay * f64::from(before[at])).powi(2);
             moved += change * change;
         }
-        if gap.sqrt()
-            > CHANGE_TOLERANCE * moved.sqrt() + WEIGHT_TOLERANCE * square_sum(&before).sqrt()
+        let is_lost = gap.is_nan() && (moved + square_sum(&before)).is_finite();
+        if is_lost
+            || gap.sqrt()
+                > CHANGE_TOLERANCE * moved.sqrt() + WEIGHT_TOLERANCE * square_sum(&before).sqrt()
         {
             return Ok(Some(step));
         }

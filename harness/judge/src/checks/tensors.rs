@@ -9,7 +9,7 @@ use super::causes;
 use crate::pair::{Judgement, Rank};
 use crate::tensors::{Distance, sort_backward};
 use crate::words::{counted, listed};
-use crate::{Comparison, Pair, Subject};
+use crate::{Arm, Comparison, Pair, Rounding, Subject};
 
 const MOST_FINDINGS: usize = 8;
 /// A bound above this would miss most wrong scales.
@@ -36,7 +36,14 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecEr
             break;
         }
     }
-    let bounds = judgement.result.gradients.iter().map(|tensor| tensor.bound);
+    let has_gradients = |arm: Arm| arm.record.probes.values().any(|it| !it.gradients.is_empty());
+    if pair.comparisons.is_empty()
+        && pair.arms().iter().any(|&(_, arm)| !arm.is_built_in && has_gradients(arm))
+    {
+        judgement.note("recorded gradients were not compared: that takes both arms' at one step, and no tolerance".into());
+    }
+    let bounds =
+        judgement.result.gradients.iter().map(|tensor| tensor.bound).filter(|it| it.is_finite());
     if bounds.fold(0.0, f64::max) > WIDE_BOUND {
         judgement.note(
             "some gradients are so noisy that a scale error of 25% would pass; fp32 would see more"
@@ -66,7 +73,7 @@ fn compare(
         Subject::Weights if step <= 1 => (Check::Inputs, Rank::Inputs, "starting weight"),
         Subject::Weights => (Check::Update, Rank::State, "weight"),
     };
-    if !names.is_empty() {
+    if !names.is_empty() && !comparison.rounding.as_ref().is_some_and(Rounding::is_zero) {
         judgement.ran(check);
     }
 
@@ -76,11 +83,12 @@ fn compare(
             unmatched.push(name);
             continue;
         };
-        let bound = comparison.rounding.as_ref().map_or(0.0, |rounding| rounding.bound(name));
+        let exactly = (0.0, distance.gap == 0.0);
+        let (bound, passed) =
+            comparison.rounding.as_ref().map_or(exactly, |it| it.hold(name, &distance));
         let Distance { gap, scale, .. } = distance;
         judgement.differs |= gap != 0.0;
         nonzero += usize::from(distance.norms[0] != 0.0);
-        let passed = gap <= bound;
         if subject == Subject::Gradients {
             judgement.result.gradients.push(TensorGap {
                 step,

@@ -1,13 +1,12 @@
 //! An arm agrees with itself, at fp32 rounding whatever its precision.
 
-use parity_schema::arm::Precision;
 use parity_schema::record::{Audit, Probe, Record};
 use parity_schema::result::Check;
 use parity_spec::{SpecError, TensorSet};
 
 use super::recorded_update;
 use crate::pair::{Judgement, Rank, first_difference};
-use crate::tensors::{is_bf16, sort_backward, square_sum};
+use crate::tensors::{sort_backward, square_sum};
 use crate::words::{counted, listed};
 use crate::{Arm, Pair, Standard};
 
@@ -18,7 +17,7 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecEr
         // The baseline's agreeing with itself would say nothing of the candidate.
         let mut ran = false;
         for (&step, probe) in &arm.record.probes {
-            ran |= check_norm(pair, (role, arm), step, probe, judgement)?;
+            ran |= check_norm((role, arm), step, probe, judgement)?;
             if let Some(audit) = &probe.audit {
                 check_audit(pair, role, step, audit, judgement);
             }
@@ -57,7 +56,6 @@ fn check_mean(role: &str, record: &Record, judgement: &mut Judgement) {
 
 /// Returns whether there was a norm to check.
 fn check_norm(
-    pair: &Pair,
     (role, arm): (&str, Arm),
     step: i64,
     probe: &Probe,
@@ -69,11 +67,10 @@ fn check_norm(
         return Ok(false);
     };
     let gradients = TensorSet::open(&probe.gradients)?;
-    let (mut squares, mut longest, mut all_bf16) = (0.0, 0, true);
+    let (mut squares, mut longest) = (0.0, 0);
     for name in gradients.names() {
         let values = gradients.read(name)?.values;
         (squares, longest) = (squares + square_sum(&values), longest.max(values.len()));
-        all_bf16 &= is_bf16(&values);
     }
     let own = f64::sqrt(squares);
     // Another trainer adds up its squares in fp32, with an error that grows with their number.
@@ -88,20 +85,6 @@ fn check_norm(
              gradients have a norm of {own:.7}: some part is counted twice or left out"
         );
         judgement.fail(Rank::Update, Some(step), None, message);
-    }
-
-    // With an ignore_id, all but one of a sum's terms may honestly be zero.
-    let all_count = pair.training.is_some_and(|training| training.ignore_id.is_none());
-    let sums_in_fp32 = arm.declared.map(|it| it.at(step)).is_some_and(|strategy| {
-        strategy.reduce_precision != Precision::Bf16
-            && strategy.microbatches * strategy.layout.data_parallel() > 1
-    });
-    if arm.is_built_in && all_count && sums_in_fp32 && all_bf16 && own > 0.0 {
-        let message = format!(
-            "at step {step} every element of the {role}'s gradients is a bf16 value, so a sum \
-             that is due in fp32 was made in bf16"
-        );
-        judgement.fail(Rank::Gradients, Some(step), None, message);
     }
     Ok(true)
 }

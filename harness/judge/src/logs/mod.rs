@@ -43,7 +43,7 @@ pub(crate) use input::open_text;
 use request::Request;
 use sniff::Format;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogOptions {
     /// A series or a run, optionally followed by `@runN`, `@rankN`, `@last` or `@order`.
     pub metric: Option<String>,

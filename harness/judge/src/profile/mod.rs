@@ -79,7 +79,7 @@ pub fn read_profile(path: &Path) -> Result<Profile, ProfileError> {
         }
     })?;
     let mut profile = match exported.finish() {
-        Some(profile) => profile,
+        Some(profile) => Profile { ranks: header.ranks, ..profile },
         None if profiled.has_only_kernels() => {
             return Err(ProfileError::KernelsOnly { path: path.into() });
         }

@@ -8,6 +8,7 @@ mod movement;
 mod real;
 mod simd;
 mod training;
+mod wide;
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -90,7 +91,13 @@ impl Kernels for Cpu {
     }
 
     fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, _add: bool) {
-        in_accumulator!(out.dtype, 6, matmul::matmul(out, a, b, piece, &self.overflow));
+        // A tile's height changes no bit.
+        match wide::is_available() {
+            true => in_accumulator!(out.dtype, 8, matmul::matmul(out, a, b, piece, &self.overflow)),
+            false => {
+                in_accumulator!(out.dtype, 6, matmul::matmul(out, a, b, piece, &self.overflow))
+            }
+        }
     }
 
     fn rms_norm(&self, out: Out, x: &Tensor, weight: &Tensor, eps: f64) {

@@ -3,6 +3,7 @@
 use rayon::prelude::*;
 
 use super::real::Real;
+use super::wide;
 
 pub(super) const LANES: usize = 16;
 /// Below this many multiply-adds, waking another core costs more than it saves.
@@ -57,12 +58,29 @@ pub(super) fn over_rows<T: Send, const N: usize>(
     });
 }
 
+/// A tile by [`wide::tile`], if it has that height and is in f32.
+#[inline(always)]
+fn in_wide_registers<R: Real, const M: usize>(
+    a: impl Fn(usize, usize) -> R,
+    b: &[Lanes<R>],
+) -> Option<[Lanes<R>; M]> {
+    if M != wide::ROWS || size_of::<R>() != size_of::<f32>() {
+        return None;
+    }
+    let tile = wide::tile(move |k, row| bytemuck::cast(a(k, row)), bytemuck::cast_slice(b))?;
+    Some(std::array::from_fn(|row| bytemuck::cast(tile[row])))
+}
+
 /// `out[i][j] = sum over k of a[k][i] * b[k][j]`, each a chain of fused multiply-adds in order.
 #[inline(always)]
 pub(super) fn tile_of_columns<R: Real, const M: usize>(
     a: &[[R; M]],
     b: &[Lanes<R>],
 ) -> [Lanes<R>; M] {
+    let terms = &a[..b.len()];
+    if let Some(tile) = in_wide_registers(move |k, row| terms[k][row], b) {
+        return tile;
+    }
     let mut tile = [[R::ZERO; LANES]; M];
     for (a, b) in a.iter().zip(b) {
         for row in 0..M {
@@ -82,6 +100,10 @@ pub(super) fn tile_of_rows<R: Real, const M: usize>(
 ) -> [Lanes<R>; M] {
     for row in &mut a {
         *row = &row[..b.len()];
+    }
+    let length = b.len();
+    if let Some(tile) = in_wide_registers(move |k, row| a[row][..length][k], b) {
+        return tile;
     }
     let mut tile = [[R::ZERO; LANES]; M];
     for (k, b) in b.iter().enumerate() {

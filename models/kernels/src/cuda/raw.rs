@@ -1,4 +1,4 @@
-//! All of this crate's `unsafe`: raw calls into CubeCL, the CUDA driver and NCCL.
+//! The GPU's `unsafe`: raw calls into CubeCL, the CUDA driver and NCCL.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_char, c_void};

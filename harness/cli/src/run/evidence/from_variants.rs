@@ -10,7 +10,7 @@ use crate::plan::WAYS_TO_NOISE;
 use crate::run::arms::Variation;
 
 /// Gives each comparison the rounding that `variants` show against `reference`. One that they say
-/// nothing of is left out, with a note. Starting weights must be equal.
+/// nothing of gets a note. Starting weights must be equal.
 pub(crate) fn bound_by_variants(
     comparisons: Vec<Comparison>,
     reference: &Record,
@@ -34,8 +34,8 @@ pub(crate) fn bound_by_variants(
             comparison.rounding = rounding.filter(|rounding| !rounding.is_zero());
             if comparison.rounding.is_none() {
                 let what = if subject == Subject::Weights { "weights" } else { "gradients" };
-                notes.push(format!("the {what} of step {step} were not compared: no noise run has others to measure by"));
-                continue;
+                notes.push(format!("no noise run has other {what} at step {step} to measure by, so only gross errors would show there"));
+                comparison.rounding = Some(Rounding::unmeasured(step));
             }
         }
         bounded.push(comparison);

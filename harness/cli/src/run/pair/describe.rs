@@ -1,15 +1,11 @@
-//! All that a pair's result says beside its verdict: its arms, its fingerprint and its command.
-
-use std::fmt::Write;
-use std::path::Path;
+//! All that a pair's result says beside its verdict: its arms, and the command that repeats it.
 
 use parity_render::{chrome_trace, file_stem};
 use parity_schema::collective::Count;
 use parity_schema::result::{ArmResult, PairResult};
-use parity_schema::writer::RecordWriter;
-use parity_spec::digest;
 
 use super::Judge;
+use super::keep::keep_record;
 use crate::args::{DeviceChoice, TransportChoice};
 use crate::console::shell_line;
 use crate::goldens;
@@ -49,7 +45,7 @@ impl Judge<'_> {
         }
     }
 
-    fn rerun_command(&self, study: &Study, name: &str) -> String {
+    pub(super) fn rerun_command(&self, study: &Study, name: &str) -> String {
         let (plan, path) = (&self.args.plan, study.scenario.path.display().to_string());
         let mut words = vec!["parity".to_owned()];
         words
@@ -71,44 +67,6 @@ impl Judge<'_> {
         flag("--launcher", plan.launcher.clone());
         flag("--golden", self.args.golden.as_ref().map(|folder| folder.display().to_string()));
         shell_line(words)
-    }
-
-    /// Changes with the pair, its settings and inputs, the files that it names and this binary.
-    pub(in crate::run) fn fingerprint(&self, study: &Study, planned: &Planned) -> String {
-        let (pair, mut text) = (study.pair(planned), self.rerun_command(study, ""));
-        let _ =
-            write!(text, "{pair:?} {:?} {:?}", study.info(), self.arms.machine.hardware.platform());
-        let mut files: Vec<_> =
-            std::env::current_exe().into_iter().chain(self.args.golden.clone()).collect();
-        text.extend(study.prepared().and_then(|it| Some(it.seed.as_ref()?.config_digest.clone())));
-        for arm in pair.arms() {
-            if let Kind::Recorded { files: named, .. } = &arm.kind {
-                files.extend(
-                    [&named.folder, &named.log, &named.gradients, &named.trace]
-                        .into_iter()
-                        .flatten()
-                        .cloned(),
-                );
-            }
-            if let Some(trainer) = study.scenario.trainer_of(arm) {
-                let git = |args| crate::provenance::git(&study.scenario.folder, args);
-                let _ = write!(
-                    text,
-                    "{trainer:?} {:?} {:?}",
-                    git(&["rev-parse", "HEAD"]),
-                    git(&["diff", "HEAD"])
-                );
-                files.extend(
-                    trainer
-                        .command
-                        .iter()
-                        .map(|word| study.scenario.folder.join(word))
-                        .filter(|it| it.is_file()),
-                );
-            }
-        }
-        files.iter().for_each(|path| stamp(path, 3, &mut text));
-        digest::hex(digest::of_text(&text))
     }
 
     pub(super) fn describe(
@@ -144,6 +102,9 @@ impl Judge<'_> {
             ));
         }
         notes.extend(run.warnings.iter().map(|warning| format!("{}: {warning}", arm.name)));
+        if let Some(resume) = arm.resume.filter(|_| setting.study.resumes_early) {
+            notes.push(format!("with --steps, the resume comes after step {}", resume.step));
+        }
         let (Ok(built_in), true) = (setting.built_in(), arm.is_built_in()) else { return Ok(()) };
 
         into.collectives_due =
@@ -176,46 +137,4 @@ impl Judge<'_> {
         }
         Ok(())
     }
-}
-
-/// Adds the size and the time of a file, or of a folder's files.
-fn stamp(path: &Path, depth: usize, text: &mut String) {
-    let _ = write!(text, "{:?}", path.metadata().map(|it| (it.len(), it.modified().ok())).ok());
-    let mut inside: Vec<_> =
-        path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-    inside.sort();
-    inside.iter().filter(|_| depth > 0).for_each(|path| stamp(path, depth - 1, text));
-}
-
-/// Writes a built-in arm's record folder, as another trainer would.
-fn keep_record(run: &Run, folder: &Path) -> std::io::Result<()> {
-    static ONE_AT_A_TIME: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let (_turn, record) = (ONE_AT_A_TIME.lock(), &run.record);
-    let mut writer = RecordWriter::create(folder)?;
-    for ((&step, &loss), &norm) in
-        record.curve.steps.iter().zip(&record.curve.loss).zip(&record.curve.grad_norm)
-    {
-        writer.step(step, loss, norm)?;
-    }
-    std::fs::write(
-        folder.join("digests.json"),
-        format!("{:#}\n", serde_json::json!(record.digests)),
-    )?;
-    for (kind, source) in ["grads", "weights", "resume"]
-        .into_iter()
-        .flat_map(|it| run.folder.iter().map(move |from| (it, from)))
-    {
-        let Ok(files) = source.path().join(kind).read_dir() else { continue };
-        // An earlier run's probes may be at other steps.
-        for old in folder.join(kind).read_dir().into_iter().flatten().flatten() {
-            if old.file_name().to_string_lossy().starts_with("step-") {
-                std::fs::remove_file(old.path())?;
-            }
-        }
-        std::fs::create_dir_all(folder.join(kind))?;
-        for file in files.flatten() {
-            std::fs::copy(file.path(), folder.join(kind).join(file.file_name()))?;
-        }
-    }
-    Ok(())
 }
