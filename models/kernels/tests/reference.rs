@@ -51,7 +51,7 @@ fn assert_op<const N: usize>(
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), cases: 24, ..Default::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), cases: 24, failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn products_match_in_every_orientation(seed: u64, rows in 1..40usize, depth in 1..600usize, cols in 1..290usize) {

@@ -139,3 +139,20 @@ fn recorded_arms_in_a_scenario_are_judged_as_diff_judges_them() {
     sandbox.write("parity.toml", pair("{ log = 'a.csv' }", "{ log = 'b.csv' }", ""));
     assert_eq!(sandbox.result("run", 1)["pairs"][0]["findings"], diff(&sandbox, "", 1)["findings"]);
 }
+
+#[test]
+fn noise_that_is_not_finite_or_is_the_candidate_lets_nothing_pass() {
+    let sandbox = against(&moved(1.0, 2));
+    let mut blown = LOSSES;
+    (blown[1], blown[5]) = (blown[1] + 1e-4, f64::NAN);
+    sandbox.write("n.csv", log(&blown, 1, 4));
+    assert_first_finding(&diff(&sandbox, "--noise n.csv", 1), "loss", "at step 2");
+    sandbox.refuses("diff a.csv b.csv --noise b.csv", &["its own --noise"]);
+}
+
+#[test]
+fn noise_that_would_let_any_loss_pass_is_refused() {
+    let sandbox = against(&moved(0.5, 1));
+    sandbox.write("n.csv", moved(1.0, 1));
+    sandbox.refuses("diff a.csv b.csv --noise n.csv", &["any loss would pass"]);
+}

@@ -25,7 +25,7 @@ const FIRST_FINDINGS: [(&str, &str, &str); 35] = [
     ("tied-grad-twice", "gradients", "embed_tokens.weight is exactly 2 times too large"),
     ("cleared-accumulation", "gradients", "partial sum"),
     ("last-microbatch-unsynced", "gradients", "partial sum"),
-    ("bf16-accumulation", "gradients", "was made in bf16"),
+    ("bf16-accumulation", "gradients", "bf16"),
     ("unordered-sum", "repeat", "no fixed order"),
     ("extra-all-to-all", "collectives", "forward all-to-alls over ep due"),
     ("missing-all-to-all", "collectives", "backward all-to-alls over ep due"),
@@ -131,4 +131,22 @@ fn a_fault_that_the_arm_cannot_host_is_bad_input() {
         Sandbox::with(&[MICRO, &pair("single", &faulty(layout, fault), "")].concat())
             .refuses("run", &["parity.toml:6:", words]);
     }
+}
+
+#[test]
+fn a_bf16_accumulation_is_caught_even_where_an_fp32_reduction_follows() {
+    let arm = "{ layout = 'ddp2', microbatches = 2, fault = 'bf16-accumulation' }";
+    let result = Sandbox::with(&(MICRO.to_owned() + &pair("single", arm, "precision = 'bf16'")))
+        .result("run", 1);
+    assert_first_finding(&result["pairs"][0], "gradients", "holds only bf16 values");
+}
+
+#[test]
+fn a_fault_that_could_never_strike_is_refused() {
+    let scenario =
+        |fault| Sandbox::with(&(MICRO.to_owned() + &pair("single", &faulty("fsdp2", fault), "")));
+    scenario("stale-gather").refuses("run --steps 1", &["two steps"]);
+    let never_ignored = scenario("mean-of-means");
+    never_ignored.replace("parity.toml", "seq_len = 8", "ignore_id = -100, seq_len = 8");
+    never_ignored.refuses("run", &["uneven counts"]);
 }

@@ -3,6 +3,7 @@
 mod bad_input;
 mod commands;
 mod diff;
+mod docs;
 mod faults;
 mod goldens;
 mod records;

@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use crate::support::{
-    MICRO, Running, Sandbox, assert_first_finding, assert_has, column, faulty, pair, text,
-    trainer_pair,
+    METRICS_SH, MICRO, Running, Sandbox, assert_first_finding, assert_has, column, faulty, pair,
+    text, trainer_pair,
 };
 
 /// Its arms give their two losses as `args`.
@@ -169,4 +169,12 @@ fn noise_arms_set_the_band() {
     let result = Sandbox::with(&[TRAINER, &pairs].concat()).result("run", 1);
     assert_eq!(column(&result["pairs"], "verdict"), ["close", "diverged"]);
     assert_first_finding(&result["pairs"][1], "loss", "rounding explains");
+}
+
+#[test]
+fn trainers_that_both_stop_before_the_steps_they_were_given_do_not_pass() {
+    let command = "command = ['sh', 'metrics.sh', '{out}', '2.5', '2.0', '{steps}']";
+    let sandbox = Sandbox::with(&format!("{MICRO}{}", trainer_pair("short", command)));
+    sandbox.write("metrics.sh", METRICS_SH);
+    assert_has(text(&sandbox.result("run", 3)["pairs"][0]["reason"]), "the records end at step 2");
 }

@@ -77,6 +77,7 @@ pub(super) fn tile_of_columns<R: Real, const M: usize>(
     a: &[[R; M]],
     b: &[Lanes<R>],
 ) -> [Lanes<R>; M] {
+    let b = &b[..b.len().min(a.len())];
     let terms = &a[..b.len()];
     if let Some(tile) = in_wide_registers(move |k, row| terms[k][row], b) {
         return tile;
