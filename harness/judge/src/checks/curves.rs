@@ -167,9 +167,13 @@ fn check_losses(
             Standard::Tolerance { .. } => format!("the tolerance is {allowed:.1e}"),
             Standard::Noise(_) => format!("rounding explains {allowed:.1e}"),
         };
+        // Gradients say more than the shape of a curve does.
+        let shape = match pair.comparisons.is_empty() {
+            true => format!("; {}", gap_shape::describe(pair, losses, index)),
+            false => String::new(),
+        };
         let message = format!(
-            "at step {step} the loss is {candidate} against {baseline}, {gap:.1e} apart, and {limit}; {}",
-            gap_shape::describe(pair, losses, index)
+            "at step {step} the loss is {candidate} against {baseline}, {gap:.1e} apart, and {limit}{shape}"
         );
         judgement.fail(Rank::Loss, Some(step), None, message);
     }
