@@ -12,7 +12,7 @@
 set -uo pipefail
 
 all_sections=(doctor fixtures fixtures-nccl scenario scenario-nccl torchrun kill exact exact-nccl
-    faults false-alarms)
+    tensor-cores faults false-alarms)
 root=$(cd "$(dirname "$0")/.." && pwd)
 scripts=$root/scripts
 shipped=$root/scenarios/ddp_vs_fsdp.toml
@@ -88,6 +88,19 @@ under_torchrun() {
         "$parity" run "$shipped" -k 'fsdp2 vs ddp2 (' --no-skip --out "$work/torchrun" \
         "${on_processes[@]}" &&
         equal_bits "$work/torchrun" --transport "$transport"
+}
+
+# wide_models ARITHMETIC: the tiny models are too narrow for tensor cores, and these are not.
+wide_models() {
+    local preset folder=$work/wide-$1
+    mkdir "$folder"
+    for preset in llama-debug:fsdp2+tp2 deepseek-debug:fsdp2+tp2+ep4; do
+        printf '%s\n' "model = { preset = '${preset%:*}' }" 'data = { seq_len = 328, global_batch = 4 }' \
+            "train = { steps = 3, lr = 8e-4, arithmetic = '$1' }" '[[pair]]' "baseline = 'single'" \
+            "candidate = ['${preset#*:}', 'cp2+pp2', { layout = 'tp4', sequence_parallel = true }]" \
+            "precision = 'bf16'" >"$folder/${preset%:*}.toml"
+    done
+    bounded "$parity" run "$folder" --device "$device" --transport local --out "$folder/out"
 }
 
 # marked [ARGUMENT]: the live processes of `kill_a_worker`'s run, orphans too, by their environment.
@@ -167,6 +180,11 @@ for section; do
         check "exact, deepseek, $transport" script check_exact --part long --model deepseek \
             --precision fp32 --device "$device" --transport "$transport" \
             --steps "${PARITY_CHECK_STEPS:-10}"
+        ;;
+    tensor-cores)
+        for arithmetic in native exact; do
+            check "tensor cores, $arithmetic" wide_models $arithmetic
+        done
         ;;
     faults)
         check "every fault is caught" bounded "$parity" faults --run --device "$device" \

@@ -18,5 +18,6 @@ mod tensor;
 pub use backend::{AdamW, Attention, Reduce, Rotation};
 pub use cuda::{Communicator, Gpus, Nccl};
 pub use device::{Device, DeviceError};
-pub use ops::{LOSS_GRID_BITS, NO_ROW, NOT_FINITE, Operand, SquareSum};
+use ops::NOT_FINITE;
+pub use ops::{LOSS_GRID_BITS, NO_ROW, Operand, SquareSum};
 pub use tensor::{DType, Out, Tensor};

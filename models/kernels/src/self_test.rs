@@ -99,14 +99,14 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
     }
 
     // Widths that tensor cores take, with lengths that fill no tile.
-    let [wide, deep] = [[150, 136], [1100, 136]].map(|shape| draw(shape, dtype));
+    let [wide, deep] = [[150, 264], [1100, 264]].map(|shape| draw(shape, dtype));
     let products = [
         wide.plain().times(deep.transposed(), dtype),
-        wide.columns(0..72).plain().times(wide.row_range(3..75).plain(), dtype),
+        wide.plain().times(deep.row_range(3..267).plain(), dtype),
         deep.transposed().times(deep.plain(), compute),
-        x.columns(0..70).plain().times(y.plain(), dtype),
+        wide.columns(0..259).plain().times(deep.columns(2..261).transposed(), dtype),
     ];
-    keep("aligned matmul", &products);
+    keep("large matmul", &products);
     let positions = device.from_i64(&(10..80).chain(90..160).collect::<Vec<_>>());
     let attention = Attention { positions, scale: 0.2, ..attention };
     let [queries, keys, values, grad] =

@@ -3,10 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Component, Path, PathBuf};
 
-use rayon::prelude::*;
 use serde::Deserialize;
 
-use crate::{ModelConfig, SpecError, TensorSet, digest, read_text};
+use crate::{ModelConfig, SpecError, TensorSet, read_text};
 
 const MAX_INDEX_BYTES: u64 = 100 << 20;
 
@@ -59,16 +58,6 @@ impl Checkpoint {
             }
         }
         Ok(Self { folder: folder.to_owned(), config, files })
-    }
-
-    /// The digest of each weight, in the order of the table.
-    pub fn digests(&self) -> Result<Vec<u64>, SpecError> {
-        let weights = TensorSet::open(&self.files)?;
-        let params = self.config.table().params;
-        params
-            .par_iter()
-            .map(|param| Ok(digest::of_floats(0, &weights.read(&param.name)?.values)))
-            .collect()
     }
 }
 

@@ -15,7 +15,6 @@ mod tokens;
 pub use checkpoint::{Checkpoint, checkpoint_files};
 pub use config::{Architecture, DeepSeek, Llama, ModelConfig, Rope, Routing};
 pub use error::SpecError;
-pub use presets::PRESETS;
 pub use seed::{perturb, write_perturbed};
 pub use table::{Block, Init, Param, Placement, Site, Table, largest_divisor, split};
 pub use tensor_set::{HostTensor, TensorSet, write_tensors};

@@ -85,13 +85,12 @@ mod tests {
     #[test]
     fn a_drawn_checkpoint_opens_and_depends_on_its_seed_alone() {
         let config = ModelConfig::preset("deepseek-tiny").unwrap();
-        let digests = [0, 0, 1].map(|seed| {
+        let files = [0, 0, 1].map(|seed| {
             let folder = tempfile::tempdir().unwrap();
             Checkpoint::draw(&config, seed, folder.path()).unwrap();
-            Checkpoint::open(folder.path()).unwrap().digests().unwrap()
+            std::fs::read(&Checkpoint::open(folder.path()).unwrap().files[0]).unwrap()
         });
-        assert_eq!(digests[0], digests[1]);
-        assert_ne!(digests[0], digests[2]);
+        assert!(files[0] == files[1] && files[0] != files[2]);
     }
 
     #[test]

@@ -6,7 +6,8 @@ mod training;
 
 pub use self::layers::Operand;
 pub use self::movement::NO_ROW;
-pub use self::training::{LOSS_GRID_BITS, NOT_FINITE, SquareSum};
+pub(crate) use self::training::NOT_FINITE;
+pub use self::training::{LOSS_GRID_BITS, SquareSum};
 use crate::backend::Kernels;
 use crate::{DType, Out, Tensor};
 

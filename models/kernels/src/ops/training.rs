@@ -7,7 +7,7 @@ use crate::{AdamW, DType, DeviceError, Out, Tensor};
 /// [`Tensor::softmax_sums`] counts in units of `2^-LOSS_GRID_BITS`.
 pub const LOSS_GRID_BITS: u32 = 40;
 /// The shift of a row of logits that holds a NaN, an infinity or a value past 2^20.
-pub const NOT_FINITE: i64 = i64::MAX;
+pub(crate) const NOT_FINITE: i64 = i64::MAX;
 
 impl Tensor {
     /// For each row of logits, the least integer that is not below any of them.

@@ -3,7 +3,7 @@
 use crate::ModelConfig;
 
 /// Each preset's name and `config.json`.
-pub const PRESETS: [(&str, &str); 5] = [
+const PRESETS: [(&str, &str); 5] = [
     ("llama-tiny", include_str!("llama-tiny.json")),
     ("llama-tiny-tied", include_str!("llama-tiny-tied.json")),
     ("llama-debug", include_str!("llama-debug.json")),

@@ -12,6 +12,10 @@ use crate::{Attention, DType, Operand, Out, Tensor};
 /// With fewer blocks than this, a product shares its terms among more.
 const BUSY_BLOCKS: usize = 256;
 
+/// Smaller products gain less on tensor cores than their kernels take to compile.
+const LARGE_PRODUCT: usize = 1 << 24;
+const LARGE_DEPTH: usize = 256;
+
 fn is_aligned(tensor: &Tensor) -> bool {
     tensor.offset.is_multiple_of(CHUNK) && tensor.cols().is_multiple_of(CHUNK)
 }
@@ -28,13 +32,18 @@ impl Cuda {
     pub(super) fn launch_matmul(&self, out: &Out, a: Operand, b: Operand, piece: usize, add: bool) {
         let ([rows, depth], cols, dtype) = (a.shape(), b.shape()[1], a.tensor.dtype());
         let exact = out.dtype.is_grid();
-        let on_cores = self.has_tensor_cores && dtype == DType::Bf16 && !exact;
+        // A layout changes a product's rows and columns. Under exact arithmetic that must not
+        // change its kernel, and only sums over tokens, which go on a grid there, may ask.
+        let is_large = match a.transposed {
+            true => rows * cols * depth >= LARGE_PRODUCT,
+            false => depth >= LARGE_DEPTH,
+        };
+        let on_cores = self.has_tensor_cores && dtype == DType::Bf16 && !exact && is_large;
         let (sum, piece) =
             if exact { (out.dtype, piece) } else { (dtype.compute(), matmul::FLOAT_PIECE) };
         let tile = if on_cores { tensor_core::matmul::TILE } else { matmul::TILE };
         let [down, across] = [rows, cols].map(|size| size.div_ceil(tile));
-        // On tensor cores, sharing changes the bits. So only sums over tokens are shared, which
-        // exact arithmetic never sends there.
+        // On tensor cores sharing changes the bits, so likewise only sums over tokens are shared.
         let span = match (down * across < BUSY_BLOCKS, on_cores) {
             (true, false) => piece * (matmul::FLOAT_PIECE / piece).max(1),
             (true, true) if a.transposed => {
