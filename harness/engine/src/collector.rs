@@ -72,7 +72,8 @@ impl<'a> Collector<'a> {
     }
 
     pub(crate) fn begin_leg(&mut self, ranks: usize) {
-        (self.ranks, self.loaded) = (ranks, Default::default());
+        self.ranks = ranks;
+        self.loaded = Default::default();
     }
 
     pub(crate) fn accept(
@@ -162,7 +163,8 @@ impl<'a> Collector<'a> {
                 },
             ),
         };
-        let (paths, probes) = (vec![path.clone()], &mut record.probes);
+        let paths = vec![path.clone()];
+        let probes = &mut record.probes;
         match dump {
             Dump::Gradients { step } => probes.entry(step as i64).or_default().gradients = paths,
             Dump::Weights { step } => probes.entry(step as i64).or_default().weights = paths,

@@ -71,7 +71,8 @@ pub(crate) struct Door<'a> {
 
 impl<'a> Door<'a> {
     pub(crate) fn new(mesh: Mesh, transport: &'a dyn Transport) -> Self {
-        let (scope, opened) = (Cell::new((Phase::Forward, None)), Instant::now());
+        let scope = Cell::new((Phase::Forward, None));
+        let opened = Instant::now();
         Self { mesh, transport, scope, events: RefCell::default(), opened }
     }
 
@@ -85,7 +86,8 @@ impl<'a> Door<'a> {
 
     /// Runs a call and leaves no trace of it.
     pub(crate) fn untraced(&self, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        let (group, (phase, unit)) = (self.mesh.group(call.axis), self.scope());
+        let group = self.mesh.group(call.axis);
+        let (phase, unit) = self.scope();
         // The two ends of a message are in different phases and units.
         let purpose = match (&call.messages, unit) {
             (Some(_), _) => format!("exchange over {} of {}", call.axis, call.label),
@@ -99,7 +101,9 @@ impl<'a> Door<'a> {
 
     pub(crate) fn issue(&self, call: &Call, x: Tensor) -> Result<Handle, Failure> {
         let microseconds = || self.opened.elapsed().as_secs_f64() * 1e6;
-        let ((phase, unit), start_us, sent) = (self.scope(), microseconds(), x.len());
+        let (phase, unit) = self.scope();
+        let start_us = microseconds();
+        let sent = x.len();
         let output = self.untraced(call, x)?;
         let elements = match call.collective {
             Collective::AllGather => output.len(),

@@ -13,9 +13,12 @@ const MAX_TOKEN_PIECE: usize = 64;
 /// Fails with the arithmetic that does not work out, and what to change.
 pub fn check_fit(table: &Table, training: &Training, strategy: &Strategy) -> Result<(), String> {
     let layout @ Layout { ddp, fsdp, tp, cp, ep, .. } = strategy.layout;
-    let (&Training { global_batch, seq_len, .. }, microbatches) = (training, strategy.microbatches);
+    let &Training { global_batch, seq_len, .. } = training;
+    let microbatches = strategy.microbatches;
     let require = |holds: bool, problem: String| if holds { Ok(()) } else { Err(problem) };
-    let (ranks, stages, layers) = (layout.ranks(), strategy.stages(), table.blocks.len());
+    let ranks = layout.ranks();
+    let stages = strategy.stages();
+    let layers = table.blocks.len();
     require(ranks <= MAX_RANKS, format!("it has {ranks} ranks, and the limit is {MAX_RANKS}"))?;
     let ways = (ddp * fsdp).saturating_mul(microbatches);
     require(
@@ -64,7 +67,8 @@ pub fn check_fit(table: &Table, training: &Training, strategy: &Strategy) -> Res
 
 /// The longest pieces that every one of `strategies` has its shards aligned to.
 pub fn choose_pieces(seq_len: usize, strategies: impl IntoIterator<Item = Strategy>) -> Pieces {
-    let (mut tokens, mut tp) = (seq_len, 1);
+    let mut tokens = seq_len;
+    let mut tp = 1;
     for Strategy { layout, .. } in strategies {
         if layout.cp > 1 {
             tokens = common_divisor(tokens, seq_len / (2 * layout.cp));
@@ -80,7 +84,8 @@ fn common_divisor(a: usize, b: usize) -> usize {
 
 /// Roughly the most memory that all of an arm's ranks hold at once.
 pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Strategy) -> f64 {
-    let (table, layout) = (config.table(), strategy.layout);
+    let table = config.table();
+    let layout = strategy.layout;
     let (activation, master) = match strategy.precision {
         Precision::Bf16 => (2.0, 4.0),
         Precision::Fp32 => (4.0, 4.0),

@@ -47,7 +47,8 @@ impl Mesh {
     }
 
     pub(crate) fn group(self, axis: Axis) -> Group {
-        let ((stride, size), first) = (self.stride_and_size(axis), self.first(axis).rank);
+        let (stride, size) = self.stride_and_size(axis);
+        let first = self.first(axis).rank;
         // Ranks with the same data are added first, as they are under ddp. So ddpN equals fsdpN.
         let same_data = self.layout.cp * self.layout.tp;
         let run = match axis {

@@ -27,7 +27,8 @@ pub(crate) fn folder(job_folder: &Path) -> PathBuf {
 
 /// Marks the parts in `folder` as whole.
 pub(crate) fn seal(folder: &Path, step: usize) -> Result<(), Failure> {
-    let (path, header) = (folder.join(HEADER), serde_json::json!(Header { format: FORMAT, step }));
+    let path = folder.join(HEADER);
+    let header = serde_json::json!(Header { format: FORMAT, step });
     std::fs::write(&path, format!("{header}\n"))
         .map_err(|error| Failure(format!("cannot write {}: {error}", path.display())))
 }

@@ -28,7 +28,8 @@ impl Action {
 /// Some forwards, then a forward and a backward in turn, then the backwards that are left. The
 /// three schedules differ in how many forwards come first.
 fn actions(strategy: &Strategy, rank: usize) -> VecDeque<Action> {
-    let (pp, microbatches) = (strategy.layout.pp, strategy.microbatches);
+    let pp = strategy.layout.pp;
+    let microbatches = strategy.microbatches;
     let chunks = strategy.stages() / pp;
     // A rank takes a round of microbatches through each of its chunks in turn.
     let rounds = (microbatches / pp).max(1);
@@ -60,7 +61,8 @@ fn actions(strategy: &Strategy, rank: usize) -> VecDeque<Action> {
 pub(crate) fn ticks(strategy: &Strategy) -> Vec<Vec<Option<Action>>> {
     let stages = strategy.stages();
     let mut lists: Vec<_> = (0..strategy.layout.pp).map(|rank| actions(strategy, rank)).collect();
-    let (mut arrived, mut ticks) = (BTreeSet::new(), Vec::new());
+    let mut arrived = BTreeSet::new();
+    let mut ticks = Vec::new();
     loop {
         let is_ready = |action: &mut Action| {
             let source = if action.phase == Phase::Forward { 0 } else { stages - 1 };

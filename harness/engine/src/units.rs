@@ -79,8 +79,10 @@ pub(crate) struct Placer<'a> {
 impl Placer<'_> {
     /// The unit that holds `param` on this rank, if any does.
     pub(crate) fn role(&self, param: &Param) -> Option<Role> {
-        let (stage, ep) = (self.mesh.place(Axis::Pp), self.mesh.place(Axis::Ep));
-        let (is_first, is_last) = (stage.index == 0, stage.index + 1 == stage.size);
+        let stage = self.mesh.place(Axis::Pp);
+        let ep = self.mesh.place(Axis::Ep);
+        let is_first = stage.index == 0;
+        let is_last = stage.index + 1 == stage.size;
         match param.site {
             Site::Tied if stage.size > 1 => (is_first || is_last).then_some(Role::Tied),
             Site::Tied | Site::Embedding => is_first.then_some(Role::Root),
@@ -124,13 +126,15 @@ impl Placer<'_> {
         let mut slot = Slot { unit: 0, offset: 0, shape: param.matrix(), first: 0, piece };
         if let Some(axis) = param.split_axis().filter(|_| !matches!(role, Role::Experts(_))) {
             let slice = split(slot.shape[axis], self.mesh.layout.tp, index, piece);
-            (slot.first, slot.shape[axis]) = (slice.start, slice.len());
+            slot.first = slice.start;
+            slot.shape[axis] = slice.len();
         }
         slot
     }
 
     fn unit(&self, index: usize, role: Role, rows: Vec<usize>) -> Unit {
-        let (mesh, params) = (self.mesh, &self.table.params);
+        let mesh = self.mesh;
+        let params = &self.table.params;
         let is_experts = matches!(role, Role::Experts(_));
         let (shard_axis, copy_axes): (_, &[Axis]) = match is_experts {
             true => (Axis::ExpertFsdp, &[Axis::Ddp]),
@@ -143,7 +147,8 @@ impl Placer<'_> {
         let length = widest.div_ceil(place.size);
         let shard = place.index * length..(place.index + 1) * length;
 
-        let (mut pieces, mut elements) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut elements = 0;
         for row in rows {
             let param = &params[row];
             let slice = self.slot(param, role, mesh.place(Axis::Tp).index);
@@ -184,7 +189,8 @@ impl Placer<'_> {
 
 /// Where `count` elements of a slice, from its element `skip`, lie in the whole parameter.
 fn runs(param: &Param, slot: Slot, skip: usize, count: usize) -> Vec<Range<usize>> {
-    let (stride, width) = (param.matrix()[1], slot.shape[1]);
+    let stride = param.matrix()[1];
+    let width = slot.shape[1];
     if count == 0 {
         return Vec::new();
     }
@@ -214,7 +220,8 @@ mod tests {
             ("llama-tiny", "fsdp7+cp2"),
             ("deepseek-tiny", "fsdp3+tp2+cp2+ep4"),
         ] {
-            let (table, layout) = (ModelConfig::preset(preset).unwrap().table(), layout.parse());
+            let table = ModelConfig::preset(preset).unwrap().table();
+            let layout = layout.parse();
             let strategy = Strategy::new(layout.unwrap(), Precision::Fp32);
             let mut holders: Vec<_> =
                 table.params.iter().map(|it| vec![0; it.elements()]).collect();

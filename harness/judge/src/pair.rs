@@ -170,7 +170,8 @@ impl Judgement<'_> {
         tensor: Option<&str>,
         message: String,
     ) {
-        let (check, tensor) = (rank.check(), tensor.map(str::to_owned));
+        let check = rank.check();
+        let tensor = tensor.map(str::to_owned);
         self.result.checks.insert(check, Status::Failed);
         self.findings.push((rank, Finding { check, message, step, tensor }));
     }

@@ -64,8 +64,8 @@ impl Distance {
         {
             let gap = b.iter().zip(&c).map(|(b, c)| (c - b).powi(2)).sum::<f64>().sqrt();
             if gap > 0.0 {
-                (distance.gap, distance.residual) =
-                    (gap / distance.norms[0], gap / distance.norms[0]);
+                distance.gap = gap / distance.norms[0];
+                distance.residual = gap / distance.norms[0];
             }
         }
         Ok(Some(distance))

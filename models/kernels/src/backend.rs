@@ -76,7 +76,8 @@ impl AdamW {
         let [beta1, beta2] = self.betas;
         let correction = |beta: f64| 1.0 - beta.powi(self.step as i32);
         let decay = 1.0 - self.lr * self.weight_decay;
-        let (step_size, unbias) = (self.lr / correction(beta1), correction(beta2).sqrt().recip());
+        let step_size = self.lr / correction(beta1);
+        let unbias = correction(beta2).sqrt().recip();
         [self.clip, 1.0 - beta1, beta2, 1.0 - beta2, decay, step_size, unbias, self.eps]
     }
 }

@@ -9,7 +9,8 @@ const GRID: DType = DType::Grid { bits: 32 };
 impl Device {
     /// Runs every kernel here and on the CPU. Returns how many results agreed.
     pub fn self_test(&self) -> Result<usize, DeviceError> {
-        let (mut agreed, mut wrong) = (0, Vec::new());
+        let mut agreed = 0;
+        let mut wrong = Vec::new();
         for (dtype, bound) in [(DType::F32, 3e-6), (DType::Bf16, 1e-2), (DType::F64, 1e-10)] {
             let expected = exercise(&Self::cpu(), dtype)?;
             for ((name, seen), (_, expected)) in exercise(self, dtype)?.into_iter().zip(expected) {
@@ -44,12 +45,14 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
         });
         device.from_f64(&values.take(shape[0] * shape[1]).collect::<Vec<_>>(), shape, dtype)
     };
-    let (compute, mut results) = (dtype.compute(), Vec::new());
+    let compute = dtype.compute();
+    let mut results = Vec::new();
     let mut keep =
         |name, tensors: &[Tensor]| results.extend(tensors.iter().map(|it| (name, it.clone())));
 
     let [x, y] = [(); 2].map(|()| draw([71, 90], dtype).row_range(1..71));
-    let (long, weight) = (draw([1100, 21], dtype), draw([1, 90], dtype));
+    let long = draw([1100, 21], dtype);
+    let weight = draw([1, 90], dtype);
     let rows: Vec<i64> =
         (0..70).map(|row| if row % 9 == 0 { NO_ROW } else { row * 5 % 13 }).collect();
     keep(
@@ -118,7 +121,8 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
         &attention.backward([&queries, &keys, &values], attended.each_ref(), &grad, compute, 1),
     );
 
-    let (logits, targets) = (x.scaled(8.0), device.from_i64(&rows));
+    let logits = x.scaled(8.0);
+    let targets = device.from_i64(&rows);
     let shifts = logits.logit_shifts().combine(&places, Reduce::Max);
     let sums = logits.softmax_sums(&shifts, &targets);
     keep(

@@ -29,7 +29,8 @@ fn plain(x: &Tensor) -> Plain {
 
 #[track_caller]
 fn assert_close(seen: &Tensor, due: TensorData) {
-    let (seen, due) = (seen.to_f32().unwrap(), due.to_vec::<f32>().unwrap());
+    let seen = seen.to_f32().unwrap();
+    let due = due.to_vec::<f32>().unwrap();
     let size = due.iter().fold(1.0, |size, value| value.abs().max(size));
     approx::assert_abs_diff_eq!(&seen[..], &due[..], epsilon = 2e-5 * size);
 }
@@ -58,7 +59,8 @@ proptest! {
         let [a, b, a_turned, b_turned] = draw(seed, [[rows, depth], [depth, cols], [depth, rows], [cols, depth]]);
         for (left, due_left) in [(a.plain(), plain(&a)), (a_turned.transposed(), plain(&a_turned).transpose())] {
             for (right, due_right) in [(b.plain(), plain(&b)), (b_turned.transposed(), plain(&b_turned).transpose())] {
-                let (due, mut exact) = (due_left.clone().matmul(due_right).into_data(), Device::cpu().zeros([rows, cols], GRID));
+                let due = due_left.clone().matmul(due_right).into_data();
+let mut exact = Device::cpu().zeros([rows, cols], GRID);
                 left.add_product_to(right, exact.out(), 7);
                 assert_close(&left.times(right, DType::F32), due.clone());
                 assert_close(&exact, due);
@@ -68,7 +70,8 @@ proptest! {
 
     #[test]
     fn a_sum_on_a_grid_does_not_depend_on_where_it_is_cut(seed: u64, piece in 1..9usize, pieces in 2..40usize) {
-        let (depth, cut) = (piece * pieces, piece * (1 + seed as usize % (pieces - 1)));
+        let depth = piece * pieces;
+let cut = piece * (1 + seed as usize % (pieces - 1));
         let [a, b] = draw(seed, [[depth, 5], [depth, 19]]);
         let sum = |rows: std::ops::Range<usize>| {
             let mut sum = Device::cpu().zeros([5, 19], GRID);
@@ -103,7 +106,8 @@ proptest! {
         let turn = |x: &Tensor, inverse| x.rope(&table, &positions, Rotation { head_dim: 2 * pairs, interleaved: false, inverse });
         assert_op(([&x], &grad), (&turn(&x, false), [turn(&grad, true)]), |[x]| {
             let halves = |x: Plain| [0, pairs].map(|start| x.clone().narrow(1, start, pairs));
-            let ([first, second], [cos, sin]) = (halves(x), halves(plain(&table)));
+            let [first, second] = halves(x);
+let [cos, sin] = halves(plain(&table));
             Plain::cat(vec![first.clone() * cos.clone() - second.clone() * sin.clone(), second * cos + first * sin], 1)
         });
     }
@@ -112,11 +116,13 @@ proptest! {
     fn attention_matches(
         seed: u64, length in 1..45usize, kv_heads in 1..3usize, group in 1..4usize, key_dim in 1..22usize, value_dim in 1..22usize,
     ) {
-        let (heads, tokens) = (kv_heads * group, 2 * length);
+        let heads = kv_heads * group;
+let tokens = 2 * length;
         let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim];
         let [queries, keys, values, grad] = draw(seed, widths.map(|width| [tokens, width]));
         let positions = Device::cpu().from_i64(&(0..length as i64).collect::<Vec<_>>());
-        let (attention, qkv) = (Attention { sequences: 2, heads, kv_heads, scale: 0.3, positions }, [&queries, &keys, &values]);
+        let attention = Attention { sequences: 2, heads, kv_heads, scale: 0.3, positions };
+let qkv = [&queries, &keys, &values];
         let saved = attention.forward(qkv);
         let hidden = |at: usize| at % tokens > at / tokens || at % tokens / length != at / tokens / length;
         let mask: Vec<f32> = (0..tokens * tokens).map(|at| if hidden(at) { -1e9 } else { 0.0 }).collect();
@@ -136,9 +142,11 @@ proptest! {
 
     #[test]
     fn cross_entropy_has_the_gradient_of_log_softmax(seed: u64, rows in 1..9usize, cols in 1..300usize) {
-        let ([logits], device) = (draw(seed, [[rows, cols]]), Device::cpu());
+        let [logits] = draw(seed, [[rows, cols]]);
+let device = Device::cpu();
         let ids: Vec<i64> = (0..rows).map(|row| (row * 7 % cols) as i64).collect();
-        let (targets, shifts) = (device.from_i64(&ids), logits.logit_shifts());
+        let targets = device.from_i64(&ids);
+let shifts = logits.logit_shifts();
         let seen = logits.cross_entropy_backward(&shifts, &logits.softmax_sums(&shifts, &targets), &targets, 0.5);
         let weights: Vec<f32> = (0..rows * cols).map(|at| if ids[at / cols] as usize == at % cols { -0.5 } else { 0.0 }).collect();
         let logits = plain(&logits).require_grad();
@@ -149,7 +157,8 @@ proptest! {
     #[test]
     fn the_norm_is_right_and_does_not_depend_on_the_split(seed: u64, rows in 2..500usize, exponent in -20..20i32) {
         let x = draw(seed, [[rows, 1]])[0].scaled(10f64.powi(exponent));
-        let (whole, parts) = ([x.clone()], [x.row_range(rows / 2..rows), x.row_range(0..rows / 2)]);
+        let whole = [x.clone()];
+let parts = [x.row_range(rows / 2..rows), x.row_range(0..rows / 2)];
         let squares = SquareSum::below(Tensor::max_abs(&parts).unwrap());
         prop_assert_eq!(squares.limbs(&whole).unwrap(), squares.limbs(&parts).unwrap());
         let due = x.to_f64().unwrap().iter().map(|value| value * value).sum::<f64>().sqrt();

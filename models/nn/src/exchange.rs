@@ -106,7 +106,8 @@ impl Exchange {
             }
             Self::Keep(rows) => x.row_range(rows.part(place.size, place.index)),
             Self::JoinColumns(columns) => {
-                let (rows, width) = (x.rows(), widest(columns));
+                let rows = x.rows();
+                let width = widest(columns);
                 let gathered =
                     run(Collective::AllGather, pad(&x.reshape([x.cols(), rows]), width))?;
                 let filled = parts(columns)

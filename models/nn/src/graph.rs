@@ -130,8 +130,9 @@ impl<'a> Graph<'a> {
             return Ok(());
         }
         let first_token = self.pass.tokens(first_column.is_none() && sequence_parallel).start;
-        let (op, order, first_column) =
-            (self.full_name(op), (self.depth, self.taps), first_column.unwrap_or(0));
+        let op = self.full_name(op);
+        let order = (self.depth, self.taps);
+        let first_column = first_column.unwrap_or(0);
         let show = move |observer: &dyn Observer, gradient, tensor: &Tensor| {
             observer.tap(Tap { op: &op, order, gradient, first_token, first_column, tensor })
         };

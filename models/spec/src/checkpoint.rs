@@ -72,8 +72,8 @@ pub fn checkpoint_files(folder: &Path) -> Result<Vec<PathBuf>, SpecError> {
             "there is no such folder; give the one that holds config.json and model.safetensors";
         return Err(SpecError::new(folder, problem));
     }
-    let (single, index) =
-        (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    let single = folder.join("model.safetensors");
+    let index = folder.join("model.safetensors.index.json");
     if single.exists() {
         return Ok(vec![single]);
     }

@@ -134,7 +134,8 @@ impl Rows<'_> {
             _ => Init::Normal,
         };
         let name = format!("{}{name}", self.prefix);
-        let (shape, site) = (shape.to_vec(), self.site);
+        let shape = shape.to_vec();
+        let site = self.site;
         self.params.push_mut(Param { name, shape, placement, site, expert: None, init })
     }
 

@@ -32,7 +32,8 @@ impl Tokens {
                 file.shape()
             )));
         };
-        let (dtype, limit) = (file.dtype(), limit.min(length as usize));
+        let dtype = file.dtype();
+        let limit = limit.min(length as usize);
         let ids = match &dtype {
             DType::Plain(plain) => match (plain.type_char(), plain.size_field()) {
                 (TypeChar::Uint, 1) => read_ids::<u8>(file, limit, vocab),

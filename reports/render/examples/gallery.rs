@@ -19,7 +19,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         ("long", synthetic::long()),
     ];
     for (name, result) in results {
-        let (out, started) = (folder.join(name), Instant::now());
+        let out = folder.join(name);
+        let started = Instant::now();
         let files = write_reports(&result, &out)?.len();
         eprintln!("{}: {files} files in {:.2?}", out.display(), started.elapsed());
         println!("{}", terminal_summary(&result));

@@ -12,7 +12,8 @@ pub fn chrome_trace(traces: &[Trace]) -> String {
     for trace in traces {
         let lanes = lanes_by_rank.entry(trace.rank).or_default();
         for event in &trace.events {
-            let (start, duration) = (finite(event.start_us), finite(event.duration_us).max(0.0));
+            let start = finite(event.start_us);
+            let duration = finite(event.duration_us).max(0.0);
             let lane = lanes.place(start, start + duration);
             events.push(json!({
                 "ph": "X",

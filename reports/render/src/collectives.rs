@@ -76,7 +76,9 @@ mod tests {
 
     #[test]
     fn a_collective_in_another_dtype_gets_its_own_row() {
-        let (phase, kind, axis) = (Phase::Backward, Kind::AllReduce, Axis::Ddp);
+        let phase = Phase::Backward;
+        let kind = Kind::AllReduce;
+        let axis = Axis::Ddp;
         let due = [Count { phase, kind, axis, dtype: Dtype::Fp32, count: 5, elements: 0 }];
         let seen = [Count { phase, kind, axis, dtype: Dtype::Bf16, count: 5, elements: 640 }];
         let table = collectives_table(&[("due", &due[..]), ("seen", &seen[..])]);

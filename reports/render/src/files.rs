@@ -94,7 +94,8 @@ mod tests {
 
     #[test]
     fn distinct_texts_get_distinct_safe_stems() {
-        let (long, hashed) = ("x".repeat(500), file_stem("a b"));
+        let long = "x".repeat(500);
+        let hashed = file_stem("a b");
         let short = ["", "unnamed", "..", "../x", "-rf", "a b", "a-b", "A-b", "a/b", "é", "\0"];
         let texts = [&short[..], &[&long[..], &long[1..], &hashed[..]]].concat();
         let stems: BTreeSet<String> = texts.iter().copied().map(file_stem).collect();
@@ -108,7 +109,8 @@ mod tests {
     #[test]
     fn a_file_is_replaced_with_ordinary_permissions_and_no_litter() {
         let folder = tempfile::tempdir().unwrap();
-        let (plain, atomic) = (folder.path().join("plain"), folder.path().join("atomic"));
+        let plain = folder.path().join("plain");
+        let atomic = folder.path().join("atomic");
         fs::write(&plain, "").unwrap();
         write_atomically(&atomic, b"old").unwrap();
         write_atomically(&atomic, b"new").unwrap();

@@ -91,7 +91,8 @@ impl Training {
     }
 
     pub fn adamw(&self, step: usize) -> AdamRule {
-        let (lr, &Self { betas, eps, .. }) = (self.learning_rate(step), self);
+        let lr = self.learning_rate(step);
+        let &Self { betas, eps, .. } = self;
         let corrections = betas.map(|beta| 1.0 - beta.powf(step as f64));
         AdamRule { betas, eps, lr, corrections, decay: 1.0 - lr * self.weight_decay }
     }

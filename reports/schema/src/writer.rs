@@ -97,7 +97,9 @@ impl TensorWriter {
         path: &Path,
         shapes: impl IntoIterator<Item = (String, Vec<usize>)>,
     ) -> io::Result<Self> {
-        let (mut header, mut starts, mut end) = (serde_json::Map::new(), BTreeMap::new(), 0);
+        let mut header = serde_json::Map::new();
+        let mut starts = BTreeMap::new();
+        let mut end = 0;
         for (name, shape) in shapes {
             let start = end;
             end += size_of::<f32>() * shape.iter().product::<usize>();
@@ -107,7 +109,8 @@ impl TensorWriter {
         }
         let mut header = serde_json::Value::Object(header).to_string().into_bytes();
         header.resize(header.len().next_multiple_of(8), b' ');
-        let (mut file, data_start) = (create(path)?, 8 + header.len());
+        let mut file = create(path)?;
+        let data_start = 8 + header.len();
         file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())
             .and_then(|()| file.set_len((data_start + end) as u64))
             .map_err(unwritten(path))?;

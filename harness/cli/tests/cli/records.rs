@@ -42,7 +42,8 @@ fn any_one_gradient_scaled_by_a_thousandth_in_fp32_or_a_tenth_in_bf16_is_caught(
     sandbox.write("honest.toml", [LLAMA, &honest].concat());
     let result = sandbox.result("run honest.toml --records --out honest", 0);
 
-    let (mut scenario, mut planted) = (LLAMA.to_owned(), Vec::new());
+    let mut scenario = LLAMA.to_owned();
+    let mut planted = Vec::new();
     for (honest, (precision, factor)) in list(&result["pairs"]).iter().zip(SCALES) {
         assert_eq!(list(&honest["gradients"]).len(), 39);
         for row in list(&honest["gradients"]) {

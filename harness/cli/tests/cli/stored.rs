@@ -37,7 +37,8 @@ fn report_renders_a_result_of_format_1() {
     let sandbox = Sandbox::linked_to("fixtures");
     let table = sandbox.parity("report fixtures/format-1/result --out out", 0).stdout;
     assert_has(&table, "every gradient is exactly 2 times too large");
-    let (stored, page) = (sandbox.json(RESULT), sandbox.read("out/report.html"));
+    let stored = sandbox.json(RESULT);
+    let page = sandbox.read("out/report.html");
     for name in column(&stored["pairs"], "name") {
         assert_has(&table, name);
         assert_has(&page, name);

@@ -69,7 +69,8 @@ fn a_trainer_is_held_to_the_built_in_engine_with_its_gradients() {
         sandbox.write("parity.toml", [MICRO, &trainer, &pairs].concat());
         sandbox.result("run", code)["pairs"][0].clone()
     };
-    let (honest, wrong) = (copied("ddp2", 0), copied(&faulty("ddp2", "grad-scale"), 1));
+    let honest = copied("ddp2", 0);
+    let wrong = copied(&faulty("ddp2", "grad-scale"), 1);
     assert_eq!(honest["verdict"], "close");
     assert_eq!(honest["checks"]["gradients"], "passed");
     assert_first_finding(&wrong, "gradients", "exactly 2 times too large");

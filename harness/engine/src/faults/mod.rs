@@ -24,7 +24,8 @@ struct Host<'a> {
 
 impl Host<'_> {
     fn has(&self, need: Need) -> bool {
-        let (Job { strategy, training, .. }, layout) = (self.job, self.job.strategy.layout);
+        let Job { strategy, training, .. } = self.job;
+        let layout = self.job.strategy.layout;
         let is_exact = training.pieces.is_some();
         match need {
             Need::TwoRanks => layout.ranks() > 1,
@@ -69,8 +70,8 @@ impl Host<'_> {
     }
 
     fn has_uneven_counts(&self) -> bool {
-        let (Training { seq_len, global_batch, ignore_id, .. }, ranks) =
-            (self.job.training.clone(), self.job.strategy.layout.data_parallel());
+        let Training { seq_len, global_batch, ignore_id, .. } = self.job.training.clone();
+        let ranks = self.job.strategy.layout.data_parallel();
         let held = global_batch / ranks;
         let ignored = |share: usize| {
             let targets = (share * held..(share + 1) * held)

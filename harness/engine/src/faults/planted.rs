@@ -38,7 +38,9 @@ impl Fault {
         if self.is_inert(&job.strategy) {
             return Box::new(Honest);
         }
-        let (layer, struck, held) = (inputs.config.layers / 2, Cell::default(), RefCell::default());
+        let layer = inputs.config.layers / 2;
+        let struck = Cell::default();
+        let held = RefCell::default();
         Box::new(Planted { fault: self, job, inputs, mesh, layer, struck, held })
     }
 }
@@ -73,7 +75,8 @@ impl Planted<'_> {
     }
 
     fn leaves_out(&self, call: &Call, (phase, unit): (Phase, Option<Role>)) -> bool {
-        let (label, in_block) = (call.label, unit == Some(Role::Block(self.layer)));
+        let label = call.label;
+        let in_block = unit == Some(Role::Block(self.layer));
         let sums_gradients = call.payload == Payload::Gradients;
         let sums_backward = phase == Phase::Backward && call.kind() != Kind::AllGather;
         match self.fault {
@@ -100,7 +103,8 @@ impl Planted<'_> {
     fn reduce_unordered(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
         door.issue_and_wait(call, x.clone())?;
         let gather = Call { collective: Collective::AllGather, ..call.clone() };
-        let (rows, all) = (x.rows(), door.untraced(&gather, x)?);
+        let rows = x.rows();
+        let all = door.untraced(&gather, x)?;
         let members = 0..self.mesh.place(call.axis).size;
         let terms = members.map(|member| all.row_range(member * rows..(member + 1) * rows));
         Ok(self.alone(call, self.add_unordered(terms.collect())))
@@ -108,7 +112,8 @@ impl Planted<'_> {
 
     /// Reduce-scatters a gradient that is still all zeros, and then gathers.
     fn scatter_first(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        let (role, mut held) = (door.scope().1.unwrap_or(Role::Root), self.held.borrow_mut());
+        let role = door.scope().1.unwrap_or(Role::Root);
+        let mut held = self.held.borrow_mut();
         if call.kind() == Kind::ReduceScatter {
             let early = held.remove(&role).and_then(|mut shards| shards.pop());
             return early.map_or_else(|| door.issue_and_wait(call, x), Ok);
@@ -119,7 +124,8 @@ impl Planted<'_> {
                 None => x.dtype().compute(),
             };
             let zeros = x.device().zeros([x.rows() * self.mesh.place(call.axis).size, 1], dtype);
-            let (collective, payload) = (Collective::ReduceScatter, Payload::Gradients);
+            let collective = Collective::ReduceScatter;
+            let payload = Payload::Gradients;
             let scatter = Call { collective, payload, ..call.clone() };
             held.insert(role, vec![door.issue_and_wait(&scatter, zeros)?]);
         }
@@ -133,7 +139,8 @@ impl Seams for Planted<'_> {
     }
 
     fn load(&self, param: &Param, part: usize, values: &mut [f32]) {
-        let (config, in_block) = (&self.inputs.config, param.site == Site::Block(self.layer));
+        let config = &self.inputs.config;
+        let in_block = param.site == Site::Block(self.layer);
         match (self.fault, part) {
             (OwnInit, 0) => {
                 values.copy_from_slice(&param.draw(config, digest::of_text("own")).values)
@@ -226,7 +233,8 @@ impl Seams for Planted<'_> {
 
     fn accumulate(&self, unit: &Unit, microbatch: usize, sum: Tensor, fresh: Tensor) -> Tensor {
         let count = self.job.strategy.microbatches;
-        let (is_last, mut held) = (microbatch + 1 == count, self.held.borrow_mut());
+        let is_last = microbatch + 1 == count;
+        let mut held = self.held.borrow_mut();
         match self.fault {
             ClearedAccumulation => fresh,
             Bf16Accumulation => {
@@ -253,7 +261,8 @@ impl Seams for Planted<'_> {
     fn reduced(&self, unit: &Unit, mut gradient: Tensor) -> Result<Tensor, Failure> {
         let layout = self.mesh.layout;
         for piece in unit.pieces.iter().filter(|piece| !piece.in_shard.is_empty()) {
-            let (param, own) = (self.param(piece), gradient.row_range(piece.in_shard.clone()));
+            let param = self.param(piece);
+            let own = gradient.row_range(piece.in_shard.clone());
             let changed = match self.fault {
                 GradScale => own.scaled(layout.data_parallel() as f64),
                 ExpertGradScale if param.expert.is_some() => own.scaled(layout.ep as f64),
@@ -275,7 +284,8 @@ impl Seams for Planted<'_> {
     }
 
     fn counts_in_norm(&self, piece: &Piece) -> bool {
-        let (param, index) = (self.param(piece), |axis| self.mesh.place(axis).index);
+        let param = self.param(piece);
+        let index = |axis| self.mesh.place(axis).index;
         match self.fault {
             ReplicatedNormTwice if param.split_axis().is_none() => index(Axis::Cp) == 0,
             ExpertsLeftOutOfNorm if param.expert.is_some() => index(Axis::Ep) == 0,

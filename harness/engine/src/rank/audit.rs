@@ -34,7 +34,8 @@ impl Rank<'_> {
         gathered: &Tensor,
         audit: &mut Audit,
     ) -> Result<(), Failure> {
-        let (master, used) = (master.to_f32()?, gathered.row_range(unit.shard.clone()).to_f32()?);
+        let master = master.to_f32()?;
+        let used = gathered.row_range(unit.shard.clone()).to_f32()?;
         let is_cast = |(&master, &used): (&f32, &f32)| match self.numerics.activations {
             _ if master.is_nan() => true,
             DType::Bf16 => bf16::from_f32(master).to_f32() == used,

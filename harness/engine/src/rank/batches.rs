@@ -37,7 +37,8 @@ impl Batches {
         let counted = match ignore_id {
             None => global_batch * seq_len,
             Some(_) => {
-                let (purpose, axes) = ((Phase::Metrics, "target counts"), [Axis::Fsdp, Axis::Ddp]);
+                let purpose = (Phase::Metrics, "target counts");
+                let axes = [Axis::Fsdp, Axis::Ddp];
                 rank.reduce_integers(purpose, &axes, Reduce::Sum, &[own as i64])?[0] as usize
             }
         };
@@ -80,7 +81,8 @@ impl Batches {
     }
 
     pub(super) fn mean_loss(&self, rank: &Rank, losses: &[f64]) -> Result<f64, Failure> {
-        let (mut units, mut not_finite) = (0i128, 0);
+        let mut units = 0i128;
+        let mut not_finite = 0;
         for loss in losses {
             units += (loss * self.loss_factor / LOSS_UNIT).round_ties_even() as i64 as i128;
             not_finite += i64::from(!loss.is_finite());

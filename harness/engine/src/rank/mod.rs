@@ -107,7 +107,8 @@ fn dtype(precision: Precision) -> DType {
 
 impl<'a> Rank<'a> {
     fn new(job: &'a Job, inputs: &'a Inputs, wiring: Wiring<'a>) -> Self {
-        let (Job { strategy, training, .. }, table) = (job, &inputs.table);
+        let Job { strategy, training, .. } = job;
+        let table = &inputs.table;
         let mesh = Mesh { layout: strategy.layout, rank: wiring.rank };
         let placer = Placer { table, strategy: *strategy, pieces: training.pieces, mesh };
         let units = placer.units();
@@ -149,7 +150,8 @@ impl<'a> Rank<'a> {
     }
 
     fn step(&self, state: &mut State, step: usize) -> Result<StepReport, Failure> {
-        let (job, is_probe) = (self.job, self.job.probes.contains(&step));
+        let job = self.job;
+        let is_probe = self.job.probes.contains(&step);
         let mut audit = (is_probe && job.watched).then(Audit::default);
         if audit.is_some() && step > 1 {
             state.export(self, 0, Dump::Weights { step })?;

@@ -43,7 +43,8 @@ impl<'a> StepObserver<'a> {
         batches: &'a Batches,
         step: usize,
     ) -> Result<Self, Failure> {
-        let (mut pinned, routing) = (BTreeMap::new(), &rank.inputs.pinned_routing);
+        let mut pinned = BTreeMap::new();
+        let routing = &rank.inputs.pinned_routing;
         for layer in (0..rank.inputs.config.layers).filter(|_| step == *rank.job.steps.start()) {
             let name = format!("{layer}.choices");
             if routing.shape(&name).is_some() {
@@ -55,7 +56,8 @@ impl<'a> StepObserver<'a> {
     }
 
     pub(super) fn finish(self) -> Result<Seen, Failure> {
-        let (mut seen, dump) = (self.seen.into_inner(), Dump::Routing { step: self.step });
+        let mut seen = self.seen.into_inner();
+        let dump = Dump::Routing { step: self.step };
         for (tensor, runs, values) in seen.rows.drain(..) {
             self.rank.link.send(Report::Values { dump, tensor, runs }, &values)?;
         }
@@ -120,7 +122,8 @@ impl Observer for StepObserver<'_> {
         if self.recomputing.get() {
             return Ok(());
         }
-        let (values, mut sum) = (tap.tensor.to_f32()?, 0u64);
+        let values = tap.tensor.to_f32()?;
+        let mut sum = 0u64;
         for (token, row) in (tap.first_token..).zip(values.chunks(tap.tensor.cols().max(1))) {
             let start = (self.global(token) << 32) + tap.first_column;
             sum = sum.wrapping_add(digest::of_floats(start, row));

@@ -65,7 +65,8 @@ impl<'a> Passes<'a> {
         observer: &'a StepObserver,
         audit: Option<&'a mut Audit>,
     ) -> Result<(Vec<Tensor>, Vec<TokenLosses>), Failure> {
-        let (weights, gradients) = (vec![None; rank.units.len()], Gradients::new(rank));
+        let weights = vec![None; rank.units.len()];
+        let gradients = Gradients::new(rank);
         let (kept, inbox, losses) = Default::default();
         let mut passes =
             Self { rank, state, batches, observer, audit, weights, gradients, kept, inbox, losses };
@@ -81,7 +82,8 @@ impl<'a> Passes<'a> {
     }
 
     fn forward(&mut self, action: Action) -> Result<Option<Tensor>, Failure> {
-        let (rank, strategy) = (self.rank, self.rank.job.strategy);
+        let rank = self.rank;
+        let strategy = self.rank.job.strategy;
         self.observer.microbatch.set(action.microbatch);
         let mut kept = Vec::new();
         let mut x = match self.inbox.remove(&action) {
@@ -115,7 +117,8 @@ impl<'a> Passes<'a> {
     }
 
     fn backward(&mut self, action: Action) -> Result<Option<Tensor>, Failure> {
-        let (rank, microbatch) = (self.rank, action.microbatch);
+        let rank = self.rank;
+        let microbatch = action.microbatch;
         self.observer.microbatch.set(microbatch);
         let parts = self.kept.remove(&(action.stage, microbatch)).unwrap_or_default();
         let has_root = parts.iter().any(|(role, _)| *role == Role::Root);
@@ -154,7 +157,8 @@ impl<'a> Passes<'a> {
             if self.weights[index].is_some() {
                 continue;
             }
-            let (unit, master) = (&rank.units[index], &self.state.parts[0][index]);
+            let unit = &rank.units[index];
+            let master = &self.state.parts[0][index];
             rank.door.enter(phase, Some(unit.role));
             let call =
                 Call::new(unit.shard_axis, Collective::AllGather, Payload::Weights, "weights");
@@ -185,7 +189,8 @@ impl<'a> Passes<'a> {
         tick: &[Option<Action>],
         output: Option<Tensor>,
     ) -> Result<(), Failure> {
-        let (rank, place) = (self.rank, self.rank.mesh.place(Axis::Pp));
+        let rank = self.rank;
+        let place = self.rank.mesh.place(Axis::Pp);
         let receiver = |from: usize| tick[from]?.receiver(rank.job.strategy.stages());
         if (0..place.size).all(|from| receiver(from).is_none()) {
             return Ok(());

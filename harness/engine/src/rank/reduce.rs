@@ -98,8 +98,8 @@ impl Rank<'_> {
 
     /// The first and the last stage swap their shards of a tied embedding's gradient, and add.
     fn add_tied_copies(&self, shards: &mut [Tensor]) -> Result<(), Failure> {
-        let (place, tied) =
-            (self.mesh.place(Axis::Pp), self.units.iter().position(|unit| unit.role == Role::Tied));
+        let place = self.mesh.place(Axis::Pp);
+        let tied = self.units.iter().position(|unit| unit.role == Role::Tied);
         let own = tied.map_or_else(|| shards[0].row_range(0..0), |index| shards[index].clone());
         let mut rows = vec![0; place.size];
         rows[place.size - 1 - place.index] = own.rows();

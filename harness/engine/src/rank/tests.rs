@@ -30,10 +30,10 @@ impl Link for Mirror {
 
 #[test]
 fn an_fsdp4_rank_holds_a_quarter_of_the_weights_and_moments() {
-    let (folder, config) =
-        (tempfile::tempdir().unwrap(), ModelConfig::preset("llama-tiny").unwrap());
-    let (checkpoint, tokens) =
-        (Checkpoint::draw(&config, 0, folder.path()).unwrap(), folder.path().join("tokens.npy"));
+    let folder = tempfile::tempdir().unwrap();
+    let config = ModelConfig::preset("llama-tiny").unwrap();
+    let checkpoint = Checkpoint::draw(&config, 0, folder.path()).unwrap();
+    let tokens = folder.path().join("tokens.npy");
     Tokens::generate(config.vocab, 0, 100).write_npy(&tokens).unwrap();
     let strategy = Strategy::new("fsdp4".parse().unwrap(), Precision::Fp32);
     let job =

@@ -30,7 +30,8 @@ impl Rank<'_> {
             }
         }
         // The bits of floats that are not negative sort as integers do.
-        let (own, purpose) = (Tensor::max_abs(&counted)?, (Phase::Clip, "the gradient norm"));
+        let own = Tensor::max_abs(&counted)?;
+        let purpose = (Phase::Clip, "the gradient norm");
         let largest =
             self.reduce_integers(purpose, &NORM_AXES, Reduce::Max, &[own.to_bits() as i64])?;
         let largest = f64::from_bits(largest[0] as u64);
@@ -49,7 +50,8 @@ impl Rank<'_> {
         mut audit: Option<&mut Audit>,
     ) -> Result<(), Failure> {
         let training @ Training { betas, eps, weight_decay, .. } = &self.job.training;
-        let (lr, clip) = (training.learning_rate(step), training.clip_factor(grad_norm));
+        let lr = training.learning_rate(step);
+        let clip = training.clip_factor(grad_norm);
         let settings =
             AdamW { step, lr, betas: *betas, eps: *eps, weight_decay: *weight_decay, clip };
         let optimizer = self.seams.optimizer(settings);
@@ -80,8 +82,8 @@ impl Rank<'_> {
             let Site::Block(layer) = self.inputs.table.params[row].site else { continue };
             own.extend(expert_tokens.get(&layer).cloned().unwrap_or_else(|| vec![0; bias.len()]));
         }
-        let (purpose, axes) =
-            ((Phase::Optimizer, "expert loads"), [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp]);
+        let purpose = (Phase::Optimizer, "expert loads");
+        let axes = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp];
         let all = self.reduce_integers(purpose, &axes, Reduce::Sum, &own)?;
         let experts = state.buffers[0].len();
         for (bias, counts) in state.buffers.iter_mut().zip(all.chunks(experts)) {

@@ -22,7 +22,8 @@ pub(super) fn run(ranks: usize, wiring: &Wiring) -> Result<(), Failure> {
 }
 
 fn exercise(group: &Group, dtype: DType, wiring: &Wiring) -> Result<(), Failure> {
-    let (size, me) = (group.run, group.members.partition_point(|&rank| rank < wiring.rank));
+    let size = group.run;
+    let me = group.members.partition_point(|&rank| rank < wiring.rank);
     let value = |member: usize, row: usize| ((group.members[member] + 2 * row) % 7) as i64 - 3;
     let rows_of = |member, rows: std::ops::Range<usize>| rows.map(move |row| value(member, row));
     let column = |row| (0..size).map(move |member| value(member, row));

@@ -40,7 +40,8 @@ impl Launcher {
     pub fn detect() -> Option<Self> {
         let number = |name| std::env::var(name).ok()?.parse::<usize>().ok();
         let launcher = VARIABLES.iter().find_map(|&[rank, world, local_rank]| {
-            let (rank, world) = (number(rank)?, number(world)?);
+            let rank = number(rank)?;
+            let world = number(world)?;
             let local_world = LOCAL_WORLD_VARIABLES.into_iter().find_map(number).unwrap_or(1);
             Some(Self { rank, world, local_rank: number(local_rank).unwrap_or(rank), local_world })
         });
@@ -55,7 +56,8 @@ impl Launcher {
 
     /// The whole life of a process whose rank is not 0.
     pub fn serve_as_agent(&self, logs: &Path, timeout: Duration) -> Result<(), EngineError> {
-        let (path, started) = (Self::invitation_path(logs), Instant::now());
+        let path = Self::invitation_path(logs);
+        let started = Instant::now();
         // The file may not be there yet, or may be an earlier run's.
         let join = || {
             let invitation: Invitation =

@@ -65,8 +65,11 @@ impl Hub<'_, '_> {
 
 impl Transport for Thread<'_, '_, '_> {
     fn run(&self, meeting: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure> {
-        let (hub, index, group) = (self.hub, meeting.index(self.rank), meeting.group.clone());
-        let (offer, mut board) = (Offer::new(&meeting, x), hub.board());
+        let hub = self.hub;
+        let index = meeting.index(self.rank);
+        let group = meeting.group.clone();
+        let offer = Offer::new(&meeting, x);
+        let mut board = hub.board();
         match board.matcher.arrive(self.rank, meeting, offer) {
             Err(problem) => return Err(hub.fail(&mut board, problem)),
             Ok(None) => {}

@@ -28,7 +28,8 @@ impl<T> Matcher<T> {
         meeting: Meeting,
         item: T,
     ) -> Result<Option<Vec<T>>, String> {
-        let (own, mut present) = (meeting.index(rank), 1);
+        let own = meeting.index(rank);
+        let mut present = 1;
         for (index, &member) in meeting.group.members.iter().enumerate() {
             let Status::Waiting(other, _) = &self.ranks[member] else { continue };
             if other.group != meeting.group {

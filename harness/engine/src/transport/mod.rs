@@ -43,7 +43,8 @@ pub(crate) struct Meeting {
 
 impl Meeting {
     pub(crate) fn new(group: Group, purpose: String, collective: &Collective, x: &Tensor) -> Self {
-        let (dtype, [length, width]) = (x.dtype(), x.shape());
+        let dtype = x.dtype();
+        let [length, width] = x.shape();
         let (call, rows) = match collective {
             Collective::AllToAll { sent, received } => (
                 format!("{purpose} (rows of {width} {dtype:?})"),

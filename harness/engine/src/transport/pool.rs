@@ -75,7 +75,8 @@ impl Pool {
 
     /// Starts whichever of the first `ranks` workers are not running, and waits for them.
     fn hire(&mut self, ranks: usize, nccl: bool) -> Result<(), Failure> {
-        let (Options { logs, timeout, launcher, .. }, started) = (&self.options, Instant::now());
+        let Options { logs, timeout, launcher, .. } = &self.options;
+        let started = Instant::now();
         let mut unasked: Vec<usize> =
             (0..ranks).filter(|rank| !self.crew.streams.contains_key(rank)).collect();
         while let Some(absent) = (0..ranks).find(|rank| !self.crew.streams.contains_key(rank)) {
@@ -93,8 +94,8 @@ impl Pool {
             if let Some((greeting, stream)) = self.reception.next_worker(POLL) {
                 let failed = |error| Failure(format!("cannot talk to rank {absent}: {error}"));
                 stream.set_write_timeout(Some(*timeout)).map_err(failed)?;
-                let (reader, sender) =
-                    (stream.try_clone().map_err(failed)?, self.crew.sender.clone());
+                let reader = stream.try_clone().map_err(failed)?;
+                let sender = self.crew.sender.clone();
                 std::thread::spawn(move || forward(greeting.rank, &reader, &sender));
                 self.crew.streams.insert(greeting.rank, stream);
                 self.nccl_version = greeting.nccl_version;
@@ -116,8 +117,8 @@ impl Pool {
     fn supervise(&mut self, task: &Task, sink: &mut Sink) -> Result<(), Failure> {
         let mut matcher = Matcher::new(task.ranks());
         let blame = |matcher: &Matcher<_>, rank: usize, problem: &str| {
-            let (last, log) =
-                (matcher.last_call(rank), spawn::log_ending(&self.options.logs, rank));
+            let last = matcher.last_call(rank);
+            let log = spawn::log_ending(&self.options.logs, rank);
             Failure(format!("rank {rank} {problem}; {last}; {log}"))
         };
         let tell = |matcher: &Matcher<_>, rank: usize, message: &ToWorker, bytes: &[u8]| {

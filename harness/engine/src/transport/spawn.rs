@@ -71,7 +71,8 @@ pub(super) fn worker(
 ) -> Result<Process, Failure> {
     let failed = |error| Failure(format!("cannot start the worker of rank {rank}: {error}"));
     let mut command = Command::new(std::env::current_exe().map_err(failed)?);
-    let (mut gpu, mut library) = (None, None);
+    let mut gpu = None;
+    let mut library = None;
     if nccl {
         let gpus = Gpus::find()?.names.len();
         gpu = Some(local_rank % gpus);

@@ -48,7 +48,8 @@ pub fn serve_as_worker() -> Result<(), EngineError> {
         Greeting { token: invitation.token.clone(), rank, is_agent: false, nccl_version };
     let stream = invitation.connect(&greeting).map_err(lost)?;
 
-    let ((sender, inbox), reader) = (channel(), stream.try_clone().map_err(lost)?);
+    let (sender, inbox) = channel();
+    let reader = stream.try_clone().map_err(lost)?;
     std::thread::spawn(move || {
         while wire::receive(&reader, u64::MAX).is_ok_and(|message| sender.send(message).is_ok()) {}
         // An orderly exit would wait for a GPU that may be stuck in a collective.
@@ -89,7 +90,8 @@ impl Worker {
 
 impl Transport for Worker {
     fn run(&self, meeting: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure> {
-        let (index, group) = (meeting.index(self.rank), meeting.group.clone());
+        let index = meeting.index(self.rank);
+        let group = meeting.group.clone();
         let Some(nccl) = &self.nccl else {
             let offer = |(bytes, sent): (Vec<u8>, Vec<usize>)| {
                 let rows = if sent.is_empty() { x.rows() } else { sent.iter().sum() };
@@ -101,7 +103,8 @@ impl Transport for Worker {
         };
 
         // NCCL hangs on a call that members disagree about, so they meet before each one.
-        let (size, mut communicators) = (group.members.len(), self.communicators.borrow_mut());
+        let size = group.members.len();
+        let mut communicators = self.communicators.borrow_mut();
         let communicator = match communicators.entry(group.members) {
             Entry::Occupied(known) => self.meet(meeting, &[]).map(|_| known.into_mut())?,
             Entry::Vacant(new) => {

@@ -38,7 +38,8 @@ fn a_resume_under_the_same_layout_is_a_straight_run() {
 
 #[test]
 fn fifty_runs_of_eight_ranks_under_load_neither_hang_nor_differ() {
-    let (case, done) = (Case::open("llama"), AtomicBool::new(false));
+    let case = Case::open("llama");
+    let done = AtomicBool::new(false);
     let runs: Vec<_> = std::thread::scope(|scope| {
         for _ in 0..2 {
             scope.spawn(|| {

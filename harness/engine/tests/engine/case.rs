@@ -57,15 +57,16 @@ impl Case {
             settings[key] = value.clone();
         }
         let training = serde_json::from_value(settings).unwrap();
-        let (checkpoint, scratch) =
-            (Checkpoint::open(&folder).unwrap(), tempfile::tempdir().unwrap());
+        let checkpoint = Checkpoint::open(&folder).unwrap();
+        let scratch = tempfile::tempdir().unwrap();
         Self { folder, checkpoint, training, scratch }
     }
 
     pub(crate) fn job(&self, strategy: Strategy) -> Job {
         parity_engine::check_fit(&self.checkpoint.config.table(), &self.training, &strategy)
             .unwrap();
-        let (tokens, folder) = (self.folder.join("tokens.npy"), self.scratch.path().to_owned());
+        let tokens = self.folder.join("tokens.npy");
+        let folder = self.scratch.path().to_owned();
         let job = Job::new(&self.checkpoint, tokens, self.training.clone(), strategy, folder);
         Job { watched: true, probes: vec![1], ..job }
     }
@@ -75,7 +76,8 @@ impl Case {
     }
 
     pub(crate) fn assert_matches(&self, job: &Job) {
-        let (record, strategy) = (train(job), job.strategy);
+        let record = train(job);
+        let strategy = job.strategy;
         let expected = std::fs::read_to_string(self.folder.join("expected.csv")).unwrap();
         let rows: Vec<Vec<f64>> = (expected.lines().skip(1))
             .map(|line| line.split(',').map(|cell| cell.parse().unwrap()).collect())
@@ -84,8 +86,8 @@ impl Case {
         assert_eq!(record.replicas, Some(Vec::new()), "{strategy:?}");
         let is_bf16 = strategy.precision == Precision::Bf16;
         for ((row, loss), norm) in rows.iter().zip(record.curve.loss).zip(record.curve.grad_norm) {
-            let (loss_gap, norm_gap) =
-                ((loss - row[1]).abs(), (norm.unwrap() / row[2] - 1.0).abs());
+            let loss_gap = (loss - row[1]).abs();
+            let norm_gap = (norm.unwrap() / row[2] - 1.0).abs();
             let holds = if is_bf16 { loss_gap < 1e-2 } else { loss_gap < 1e-5 && norm_gap < 1e-4 };
             assert!(holds, "{strategy:?}, step {}: loss {loss_gap:e}, norm {norm_gap:e}", row[0]);
         }

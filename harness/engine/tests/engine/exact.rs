@@ -38,7 +38,8 @@ fn exact_runs_match_pytorch() {
     for (name, precision) in
         [("llama", Precision::Fp32), ("llama", Precision::Bf16), ("deepseek", Precision::Fp32)]
     {
-        let (mut case, arm) = (Case::open(name), strategy("fsdp2+tp2+cp2", precision));
+        let mut case = Case::open(name);
+        let arm = strategy("fsdp2+tp2+cp2", precision);
         case.training.pieces = Some(choose_pieces(case.training.seq_len, [arm]));
         case.assert_matches(&case.job(arm));
     }
@@ -46,8 +47,10 @@ fn exact_runs_match_pytorch() {
 
 #[test]
 fn an_overflow_is_an_error() {
-    let (mut case, arm) = (Case::open("llama"), strategy("single", Precision::Fp32));
-    (case.training.pieces, case.training.lr) = (Some(choose_pieces(32, [arm])), 1e4);
+    let mut case = Case::open("llama");
+    let arm = strategy("single", Precision::Fp32);
+    case.training.pieces = Some(choose_pieces(32, [arm]));
+    case.training.lr = 1e4;
     let options = parity_engine::Options::new(parity_engine::Hardware::Cpu, Default::default());
     let engine = parity_engine::Engine::open(options).unwrap();
     let outcome = engine.train(&case.job(arm), parity_engine::TransportKind::Local, &|_| {});

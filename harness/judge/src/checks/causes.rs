@@ -8,7 +8,8 @@ const BF16_GAP: f64 = 1e-2;
 
 /// The factor that is all there is to a tensor's error, with how sure it is.
 fn pure_scale(Off { distance, bound, .. }: &Off) -> Option<(f64, f64)> {
-    let (Distance { scale, residual, gap, .. }, slack) = (*distance, bound.max(1e-6));
+    let Distance { scale, residual, gap, .. } = *distance;
+    let slack = bound.max(1e-6);
     let is_pure = residual <= slack * scale.abs() && residual < gap / 2.0 && scale != 0.0;
     is_pure.then_some((scale, slack.min(0.05)))
 }

@@ -36,8 +36,10 @@ fn printed_unit(units: &[f64], index: usize) -> f64 {
 }
 
 fn points(pair: &Pair) -> (Vec<Point>, Vec<Point>) {
-    let (baseline, candidate) = (pair.baseline.record, pair.candidate.record);
-    let (mut losses, mut norms) = (Vec::new(), Vec::new());
+    let baseline = pair.baseline.record;
+    let candidate = pair.candidate.record;
+    let mut losses = Vec::new();
+    let mut norms = Vec::new();
     for (b, &step) in baseline.curve.steps.iter().enumerate() {
         let Ok(c) = candidate.curve.steps.binary_search(&step) else { continue };
         let allowance = |units: fn(&Record) -> &[f64], band: Option<f64>| {

@@ -14,7 +14,8 @@ const SMALL: f64 = 1e-4;
 pub(super) fn describe(pair: &Pair, losses: &[Point], first: usize) -> String {
     let Point { step, gap, values, allowed } = losses[first];
     let before = losses[..first].iter().map(|point| point.gap).fold(0.0, f64::max);
-    let (is_small, from_start) = (gap < SMALL * values[0].abs(), losses[0].step <= 1);
+    let is_small = gap < SMALL * values[0].abs();
+    let from_start = losses[0].step <= 1;
     let mut shape = match first {
         0 if !from_start => "they are apart from the first step that both logged".to_owned(),
         0 if is_small => "they are slightly apart from the first step, which suggests a forward pass that rounds differently".into(),

@@ -7,7 +7,8 @@ use crate::pair::{Judgement, Rank, first_difference};
 use crate::words::counted;
 
 pub(super) fn check(pair: &Pair, judgement: &mut Judgement) {
-    let (baseline, candidate) = (&pair.baseline.record.digests, &pair.candidate.record.digests);
+    let baseline = &pair.baseline.record.digests;
+    let candidate = &pair.candidate.record.digests;
     let common = baseline
         .weights
         .iter()

@@ -43,11 +43,15 @@ fn first_miss(
             break;
         }
         let [gradient, before, after] = sets.map(|set| set.read(name).map(|tensor| tensor.values));
-        let (gradient, before, after, adamw) = (gradient?, before?, after?, training.adamw(step));
+        let gradient = gradient?;
+        let before = before?;
+        let after = after?;
+        let adamw = training.adamw(step);
         let clip = if rule == Rule::Unclipped { 1.0 } else { update.clip };
         let decay = if rule == Rule::Undecayed { 1.0 } else { adamw.decay };
         moments.resize(gradient.len(), [0.0; 2]);
-        let (mut gap, mut moved) = (0.0, 0.0);
+        let mut gap = 0.0;
+        let mut moved = 0.0;
         for (at, moments) in moments.iter_mut().enumerate() {
             *moments = adamw.moments(*moments, clip * f64::from(gradient[at]));
             let change = adamw.change(*moments);

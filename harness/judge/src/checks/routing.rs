@@ -19,17 +19,20 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecEr
         judgement.ran(Check::Routing);
         let sets =
             [TensorSet::open(&comparison.baseline.routing)?, TensorSet::open(&probe.routing)?];
-        let (mut flips, mut decisions) = (0, 0);
+        let mut flips = 0;
+        let mut decisions = 0;
         for (layer, block) in table.blocks.iter().enumerate() {
             let Some(routing) = block.routing else { continue };
             let read = |name: &str| {
                 Ok::<_, SpecError>([sets[0].read(name)?.values, sets[1].read(name)?.values])
             };
             let name = format!("{layer}.scores");
-            let (scores, choices) = (read(&name)?, read(&format!("{layer}.choices"))?);
+            let scores = read(&name)?;
+            let choices = read(&format!("{layer}.choices"))?;
             let [due, seen] = choices.each_ref().map(|choices| choices.chunks(routing.per_token));
             let flipped = due.zip(seen.clone()).filter(|(due, seen)| due != seen).count();
-            (flips, decisions) = (flips + flipped, decisions + seen.len());
+            flips = flips + flipped;
+            decisions = decisions + seen.len();
 
             let follows = |(scores, chosen): (&[f32], &[f32])| {
                 routing.choose(scores).into_iter().eq(chosen.iter().map(|&expert| expert as usize))

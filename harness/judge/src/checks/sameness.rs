@@ -22,7 +22,9 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) {
             judgement.ran(Check::Replicas);
         }
         if let Some(first) = mismatches.iter().min_by_key(|mismatch| mismatch.step) {
-            let ([one, other], step, tensor) = (first.ranks, first.step, &first.tensor);
+            let [one, other] = first.ranks;
+            let step = first.step;
+            let tensor = &first.tensor;
             let rest = match mismatches.len() - 1 {
                 0 => String::new(),
                 more => format!(", and in the end so do those of {more} more"),

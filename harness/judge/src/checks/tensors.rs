@@ -77,7 +77,9 @@ fn compare(
         judgement.ran(check);
     }
 
-    let (mut off, mut unmatched, mut nonzero) = (Vec::new(), Vec::new(), 0);
+    let mut off = Vec::new();
+    let mut unmatched = Vec::new();
+    let mut nonzero = 0;
     for &name in &names {
         let Some(distance) = Distance::of(name, [&baseline, &candidate])? else {
             unmatched.push(name);

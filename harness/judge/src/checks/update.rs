@@ -67,10 +67,12 @@ fn check_norm(
         return Ok(false);
     };
     let gradients = TensorSet::open(&probe.gradients)?;
-    let (mut squares, mut longest) = (0.0, 0);
+    let mut squares = 0.0;
+    let mut longest = 0;
     for name in gradients.names() {
         let values = gradients.read(name)?.values;
-        (squares, longest) = (squares + square_sum(&values), longest.max(values.len()));
+        squares = squares + square_sum(&values);
+        longest = longest.max(values.len());
     }
     let own = f64::sqrt(squares);
     // Another trainer adds up its squares in fp32, with an error that grows with their number.
@@ -119,7 +121,8 @@ fn check_audit(pair: &Pair, role: &str, step: i64, audit: &Audit, judgement: &mu
 
 /// Where equal bits are due, weights that part while the curves are still equal blame the update.
 fn check_equal_weights(pair: &Pair, judgement: &mut Judgement) {
-    let (baseline, candidate) = (pair.baseline.record, pair.candidate.record);
+    let baseline = pair.baseline.record;
+    let candidate = pair.candidate.record;
     let Some(step) = first_difference(&baseline.digests.updated, &candidate.digests.updated) else {
         return;
     };

@@ -114,6 +114,7 @@ fn join_norms(norms: &[Point], units: &[f64], curve: &mut Curve, resolution: &mu
         }
     }
     if curve.grad_norm.iter().all(Option::is_none) {
-        (curve.grad_norm, resolution.grad_norm) = (Vec::new(), Vec::new());
+        curve.grad_norm = Vec::new();
+        resolution.grad_norm = Vec::new();
     }
 }

@@ -48,7 +48,9 @@ pub(super) struct Record {
 impl Record {
     pub(super) fn clear(&mut self) {
         self.values.clear();
-        (self.step, self.rank, self.beside_validation) = (None, None, false);
+        self.step = None;
+        self.rank = None;
+        self.beside_validation = false;
     }
 }
 

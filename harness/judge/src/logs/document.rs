@@ -81,8 +81,10 @@ fn records<'a>(
     all: impl Iterator<Item = &'a [u8]>,
     log: &mut Collector,
 ) -> Result<(), Problem> {
-    let (mut row, mut path) = (Row::default(), Vec::new());
-    let (mut line, mut counted_to) = (1, 0);
+    let mut row = Row::default();
+    let mut path = Vec::new();
+    let mut line = 1;
+    let mut counted_to = 0;
     for record in all {
         let offset = record.as_ptr().addr() - file.as_ptr().addr();
         line += line_ends(&file[counted_to..offset]);
@@ -186,7 +188,8 @@ fn megatron_golden(metrics: &[Item<'_>], log: &mut Collector) -> Result<(), Prob
                     || Problem::malformed(format!("`{}` has no `{key}`; add it", excerpt(name)));
                 whole(json::member(metric, key).ok_or_else(missing)?)
             };
-            let (mut step, interval) = (setting("start_step")?, setting("step_interval")?);
+            let mut step = setting("start_step")?;
+            let interval = setting("step_interval")?;
             if is_read && step == 0 {
                 log.warnings
                     .push("this layout counts steps from 0: its step 0 is iteration 1".to_owned());
@@ -197,7 +200,8 @@ fn megatron_golden(metrics: &[Item<'_>], log: &mut Collector) -> Result<(), Prob
             }
             continue;
         }
-        let (mut started, mut unlogged) = (false, 0);
+        let mut started = false;
+        let mut unlogged = 0;
         for (step, value) in json::items(values) {
             // Once under way, only the other metrics can show that a step was not recorded.
             if value == FILLER && (!started || (metrics.len() > 1 && !recorded.contains(step))) {

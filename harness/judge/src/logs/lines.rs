@@ -81,12 +81,14 @@ pub(super) fn strip_colours(mut text: &[u8], plain: &mut Vec<u8>) {
 pub(super) fn plain_spaces(text: &mut Vec<u8>) {
     const NO_BREAK: &[u8] = "\u{a0}".as_bytes();
     let Some(first) = memchr::memchr(NO_BREAK[0], text.as_slice()) else { return };
-    let (mut kept, mut at) = (first, first);
+    let mut kept = first;
+    let mut at = first;
     while at < text.len() {
         let (byte, length) =
             if text[at..].starts_with(NO_BREAK) { (b' ', NO_BREAK.len()) } else { (text[at], 1) };
         text[kept] = byte;
-        (kept, at) = (kept + 1, at + length);
+        kept = kept + 1;
+        at = at + length;
     }
     text.truncate(kept);
 }

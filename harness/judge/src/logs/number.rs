@@ -34,7 +34,8 @@ pub(super) fn scan(text: &[u8]) -> Option<(Number, usize)> {
     let start = usize::from(matches!(text.first(), Some(b'-' | b'+')));
     let mut mantissa = 0;
     let point = read_digits(text, start, &mut mantissa);
-    let (mut end, mut fraction) = (point, 0);
+    let mut end = point;
+    let mut fraction = 0;
     if text.get(point) == Some(&b'.') {
         end = read_digits(text, point + 1, &mut mantissa);
         fraction = end - point - 1;
@@ -149,7 +150,8 @@ impl Decimal {
         if text.len() > 64 {
             return None;
         }
-        let (mark, group) = (char::from(self.mark()), char::from(self.group_mark()));
+        let mark = char::from(self.mark());
+        let group = char::from(self.group_mark());
         // U+FFFD is what a Latin-1 no-break space becomes.
         let text = String::from_utf8_lossy(text)
             .replace('\u{2212}', "-")

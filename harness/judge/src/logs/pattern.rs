@@ -20,7 +20,8 @@ pub(super) fn read(
     let mut matcher = Matcher::new(pattern)?;
     // The pattern says what to read, so of `--metric` only the selector applies.
     log.request.name = None;
-    let (loss, norm) = (log.column(b"loss")?, log.column(b"grad_norm")?);
+    let loss = log.column(b"loss")?;
+    let norm = log.column(b"grad_norm")?;
     let groups = [(loss, Some(matcher.loss)), (norm, matcher.grad_norm)];
     let mut record = Record::default();
     let mut plain = Vec::new();

@@ -14,7 +14,8 @@ const FULL_DIGITS: u8 = 15;
 
 /// One unit in the last digit of each value; empty if all are exact.
 pub(super) fn resolution(points: &[Point]) -> Vec<f64> {
-    let (mut decimals, mut digits) = (Longest::default(), Longest::default());
+    let mut decimals = Longest::default();
+    let mut digits = Longest::default();
     for point in points.iter().filter(|point| point.value.is_finite()) {
         if point.printed.digits >= FULL_DIGITS {
             return Vec::new();
@@ -47,7 +48,8 @@ pub(super) fn resolution(points: &[Point]) -> Vec<f64> {
 
 /// Whether `number`, at the very end of a file, is shorter than every value just before it.
 pub(super) fn looks_cut(number: Number, earlier: &[Point]) -> bool {
-    let (decimals, digits) = (number.printed.decimals, number.printed.digits);
+    let decimals = number.printed.decimals;
+    let digits = number.printed.digits;
     earlier.len() >= 2
         && earlier
             .iter()

@@ -264,7 +264,8 @@ fn dispute(name: &str, old: Point, new: Point) -> Problem {
 
 fn several_runs(kind: LogErrorKind, name: &str, runs: &[Vec<Point>]) -> Problem {
     let each = runs.iter().zip(1_usize..).filter_map(|(run, number)| {
-        let (first, last) = (run.first()?, run.last()?);
+        let first = run.first()?;
+        let last = run.last()?;
         Some(format!("{name}@run{number}  (steps {} to {})", first.step, last.step))
     });
     let all = format!("{name}@order  (every value, numbered from 1, if each epoch counts anew)");

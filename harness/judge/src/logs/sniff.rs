@@ -152,7 +152,8 @@ fn with_header(top: &[Numbered]) -> Option<Layout> {
                 let is_copy =
                     |line: &Numbered| table::is_header(cells::of(&line.1, delimiter), &header);
                 let first = top[..index].iter().position(is_copy).unwrap_or(index);
-                let (first_line, below) = (top[first].0 + 1, &top[first + 1..]);
+                let first_line = top[first].0 + 1;
+                let below = &top[first + 1..];
                 best = Some((merit, layout(header, first_line, below, delimiter)));
             }
         }
@@ -213,7 +214,8 @@ fn without_header(top: &[Numbered]) -> Option<Layout> {
             .iter()
             .take(TITLE_LINES)
             .position(|(_, text)| all_numbers(&cells::of(text, delimiter)))?;
-        let (below, first_line) = (&top[first..], top[first].0);
+        let below = &top[first..];
+        let first_line = top[first].0;
         let width = cells::of(&top[first].1, delimiter).len();
         let trial: Vec<bool> = rows(below, delimiter)
             .take(TRIAL_ROWS)

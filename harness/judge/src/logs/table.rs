@@ -106,7 +106,8 @@ pub(super) fn read(
     };
     let mut above_header = Tally::default();
     // A row with a line break inside quotes, and the line that it began in.
-    let (mut open, mut opened_at) = (Vec::new(), 0);
+    let mut open = Vec::new();
+    let mut opened_at = 0;
     let mut last_line = 0;
     lines::for_each_line(input, |line| {
         last_line = line.number;
@@ -204,7 +205,8 @@ impl Table<'_> {
             log.warn_of_cut_line(line.number);
             return Ok(());
         }
-        let (found, named) = (self.cells.len(), self.columns.len());
+        let found = self.cells.len();
+        let named = self.columns.len();
         // Between spaces nothing marks an empty cell, so a short row could be missing any column.
         if texts.clone().skip(named).any(|text| !text.is_empty())
             || (found < named && self.layout.delimiter == WHITESPACE)
@@ -252,7 +254,8 @@ impl Table<'_> {
         // A closing quote shows that the cell is whole.
         let last = self.cells.last().filter(|cell| cell.end == text.len());
         last.zip(self.columns.get(found.saturating_sub(1))).is_some_and(|(cell, &column)| {
-            let (column, text) = (&log.columns[column], &text[cell.clone()]);
+            let column = &log.columns[column];
+            let text = &text[cell.clone()];
             match column.role {
                 Role::Step(key) => key != StepKey::Epoch && self.row.is_earlier_step(text),
                 _ => column.stored && column.looks_cut(&self.row.reading(text)),

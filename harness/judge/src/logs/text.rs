@@ -18,12 +18,14 @@ const DIALECT_TRIES: u32 = 50;
 pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static str, Problem> {
     let wanted = log.request.name.as_deref().unwrap_or_default().to_ascii_lowercase();
     let wanted_key = wanted.rsplit(' ').next().unwrap_or_default().as_bytes();
-    let (loss, asked) = (Finder::new("loss"), Finder::new(wanted_key));
+    let loss = Finder::new("loss");
+    let asked = Finder::new(wanted_key);
     let mut scanner = Scanner { wanted: wanted.as_bytes(), wanted_key, ..Scanner::default() };
     let mut plain = Vec::new();
     // The last two lines with a training loss show what a whole one looks like.
     let mut recent = [Vec::new(), Vec::new()];
-    let (mut format, mut tries) = (None, 0);
+    let mut format = None;
+    let mut tries = 0;
     lines::for_each_line(input, |line| {
         lines::strip_colours(line.text, &mut plain);
         lines::plain_spaces(&mut plain);
@@ -85,7 +87,8 @@ fn stops_short_of(line: &[u8], whole: &[u8]) -> bool {
     let letters =
         |text: &[u8]| text.iter().copied().filter(u8::is_ascii_lowercase).collect::<Vec<u8>>();
     let ends_in_digit = |text: &[u8]| text.trim_ascii_end().last().is_some_and(u8::is_ascii_digit);
-    let (start, all) = (letters(line), letters(whole));
+    let start = letters(line);
+    let all = letters(whole);
     !start.is_empty()
         && all.starts_with(&start)
         && (start.len() < all.len() || (ends_in_digit(whole) && !ends_in_digit(line)))
@@ -159,7 +162,8 @@ impl Scanner<'_> {
                 }
                 self.record.beside_validation |= role == Role::Loss(Tier::Validation);
                 self.record.values.push((column, reading));
-                (at, previous) = (value_end, (0, 0));
+                at = value_end;
+                previous = (0, 0);
             } else if names::is_validation(word) {
                 validation_words += 1;
             } else if self.record.rank.is_none() {

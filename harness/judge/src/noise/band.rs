@@ -30,8 +30,10 @@ impl Band {
     /// From a baseline and its honest variants. It covers the steps that all of them have. A value
     /// that is not finite is no measure of rounding, and widens nothing.
     pub fn measure(baseline: &Curve, variants: &[&Curve], precision: Precision) -> Self {
-        let (mut steps, mut peaks) = (Vec::new(), Vec::new());
-        let (mut loss_peak, mut norm_peak) = (0.0, None);
+        let mut steps = Vec::new();
+        let mut peaks = Vec::new();
+        let mut loss_peak = 0.0;
+        let mut norm_peak = None;
         let widen = |peak: f64, gap: f64| if gap.is_finite() { peak.max(gap) } else { peak };
         for &step in &baseline.steps {
             let others: Option<Vec<_>> = variants.iter().map(|curve| curve.at(step)).collect();
@@ -47,7 +49,8 @@ impl Band {
         }
         let floors = floors(precision);
         let width = |index: usize| {
-            let (step, (own_loss, own_norm)) = (steps[index], peaks[index]);
+            let step = steps[index];
+            let (own_loss, own_norm) = peaks[index];
             let (loss, norm) =
                 peaks[steps.partition_point(|&it| it <= step.saturating_add(LOOKAHEAD_STEPS)) - 1];
             let most = if index == 0 && step <= 1 { FIRST_STEP_WIDENING } else { f64::INFINITY };

@@ -92,7 +92,8 @@ impl Rounding {
         let reference = TensorSet::open(subject.files(reference))?;
         let mut rounding = Self { factor, ..Self::default() };
         for other in others {
-            let (other, mut distances) = (TensorSet::open(subject.files(other))?, Vec::new());
+            let other = TensorSet::open(subject.files(other))?;
+            let mut distances = Vec::new();
             for name in reference.names() {
                 distances.extend(Distance::of(name, [&reference, &other])?.map(|it| (name, it)));
             }

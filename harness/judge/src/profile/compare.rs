@@ -69,13 +69,15 @@ impl Sides<'_> {
     }
 
     fn difference(&self, name: &str) -> Option<String> {
-        let (due, seen) = (self.baseline.len(), self.candidate.len());
+        let due = self.baseline.len();
+        let seen = self.candidate.len();
         if due != seen {
             let gap = difference(due, seen);
             return Some(format!("{name}: {due} in the baseline, {seen} in the candidate ({gap})"));
         }
         (!self.can_match(|event| event.dtype, Dtype::Unknown)).then(|| {
-            let (due, seen) = (dtypes(&self.baseline), dtypes(&self.candidate));
+            let due = dtypes(&self.baseline);
+            let seen = dtypes(&self.candidate);
             format!("{name}: {due} in the baseline, {seen} in the candidate")
         })
     }

@@ -41,7 +41,8 @@ impl CountExpectation {
             let of_kind = trace.events.iter().filter(|event| event.kind == kind);
             of_kind.filter(|event| phase.is_none_or(|phase| event.phase == phase)).count()
         };
-        let (seen, unplaced) = (count_in(phase), count_in(Some(Phase::Unknown)));
+        let seen = count_in(phase);
+        let unplaced = count_in(Some(Phase::Unknown));
         let name = phase.map_or_else(|| kind_name(kind), |phase| call_name(phase, kind));
         // Otherwise an expected 0 would pass on a trace that merely does not show the phase.
         if unplaced > 0 && phase.is_some_and(|phase| !shows_phase(trace, phase)) {

@@ -71,7 +71,8 @@ pub fn read_profile(path: &Path) -> Result<Profile, ProfileError> {
         }
     })
     .map_err(|error| {
-        let (path, cause) = (path.to_path_buf(), error.to_string());
+        let path = path.to_path_buf();
+        let cause = error.to_string();
         if error.is_eof() || error.is_io() {
             ProfileError::Truncated { path, cause }
         } else {

@@ -10,7 +10,8 @@ use crate::trace_files::{
 
 #[test]
 fn two_traces_are_compared_by_count_and_dtype() {
-    let (with, without) = (recorded(|it| it.fsdp_pass(true)), recorded(|it| it.fsdp_pass(false)));
+    let with = recorded(|it| it.fsdp_pass(true));
+    let without = recorded(|it| it.fsdp_pass(false));
     assert_eq!(said(compare(&with, &with)), "");
     assert_eq!(
         said(compare(&with, &without)),
@@ -65,7 +66,8 @@ fn one_units_missing_reduction_is_found() {
 #[test]
 fn dtypes_are_held_only_when_asked() {
     let trace = recorded(|it| it.fsdp_pass(true));
-    let (precision, reduce_precision) = (Precision::Fp32, Precision::Bf16);
+    let precision = Precision::Fp32;
+    let reduce_precision = Precision::Bf16;
     let swapped = Strategy { precision, reduce_precision, ..strategy("fsdp2") };
     let text = said(hold_to_layout(&trace, &swapped, true));
     assert_says(&text, "3 calls with weights in bf16, but precision is fp32");

@@ -79,7 +79,8 @@ fn fuzz(make: impl Fn(&mut Random) -> Vec<u8>, check: impl Fn(&[u8])) {
 
 fn check_log(input: &[u8], options: &LogOptions) {
     let Ok(log) = read_with(input, options) else { return };
-    let (curve, units) = (log.curve, log.resolution);
+    let curve = log.curve;
+    let units = log.resolution;
     let steps = curve.steps.len();
     assert!(steps > 0 && curve.loss.len() == steps);
     assert!(curve.steps.is_sorted_by(|earlier, later| earlier < later));
@@ -156,7 +157,8 @@ fn ranks_restarts_and_dummies() {
         for _ in 0..random.below(24) {
             step = if random.below(5) == 0 { random.below(step + 1) } else { step + 1 };
             let loss = random.pick(&["7.25", "7.25", "6.5", "0.0", "-1.0", "nan"]);
-            let (rank, norm) = (random.below(2), random.below(3));
+            let rank = random.below(2);
+            let norm = random.below(3);
             text += &format!("[rank{rank}] step {step} loss {loss} grad_norm {norm}.5\n");
         }
         if random.below(2) == 0 { random.mutate(text.as_bytes()) } else { text.into_bytes() }

@@ -75,7 +75,8 @@ fn every_log_gives_its_answer_or_the_right_refusal() {
     let entries = entries("expected.json");
     assert!(!entries.is_empty());
     for expected in &entries {
-        let (file, metric) = (expected["file"].as_str().unwrap(), expected["metric"].as_str());
+        let file = expected["file"].as_str().unwrap();
+        let metric = expected["metric"].as_str();
         if expected["steps"] == 0 {
             check_refusal(file, LogErrorKind::NoLoss, &mut mismatches);
             if read(file, metric).is_ok() {
@@ -129,7 +130,8 @@ fn every_pair_has_its_known_gap() {
     let pairs = entries("pairs.json");
     assert!(!pairs.is_empty());
     for expected in pairs.iter().filter(|pair| pair.get("collectives").is_none()) {
-        let (a, b) = (expected["a"].as_str().unwrap(), expected["b"].as_str().unwrap());
+        let a = expected["a"].as_str().unwrap();
+        let b = expected["b"].as_str().unwrap();
         let what = format!("{a} against {b}");
         match (losses(a), losses(b)) {
             (Ok(a), Ok(b)) => compare(&what, &summarise(&a, &b), expected, &mut mismatches),

@@ -97,7 +97,8 @@ fn every_kineto_trace_gives_its_known_totals() {
             let annotations = entry["annotations"].as_object().unwrap().iter();
             annotations.filter(|it| it.0.starts_with(prefix)).filter_map(|it| it.1.as_u64()).sum()
         };
-        let (profile, totals) = (read(file), totals_of_all_steps(file));
+        let profile = read(file);
+        let totals = totals_of_all_steps(file);
         assert_eq!(entry["rank"].as_u64(), Some(profile.trace.rank as u64), "{file}");
         assert_eq!(entry["world_size"].as_u64(), profile.ranks.map(|n| n as u64), "{file}");
         assert_eq!(profile.steps_seen as u64, annotated("ProfilerStep#"), "{file}");
@@ -144,7 +145,8 @@ fn of_alternating_steps_the_fuller_is_taken() {
 #[test]
 #[ignore = "needs ../shared/logs"]
 fn the_gloo_traces_differ_by_four_backward_all_gathers() {
-    let (resharded, kept) = (read(RESHARDED).trace, read(KEPT).trace);
+    let resharded = read(RESHARDED).trace;
+    let kept = read(KEPT).trace;
     let due = [
         "forward all_gather bf16 5 217664",
         "backward all_gather bf16 4 184832",

@@ -73,7 +73,8 @@ struct Problem<'a, R: Real> {
 
 impl<'a, R: Real> Problem<'a, R> {
     fn new(qkv: [&'a Tensor; 3], spec: &'a Attention) -> Self {
-        let (positions, group) = (slice(&spec.positions), spec.heads / spec.kv_heads);
+        let positions = slice(&spec.positions);
+        let group = spec.heads / spec.kv_heads;
         Self {
             spec,
             sizes: spec.sizes(qkv),
@@ -198,16 +199,18 @@ pub(super) fn forward<R: Real, const M: usize>(
     spec: &Attention,
 ) {
     let problem = Problem::<R>::new(qkv, spec);
-    let (Heads { queries: length, keys, key_dim, value_dim }, group) =
-        (problem.sizes, problem.group);
+    let Heads { queries: length, keys, key_dim, value_dim } = problem.sizes;
+    let group = problem.group;
     let results = problem.tasks(
         #[inline(always)]
         |sequence, kv_head| {
             let [key_head, value_head] = problem.keys_and_values(sequence, kv_head);
-            let (key_blocks, mut value_runs) = (key_head.in_blocks::<M>(keys), Vec::new());
+            let key_blocks = key_head.in_blocks::<M>(keys);
+            let mut value_runs = Vec::new();
             value_head.in_runs::<M>(0..keys, &mut value_runs);
             let lanes = |count: usize| vec![[R::ZERO; LANES]; count];
-            let (mut query, mut scores) = (lanes(key_dim), lanes(keys.next_multiple_of(M)));
+            let mut query = lanes(key_dim);
+            let mut scores = lanes(keys.next_multiple_of(M));
             let mut mixed = lanes(value_dim.next_multiple_of(M));
             let mut output = vec![R::ZERO; length * group * value_dim];
             let mut log_sums = vec![R::ZERO; length * group];
@@ -302,24 +305,28 @@ pub(super) fn backward<R: Real, A: Accumulator<R>, const M: usize>(
     overflow: &AtomicBool,
 ) {
     let problem = Problem::<R>::new(qkv, spec);
-    let (Heads { queries: length, keys, key_dim, value_dim }, group) =
-        (problem.sizes, problem.group);
+    let Heads { queries: length, keys, key_dim, value_dim } = problem.sizes;
+    let group = problem.group;
     let [output, log_sums, grad] = saved.map(read::<R>);
     let dividing = (1..=LANES).rev().find(|&size| piece.is_multiple_of(size)).filter(|_| A::EXACT);
-    let (padded_keys, dtype) = (keys.next_multiple_of(M), key_out.dtype);
+    let padded_keys = keys.next_multiple_of(M);
+    let dtype = key_out.dtype;
 
     let results = problem.tasks(
         #[inline(always)]
         |sequence, kv_head| {
             let [key_head, value_head] = problem.keys_and_values(sequence, kv_head);
-            let (key_blocks, value_blocks) =
-                (key_head.in_blocks::<M>(keys), value_head.in_blocks::<M>(keys));
-            let (mut key_runs, mut runs, mut rounder) =
-                (Vec::new(), Vec::new(), Rounder::new(dtype));
+            let key_blocks = key_head.in_blocks::<M>(keys);
+            let value_blocks = value_head.in_blocks::<M>(keys);
+            let mut key_runs = Vec::new();
+            let mut runs = Vec::new();
+            let mut rounder = Rounder::new(dtype);
             key_head.in_runs::<M>(0..keys, &mut key_runs);
             let lanes = |count: usize| vec![[R::ZERO; LANES]; count];
-            let (mut query, mut upstream) = (lanes(key_dim), lanes(value_dim));
-            let (mut chances, mut slopes) = (lanes(padded_keys), lanes(padded_keys));
+            let mut query = lanes(key_dim);
+            let mut upstream = lanes(value_dim);
+            let mut chances = lanes(padded_keys);
+            let mut slopes = lanes(padded_keys);
             let mut mixed = lanes(key_dim.next_multiple_of(M));
             let mut query_grad = vec![R::ZERO; length * group * key_dim];
             let [mut key_sums, mut value_sums] = [key_dim, value_dim]
@@ -329,19 +336,22 @@ pub(super) fn backward<R: Real, A: Accumulator<R>, const M: usize>(
                 let head = |values, width| {
                     problem.query_head(values, sequence, kv_head * group + member, width)
                 };
-                let (query_head, grad_head) =
-                    (head(&problem.qkv[0], key_dim), head(&grad, value_dim));
-                let (output_head, log_sum_head) = (head(&output, value_dim), head(&log_sums, 1));
+                let query_head = head(&problem.qkv[0], key_dim);
+                let grad_head = head(&grad, value_dim);
+                let output_head = head(&output, value_dim);
+                let log_sum_head = head(&log_sums, 1);
                 for queries in tiles(length, dividing.unwrap_or(LANES)) {
                     let visible = problem.visible(&queries).next_multiple_of(M);
-                    let (chances, slopes) = (&mut chances[..visible], &mut slopes[..visible]);
+                    let chances = &mut chances[..visible];
+                    let slopes = &mut slopes[..visible];
                     query_head.in_lanes(queries.clone(), &mut query);
                     grad_head.in_lanes(queries.clone(), &mut upstream);
                     dots(&key_blocks, &query, chances);
                     dots(&value_blocks, &upstream, slopes);
                     problem.mask(queries.clone(), chances, R::of(f64::NEG_INFINITY));
 
-                    let (mut log_sum, mut mean_slope) = ([R::ZERO; LANES], [R::ZERO; LANES]);
+                    let mut log_sum = [R::ZERO; LANES];
+                    let mut mean_slope = [R::ZERO; LANES];
                     for (lane, row) in queries.clone().enumerate() {
                         log_sum[lane] = log_sum_head.row(row)[0];
                         mean_slope[lane] = dot(grad_head.row(row), output_head.row(row));

@@ -10,8 +10,9 @@ fn inverse_rms<R: Real>(row: &[R], eps: f64) -> R {
 }
 
 pub(super) fn rms_norm<R: Real>(out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
-    let (width, rounds, [values, weight]) =
-        (x.cols(), x.dtype() == DType::Bf16, [x, weight].map(read::<R>));
+    let width = x.cols();
+    let rounds = x.dtype() == DType::Bf16;
+    let [values, weight] = [x, weight].map(read::<R>);
     write([out], |outs: [&mut [R]; 1]| {
         over_rows(
             outs,
@@ -43,7 +44,8 @@ pub(super) fn rms_norm_backward<R: Real>(
     weight: &Tensor,
     eps: f64,
 ) {
-    let (width, [grad, values, weight]) = (x.cols(), [grad, x, weight].map(read::<R>));
+    let width = x.cols();
+    let [grad, values, weight] = [grad, x, weight].map(read::<R>);
     write(outs, |outs: [&mut [R]; 2]| {
         over_rows(
             outs,
@@ -54,8 +56,8 @@ pub(super) fn rms_norm_backward<R: Real>(
                 for ((row, x_grad), terms) in
                     (first..).zip(x_grad.chunks_mut(width)).zip(terms.chunks_mut(width))
                 {
-                    let (grad, values) =
-                        (&grad[row * width..][..width], &values[row * width..][..width]);
+                    let grad = &grad[row * width..][..width];
+                    let values = &values[row * width..][..width];
                     let inverse = inverse_rms(values, eps);
                     for ((term, &grad), &value) in terms.iter_mut().zip(grad).zip(values) {
                         *term = grad * (value * inverse);
@@ -79,10 +81,13 @@ pub(super) fn rope<R: Real>(
     positions: &Tensor,
     rotation: Rotation,
 ) {
-    let (width, pairs, values) = (x.cols(), table.cols() / 2, read::<R>(x));
-    let (table, positions) = (slice::<R>(table), slice::<i64>(positions));
-    let (sign, still) =
-        (if rotation.inverse { -R::ONE } else { R::ONE }, rotation.head_dim - 2 * pairs);
+    let width = x.cols();
+    let pairs = table.cols() / 2;
+    let values = read::<R>(x);
+    let table = slice::<R>(table);
+    let positions = slice::<i64>(positions);
+    let sign = if rotation.inverse { -R::ONE } else { R::ONE };
+    let still = rotation.head_dim - 2 * pairs;
     write([out], |outs: [&mut [R]; 1]| {
         over_rows(
             outs,

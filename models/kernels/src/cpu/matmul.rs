@@ -19,8 +19,11 @@ pub(super) fn matmul<R: Real, A: Accumulator<R>, const M: usize>(
     piece: usize,
     overflow: &AtomicBool,
 ) {
-    let ([rows, depth], cols, rounder) = (a.shape(), b.shape()[1], Rounder::new(out.dtype));
-    let (a_values, b_values) = (read::<R>(a.tensor), read::<R>(b.tensor));
+    let [rows, depth] = a.shape();
+    let cols = b.shape()[1];
+    let rounder = Rounder::new(out.dtype);
+    let a_values = read::<R>(a.tensor);
+    let b_values = read::<R>(b.tensor);
     let product = Product {
         a: Matrix { values: &a_values, stride: a.tensor.cols(), along_depth: !a.transposed },
         b: Matrix { values: &b_values, stride: b.tensor.cols(), along_depth: b.transposed },

@@ -14,7 +14,8 @@ fn zip_map<I: bytemuck::Pod + Sync, O: bytemuck::Pod + Send>(
     [a, b]: [&Tensor; 2],
     map: impl Fn(I, I) -> O + Sync,
 ) {
-    let (a, b) = (slice::<I>(a), slice::<I>(b));
+    let a = slice::<I>(a);
+    let b = slice::<I>(b);
     over_rows(
         [slice_mut(out)],
         a.len(),
@@ -57,7 +58,8 @@ pub(super) fn combine(out: Out, parts: [&Tensor; 2], reduce: Reduce) {
 }
 
 pub(super) fn copy_columns(out: Out, to: usize, x: &Tensor, from: usize, width: usize) {
-    let (size, out_cols) = (x.dtype().size(), out.shape[1]);
+    let size = x.dtype().size();
+    let out_cols = out.shape[1];
     for (out, row) in
         slice_mut::<u8>(out).chunks_mut(out_cols * size).zip(bytes(x).chunks(x.cols() * size))
     {
@@ -66,7 +68,8 @@ pub(super) fn copy_columns(out: Out, to: usize, x: &Tensor, from: usize, width: 
 }
 
 pub(super) fn gather_rows(out: Out, x: &Tensor, rows: &[i64]) {
-    let (width, source) = (x.cols() * x.dtype().size(), bytes(x));
+    let width = x.cols() * x.dtype().size();
+    let source = bytes(x);
     for (out, &row) in slice_mut::<u8>(out).chunks_mut(width).zip(rows) {
         match row {
             NO_ROW => out.fill(0),
@@ -81,7 +84,9 @@ pub(super) fn sum_rows<R: Real, A: Accumulator<R>, const M: usize>(
     groups: &RowGroups,
     overflow: &AtomicBool,
 ) {
-    let (width, values, mut rounder) = (x.cols(), read::<R>(x), Rounder::new(out.dtype));
+    let width = x.cols();
+    let values = read::<R>(x);
+    let mut rounder = Rounder::new(out.dtype);
     let sums = slice_mut::<A>(out);
     for (&target, bounds) in groups.targets.iter().zip(groups.starts.windows(2)) {
         let sums = &mut sums[target as usize * width..][..width];
@@ -95,7 +100,8 @@ pub(super) fn sum_rows<R: Real, A: Accumulator<R>, const M: usize>(
 }
 
 pub(super) fn scale_rows<R: Real>(out: Out, x: &Tensor, factors: &Tensor) {
-    let (values, width) = (read::<R>(x), x.cols());
+    let values = read::<R>(x);
+    let width = x.cols();
     write([out], |[out]: [&mut [R]; 1]| {
         for ((out, row), &factor) in
             out.chunks_mut(width).zip(values.chunks(width)).zip(slice::<R>(factors))
@@ -108,7 +114,8 @@ pub(super) fn scale_rows<R: Real>(out: Out, x: &Tensor, factors: &Tensor) {
 }
 
 pub(super) fn row_dots<R: Real>(out: Out, a: &Tensor, b: &Tensor) {
-    let (width, [left, right]) = (a.cols(), [a, b].map(read::<R>));
+    let width = a.cols();
+    let [left, right] = [a, b].map(read::<R>);
     over_rows(
         [slice_mut::<R>(out)],
         a.rows(),

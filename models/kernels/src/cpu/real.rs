@@ -60,7 +60,9 @@ macro_rules! real {
                 // Adding this leaves the nearest integer in the low bits.
                 const ROUND: $float = (3u64 << (FRACTION_BITS - 1)) as $float;
                 const TAYLOR: [$float; $degree + 1] = {
-                    let (mut terms, mut power, mut term) = ([1.0; $degree + 1], 1, 1.0f64);
+                    let mut terms = [1.0; $degree + 1];
+                    let mut power = 1;
+                    let mut term = 1.0f64;
                     while power <= $degree {
                         term /= power as f64;
                         terms[$degree - power] = term as $float;
@@ -190,7 +192,8 @@ pub(super) fn narrow(value: f32) -> u16 {
 #[inline(always)]
 pub(super) fn dot<R: Real>(a: &[R], b: &[R]) -> R {
     let mut lanes = [R::ZERO; LANES];
-    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a_chunks, a_rest) = a.as_chunks::<LANES>();
+    let (b_chunks, b_rest) = b.as_chunks::<LANES>();
     for (a, b) in a_chunks.iter().zip(b_chunks) {
         for lane in 0..LANES {
             lanes[lane] = a[lane].fma(b[lane], lanes[lane]);

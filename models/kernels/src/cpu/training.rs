@@ -9,7 +9,8 @@ use crate::{AdamW, DType, LOSS_GRID_BITS, NOT_FINITE, Out, Tensor};
 const LOSS_GRID: DType = DType::Grid { bits: LOSS_GRID_BITS as u8 };
 
 pub(super) fn logit_shifts<R: Real>(out: Out, logits: &Tensor) {
-    let (width, values) = (logits.cols(), read::<R>(logits));
+    let width = logits.cols();
+    let values = read::<R>(logits);
     over_rows(
         [slice_mut::<i64>(out)],
         logits.rows(),
@@ -19,10 +20,12 @@ pub(super) fn logit_shifts<R: Real>(out: Out, logits: &Tensor) {
             for (out, row) in out.iter_mut().zip(values[first * width..].chunks(width)) {
                 // Ordered as integers, the bits of floats have a maximum that vectorises.
                 let flip = |bits: i32| bits ^ ((bits >> 31) & i32::MAX);
-                let (mut highest, mut widest) = (i32::MIN, 0);
+                let mut highest = i32::MIN;
+                let mut widest = 0;
                 for value in row {
                     let bits = (value.wide() as f32).to_bits() as i32;
-                    (highest, widest) = (highest.max(flip(bits)), widest.max(bits & i32::MAX));
+                    highest = highest.max(flip(bits));
+                    widest = widest.max(bits & i32::MAX);
                 }
                 let in_range = f32::from_bits(widest as u32) < LOGIT_LIMIT;
                 *out = if in_range {
@@ -36,8 +39,11 @@ pub(super) fn logit_shifts<R: Real>(out: Out, logits: &Tensor) {
 }
 
 pub(super) fn softmax_sums<R: Real>(out: Out, logits: &Tensor, shifts: &Tensor, targets: &Tensor) {
-    let (width, values, grid) = (logits.cols(), read::<R>(logits), Rounder::new(LOSS_GRID));
-    let (shifts, targets) = (slice::<i64>(shifts), slice::<i64>(targets));
+    let width = logits.cols();
+    let values = read::<R>(logits);
+    let grid = Rounder::new(LOSS_GRID);
+    let shifts = slice::<i64>(shifts);
+    let targets = slice::<i64>(targets);
     over_rows(
         [slice_mut::<i64>(out)],
         logits.rows(),
@@ -45,7 +51,8 @@ pub(super) fn softmax_sums<R: Real>(out: Out, logits: &Tensor, shifts: &Tensor, 
         #[inline(always)]
         |first, [out]| {
             for (row, out) in (first..).zip(out.as_chunks_mut().0) {
-                let (values, shift) = (&values[row * width..][..width], shifts[row] as f64);
+                let values = &values[row * width..][..width];
+                let shift = shifts[row] as f64;
                 let mut sum = 0i64;
                 for &value in values {
                     sum = sum.wrapping_add(grid.units((value - R::of(shift)).exp().wide()));
@@ -69,8 +76,9 @@ pub(super) fn cross_entropy_backward<R: Real>(
     stats: [&Tensor; 3],
     scale: f64,
 ) {
-    let (width, values, [shifts, sums, targets]) =
-        (logits.cols(), read::<R>(logits), stats.map(slice::<i64>));
+    let width = logits.cols();
+    let values = read::<R>(logits);
+    let [shifts, sums, targets] = stats.map(slice::<i64>);
     write([out], |outs: [&mut [R]; 1]| {
         over_rows(
             outs,
@@ -114,11 +122,13 @@ pub(super) fn max_abs<R: Real>(tensors: &[Tensor]) -> f64 {
 }
 
 pub(super) fn square_sum<R: Real>(tensors: &[Tensor], scale: f64) -> [i64; 2] {
-    let (whole, scale) = (Rounder::new(DType::I64), scale * LIMB.sqrt());
+    let whole = Rounder::new(DType::I64);
+    let scale = scale * LIMB.sqrt();
     vectorised(
         #[inline(always)]
         || {
-            let (mut high, mut low) = (0, 0);
+            let mut high = 0;
+            let mut low = 0;
             for tensor in tensors {
                 for value in slice::<R>(tensor) {
                     let square = (value.wide() * scale) * (value.wide() * scale);

@@ -113,7 +113,8 @@ struct Query {
 
 #[cube]
 fn own_query(positions: &Array<i64>, sizes: &Sizes) -> Query {
-    let (sequence, head) = (CUBE_POS_X as usize / sizes.heads, CUBE_POS_X as usize % sizes.heads);
+    let sequence = CUBE_POS_X as usize / sizes.heads;
+    let head = CUBE_POS_X as usize % sizes.heads;
     // The blocks with the most keys start first.
     let first = (sizes.queries.div_ceil(THREADS) - 1 - CUBE_POS_Y as usize) * THREADS;
     let query = usize::min(first + UNIT_POS as usize, sizes.queries - 1);
@@ -149,8 +150,8 @@ pub(super) fn forward<E: Float, C: Float>(
     let mut total = C::from_int(0);
 
     for first in range_stepped(0, own.block_visible, STAGE) {
-        let (count, row) =
-            (usize::min(own.block_visible - first, STAGE), own.first_key + first * sizes.kv_heads);
+        let count = usize::min(own.block_visible - first, STAGE);
+        let row = own.first_key + first * sizes.kv_heads;
         stage::<E, C>(&mut staged_keys, keys, row, sizes.kv_heads, count, key_dim);
         stage::<E, C>(&mut staged_values, values, row, sizes.kv_heads, count, value_dim);
         sync_cube();
@@ -200,13 +201,14 @@ pub(super) fn backward_queries<E: Float, C: Float>(
     let own = own_query(positions, sizes);
     let (query, upstream) =
         (load::<E, C>(queries, own.row, key_dim), load::<E, C>(grad, own.row, value_dim));
-    let (log_sum, mean_slope, scale) =
-        (log_sums[own.row], mean_slopes[own.row], C::cast_from(sizes.scale));
+    let log_sum = log_sums[own.row];
+    let mean_slope = mean_slopes[own.row];
+    let scale = C::cast_from(sizes.scale);
     let mut sums = zeros::<C>(key_dim);
 
     for first in range_stepped(0, own.block_visible, STAGE) {
-        let (count, row) =
-            (usize::min(own.block_visible - first, STAGE), own.first_key + first * sizes.kv_heads);
+        let count = usize::min(own.block_visible - first, STAGE);
+        let row = own.first_key + first * sizes.kv_heads;
         stage::<E, C>(&mut staged_keys, keys, row, sizes.kv_heads, count, key_dim);
         stage::<E, C>(&mut staged_values, values, row, sizes.kv_heads, count, value_dim);
         sync_cube();
@@ -266,14 +268,15 @@ pub(super) fn backward_keys<E: Float, C: Float, A: Numeric>(
 ) {
     let mut staged_queries = SharedMemory::<C>::new_aligned(STAGE * key_dim, 16usize);
     let mut staged_grads = SharedMemory::<C>::new_aligned(STAGE * value_dim, 16usize);
-    let (sequence, kv_head) =
-        (CUBE_POS_X as usize / sizes.kv_heads, CUBE_POS_X as usize % sizes.kv_heads);
+    let sequence = CUBE_POS_X as usize / sizes.kv_heads;
+    let kv_head = CUBE_POS_X as usize % sizes.kv_heads;
     let first_key = CUBE_POS_Y as usize * THREADS;
     let key = first_key + UNIT_POS as usize;
     let row = (sequence * sizes.keys + usize::min(key, sizes.keys - 1)) * sizes.kv_heads + kv_head;
     let (own_key, own_value) =
         (load::<E, C>(keys, row, key_dim), load::<E, C>(values, row, value_dim));
-    let (group, scale) = (sizes.heads / sizes.kv_heads, C::cast_from(sizes.scale));
+    let group = sizes.heads / sizes.kv_heads;
+    let scale = C::cast_from(sizes.scale);
     let mut key_piece = zeros::<C>(key_dim);
     let mut value_piece = zeros::<C>(value_dim);
 

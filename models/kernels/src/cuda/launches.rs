@@ -113,10 +113,8 @@ impl Kernels for Cuda {
     fn convert(&self, out: Out, x: &Tensor, scale: f64) {
         let through =
             if x.dtype().size() == 8 || out.dtype.size() == 8 { DType::F64 } else { DType::F32 };
-        let (scale, types) = (
-            scale * x.dtype().unit() / out.dtype.unit(),
-            [x.dtype(), through, out.dtype].map(element),
-        );
+        let scale = scale * x.dtype().unit() / out.dtype.unit();
+        let types = [x.dtype(), through, out.dtype].map(element);
         over!(self, x.len(), movement::convert(output(&out), input(x), scale, types));
     }
 
@@ -135,7 +133,8 @@ impl Kernels for Cuda {
     }
 
     fn copy_columns(&self, out: Out, to: usize, x: &Tensor, from: usize, width: usize) {
-        let (count, dtype) = (x.rows() * width, element(x.dtype()));
+        let count = x.rows() * width;
+        let dtype = element(x.dtype());
         over!(
             self,
             count,
@@ -168,7 +167,8 @@ impl Kernels for Cuda {
     }
 
     fn sum_rows(&self, out: Out, x: &Tensor, RowGroups { targets, starts, sources }: &RowGroups) {
-        let (groups, sum) = (self.indices(&[&targets[..], starts, sources].concat()), out.dtype);
+        let groups = self.indices(&[&targets[..], starts, sources].concat());
+        let sum = out.dtype;
         let types = [x.dtype(), x.dtype().compute(), sum].map(element);
         over!(
             self,
@@ -240,7 +240,8 @@ impl Kernels for Cuda {
     }
 
     fn rope(&self, out: Out, x: &Tensor, table: &Tensor, positions: &Tensor, rotation: Rotation) {
-        let (pairs, sign) = (table.cols() / 2, if rotation.inverse { -1.0 } else { 1.0 });
+        let pairs = table.cols() / 2;
+        let sign = if rotation.inverse { -1.0 } else { 1.0 };
         let apart = if rotation.interleaved { 1 } else { pairs };
         over!(
             self,

@@ -156,7 +156,9 @@ pub(super) fn swiglu_backward<E: Float, C: Float>(
 ) {
     let at = ABSOLUTE_POS;
     if at < grad.len() {
-        let (grad, gate, one) = (C::cast_from(grad[at]), C::cast_from(gate[at]), C::from_int(1));
+        let grad = C::cast_from(grad[at]);
+        let gate = C::cast_from(gate[at]);
+        let one = C::from_int(1);
         let open = sigmoid::<C>(gate);
         gate_grad[at] =
             E::cast_from(grad * C::cast_from(up[at]) * open * (one + gate * (one - open)));

@@ -70,9 +70,10 @@ pub(super) fn matmul<E: Float, C: Float, A: Numeric, O: Numeric>(
 ) {
     let mut a_staged = SharedMemory::<C>::new_aligned(STAGE * PITCH, 16usize);
     let mut b_staged = SharedMemory::<C>::new_aligned(STAGE * PITCH, 16usize);
-    let (first_row, first_col) = (CUBE_POS_X as usize * TILE, CUBE_POS_Y as usize * TILE);
-    let (row, col) =
-        (UNIT_POS as usize / (TILE / PATCH) * PATCH, UNIT_POS as usize % (TILE / PATCH) * PATCH);
+    let first_row = CUBE_POS_X as usize * TILE;
+    let first_col = CUBE_POS_Y as usize * TILE;
+    let row = UNIT_POS as usize / (TILE / PATCH) * PATCH;
+    let col = UNIT_POS as usize % (TILE / PATCH) * PATCH;
     let start = CUBE_POS_Z as usize * span;
     let end = usize::min(start + span, depth);
 
@@ -114,8 +115,8 @@ pub(super) fn matmul<E: Float, C: Float, A: Numeric, O: Numeric>(
                 for i in 0..PATCH {
                     #[unroll]
                     for j in 0..PATCH {
-                        let (left, right) =
-                            (a_staged[term * PITCH + row + i], b_staged[term * PITCH + col + j]);
+                        let left = a_staged[term * PITCH + row + i];
+                        let right = b_staged[term * PITCH + col + j];
                         pieces[i * PATCH + j] = fma(left, right, pieces[i * PATCH + j]);
                     }
                 }

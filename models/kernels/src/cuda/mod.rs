@@ -109,7 +109,8 @@ fn cache_folder(gpus: &Gpus) -> Option<PathBuf> {
 /// Elements `offset..offset + len` of a buffer. An empty window is the whole buffer.
 fn window(storage: &Storage, offset: usize, len: usize) -> Handle {
     let Storage::Cuda(tensor) = storage else { unreachable!("an op's tensors share a device") };
-    let (handle, size) = (tensor.handle.clone(), tensor.dtype.size() as u64);
+    let handle = tensor.handle.clone();
+    let size = tensor.dtype.size() as u64;
     if len == 0 {
         return handle;
     }

@@ -32,7 +32,8 @@ pub(super) fn combine<E: Numeric>(
     #[define(E)] _type: StorageType,
 ) {
     if ABSOLUTE_POS < out.len() {
-        let (a, b) = (a[ABSOLUTE_POS], b[ABSOLUTE_POS]);
+        let a = a[ABSOLUTE_POS];
+        let b = b[ABSOLUTE_POS];
         if maximum {
             out[ABSOLUTE_POS] = select(a > b, a, b);
         } else {
@@ -54,7 +55,8 @@ pub(super) fn copy_columns<E: Numeric>(
     #[define(E)] _type: StorageType,
 ) {
     if ABSOLUTE_POS < count {
-        let (row, col) = (ABSOLUTE_POS / width, ABSOLUTE_POS % width);
+        let row = ABSOLUTE_POS / width;
+        let col = ABSOLUTE_POS % width;
         out[row * out_cols + to + col] = x[row * x_cols + source + col];
     }
 }
@@ -91,7 +93,8 @@ pub(super) fn sum_rows<E: Float, C: Float, A: Numeric>(
     #[define(E, C, A)] _types: [StorageType; 3],
 ) {
     if ABSOLUTE_POS < targets * width {
-        let (group, col) = (ABSOLUTE_POS / width, ABSOLUTE_POS % width);
+        let group = ABSOLUTE_POS / width;
+        let col = ABSOLUTE_POS % width;
         let at = usize::cast_from(groups[group]) * width + col;
         let mut sum = out[at];
         for source in

@@ -38,7 +38,8 @@ pub(super) fn total_memory() -> Result<usize, driver::DriverError> {
 }
 
 pub(super) fn nvrtc_version() -> Option<String> {
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: NVRTC is called only if it loads, and writes two integers.
     let found = unsafe {
         cudarc::nvrtc::sys::is_culib_present()
@@ -187,7 +188,8 @@ impl Communicator {
         received: &[usize],
     ) -> Result<Tensor, DeviceError> {
         assert_eq!(sent.iter().sum::<usize>(), input.rows());
-        let (cols, size) = (input.cols(), input.dtype().size());
+        let cols = input.cols();
+        let size = input.dtype().size();
         self.run(input, received.iter().sum(), |mut from, mut to, dtype| unsafe {
             nccl::group_start()?;
             for (peer, (&sent, &received)) in (0..).zip(sent.iter().zip(received)) {
@@ -223,7 +225,8 @@ impl Communicator {
             let handle = window(&tensor.storage, tensor.offset, tensor.len());
             client.get_resource(handle).map_err(failed("finding a GPU buffer"))
         };
-        let (from, to) = (resource(input)?, resource(&output)?);
+        let from = resource(input)?;
+        let to = resource(&output)?;
         cubecl::future::block_on(client.sync()).map_err(failed("a GPU kernel"))?;
         let dtype = match input.dtype() {
             DType::Bf16 => sys::ncclDataType_t::ncclBfloat16,

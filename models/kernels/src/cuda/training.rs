@@ -80,7 +80,8 @@ pub(super) fn cross_entropy_backward<E: Float, C: Float>(
 ) {
     let row = warp_row();
     if row < shifts.len() {
-        let (shift, target) = (C::cast_from(shifts[row]), targets[row]);
+        let shift = C::cast_from(shifts[row]);
+        let target = targets[row];
         let factor =
             C::cast_from(scale * f64::cast_from(PER_LOSS_UNIT) / f64::cast_from(sums[2 * row]));
         for col in range_stepped(lane(), width, WARP) {
@@ -126,7 +127,8 @@ pub(super) fn square_sum<C: Float>(
         high += i64::cast_from(f64::round(square));
         low += i64::cast_from(f64::round((square - f64::round(square)) * LIMB));
     }
-    let (high, low) = (plane_sum(high), plane_sum(low));
+    let high = plane_sum(high);
+    let low = plane_sum(low);
     if lane() == 0 {
         out[2 * warp_row()] = high;
         out[2 * warp_row() + 1] = low;

@@ -98,7 +98,8 @@ impl Tensor {
 impl Attention {
     /// The output and each head's log-sum-exp. The matrix of scores is never built.
     pub fn forward(&self, qkv: [&Tensor; 3]) -> [Tensor; 2] {
-        let ([queries, keys, values], sizes) = (qkv, self.sizes(qkv));
+        let [queries, keys, values] = qkv;
+        let sizes = self.sizes(qkv);
         assert_eq!(
             queries.shape(),
             [self.sequences * self.positions.len(), self.heads * sizes.key_dim]
@@ -120,7 +121,8 @@ impl Attention {
         piece: usize,
     ) -> [Tensor; 3] {
         output.assert_like(grad);
-        let ([queries, keys, values], device) = (qkv, &grad.device);
+        let [queries, keys, values] = qkv;
+        let device = &grad.device;
         let mut grads = [
             device.empty(queries.shape(), queries.dtype()),
             device.zeros(keys.shape(), accumulator),

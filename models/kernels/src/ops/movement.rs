@@ -97,7 +97,8 @@ impl Tensor {
         let mut sources: Vec<i64> =
             (0..rows.len() as i64).filter(|&at| rows[at as usize] != NO_ROW).collect();
         sources.sort_by_key(|&at| rows[at as usize]);
-        let (mut targets, mut starts) = (Vec::new(), vec![0]);
+        let mut targets = Vec::new();
+        let mut starts = vec![0];
         for group in sources.chunk_by(|&a, &b| rows[a as usize] == rows[b as usize]) {
             targets.push(rows[group[0] as usize]);
             starts.push(starts[starts.len() - 1] + group.len() as i64);

@@ -28,7 +28,8 @@ pub(super) fn attention(
         graph.linear("self_attn.q_proj", &x)?
     };
     let queries = graph.rope(&queries, rotary, key_dim, rope_interleaved); // [tokens, heads * key_dim]
-    let (tokens, heads) = (queries.value.rows(), queries.value.cols() / key_dim);
+    let tokens = queries.value.rows();
+    let heads = queries.value.cols() / key_dim;
 
     let compressed = graph.linear("self_attn.kv_a_proj_with_mqa", x)?; // [tokens, kv_rank + rope_dim]
     let latent = graph.columns(&compressed, 0..kv_rank);

@@ -25,7 +25,8 @@ impl Model {
         numerics: Numerics,
         positions: &[usize],
     ) -> Self {
-        let (rope, length) = (&config.rope, positions.iter().max().map_or(0, |last| last + 1));
+        let rope = &config.rope;
+        let length = positions.iter().max().map_or(0, |last| last + 1);
         let mut table = Vec::new();
         for position in 0..length {
             for wave in [f64::cos, f64::sin] {
@@ -55,8 +56,8 @@ impl Model {
     }
 
     pub fn block(&self, pass: Pass, layer: usize, x: Tensor) -> Result<(Tensor, Tape), Failure> {
-        let (config, mut graph) =
-            (&self.config, Graph::new(pass, format!("model.layers.{layer}."), 1 + layer));
+        let config = &self.config;
+        let mut graph = Graph::new(pass, format!("model.layers.{layer}."), 1 + layer);
         let input = graph.leaf(x);
 
         let x = graph.rms_norm("input_layernorm", &input, config.norm_eps)?;
@@ -81,8 +82,8 @@ impl Model {
 
     /// The tape's backward starts from the loss, whatever gradient it is given.
     pub fn head(&self, pass: Pass, x: Tensor) -> Result<(TokenLosses, Tape), Failure> {
-        let (config, mut graph) =
-            (&self.config, Graph::new(pass, String::new(), 1 + self.config.layers));
+        let config = &self.config;
+        let mut graph = Graph::new(pass, String::new(), 1 + self.config.layers);
         let head = if config.tied { EMBEDDING } else { "lm_head" };
         let input = graph.leaf(x);
         let x = graph.rms_norm("model.norm", &input, config.norm_eps)?;

@@ -9,8 +9,8 @@ use crate::{Across, Exchange, Failure, Place, Rows, context_positions};
 impl Graph<'_> {
     /// Forward all-gathers over cp, and backward reduce-scatters.
     fn whole_sequences(&mut self, x: &Var, label: &'static str) -> Result<Var, Failure> {
-        let (size, sequences) =
-            (self.pass.peers.place(Across::Context).size, self.pass.batch.sequences);
+        let size = self.pass.peers.place(Across::Context).size;
+        let sequences = self.pass.batch.sequences;
         let rows = Rows { total: size * x.value.rows(), granule: 1 };
         let gathered = self.share_by(x, Exchange::GatherToShare(rows), Across::Context, label)?;
 
@@ -49,7 +49,8 @@ impl Graph<'_> {
         ];
         let saved = attention.forward(inputs.each_ref().map(|var| &var.value));
         let y = self.record(saved[0].clone(), move |back, grad| {
-            let (qkv, numerics) = (inputs.each_ref().map(|var| &var.value), back.pass.numerics);
+            let qkv = inputs.each_ref().map(|var| &var.value);
+            let numerics = back.pass.numerics;
             let grads = attention.backward(
                 qkv,
                 saved.each_ref(),

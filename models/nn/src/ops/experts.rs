@@ -83,8 +83,8 @@ impl Graph<'_> {
         });
 
         // Which tokens are neighbours here depends on the layout, so each is a piece of its own.
-        let (numerics, share) =
-            (self.pass.numerics, if place.size > 1 { Exchange::Stay } else { Exchange::Share });
+        let numerics = self.pass.numerics;
+        let share = if place.size > 1 { Exchange::Stay } else { Exchange::Share };
         let x = self.share_by(&x, share.clone(), Across::Tensor, "experts")?;
         let [gate, up] = [gate, up].map(|runs| self.project(&x, runs, numerics.activations, 1));
         let inner = self.swiglu(&gate, &up);

@@ -85,14 +85,16 @@ impl Graph<'_> {
         module: &str,
         pad_token: Option<usize>,
     ) -> Result<Var, Failure> {
-        let (slot, inputs) = (self.slot(module), &self.pass.batch.inputs);
+        let slot = self.slot(module);
+        let inputs = &self.pass.batch.inputs;
         let row = |id: usize| id.checked_sub(slot.first).filter(|&row| row < slot.shape[0]);
         let rows = |skipped: Option<usize>| -> Vec<i64> {
             let found =
                 inputs.iter().map(|&id| row(id as usize).filter(|_| Some(id as usize) != skipped));
             found.map(|row| row.map_or(NO_ROW, |row| row as i64)).collect()
         };
-        let (found, trained) = (self.pass.weight(slot).gather_rows(&rows(None)), rows(pad_token));
+        let found = self.pass.weight(slot).gather_rows(&rows(None));
+        let trained = rows(pad_token);
         let partial = Partial(self.record(found, move |back, grad| {
             grad.add_rows_to(back.gradient(slot), &trained);
             Ok(())

@@ -40,7 +40,8 @@ impl Graph<'_> {
         head: Slot,
         vocab: usize,
     ) -> Result<(Var, TokenLosses), Failure> {
-        let (pass, columns) = (self.pass, Rows { total: vocab, granule: head.piece });
+        let pass = self.pass;
+        let columns = Rows { total: vocab, granule: head.piece };
         let (gather, first) = if pass.loss_parallel {
             (Exchange::Stay, head.first)
         } else {

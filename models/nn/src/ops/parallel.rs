@@ -11,7 +11,8 @@ impl Graph<'_> {
         across: Across,
         label: &'static str,
     ) -> Result<Var, Failure> {
-        let (node, activations) = (x.node, self.pass.numerics.activations);
+        let node = x.node;
+        let activations = self.pass.numerics.activations;
         let y = exchange.apply(self.pass.peers, across, label, x.value.clone())?.cast(activations);
         Ok(self.record(y, move |back, grad| {
             let grad = exchange.backward().apply(

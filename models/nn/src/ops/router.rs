@@ -21,8 +21,9 @@ impl Graph<'_> {
         layer: usize,
         tokens: Range<usize>,
     ) -> Result<(Vec<usize>, Var), Failure> {
-        let (slot, compute, Routing { experts, per_token, .. }) =
-            (self.slot(module), x.value.dtype().compute(), routing);
+        let slot = self.slot(module);
+        let compute = x.value.dtype().compute();
+        let Routing { experts, per_token, .. } = routing;
         let logits =
             x.value.plain().times(self.pass.weight(slot).transposed(), compute).to_f64()?;
         let affinities: Vec<f64> =
@@ -76,10 +77,8 @@ impl Graph<'_> {
                             * (1.0 - affinity);
                     }
                 }
-                let (slopes, piece) = (
-                    x.device().from_f64(&slopes, [x.rows(), experts], compute),
-                    back.pass.numerics.granule(),
-                );
+                let slopes = x.device().from_f64(&slopes, [x.rows(), experts], compute);
+                let piece = back.pass.numerics.granule();
                 slopes.transposed().add_product_to(
                     x.cast(compute).plain(),
                     back.gradient(slot),

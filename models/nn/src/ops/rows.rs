@@ -41,11 +41,9 @@ impl Graph<'_> {
     }
 
     pub(crate) fn join_columns(&mut self, left: &Var, right: &Var) -> Var {
-        let (joined, left, right) = (
-            Tensor::join_columns(&[left.value.clone(), right.value.clone()]),
-            left.node,
-            right.node,
-        );
+        let joined = Tensor::join_columns(&[left.value.clone(), right.value.clone()]);
+        let left = left.node;
+        let right = right.node;
         self.record(joined, move |back, grad| {
             back.add(left, grad.columns(0..left.shape[1]));
             back.add(right, grad.columns(left.shape[1]..grad.cols()));
@@ -71,7 +69,8 @@ impl Graph<'_> {
         if order.is_sorted() {
             return x.clone();
         }
-        let (node, undo) = (x.node, inverse(order));
+        let node = x.node;
+        let undo = inverse(order);
         let mut y = self.record(x.value.gather_rows(order), move |back, grad| {
             back.add(node, grad.gather_rows(&undo));
             Ok(())

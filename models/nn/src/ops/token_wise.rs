@@ -22,7 +22,8 @@ impl Graph<'_> {
     }
 
     pub(crate) fn rms_norm(&mut self, module: &str, x: &Var, eps: f64) -> Result<Var, Failure> {
-        let (slot, Var { node, value: x }) = (self.slot(module), x.clone());
+        let slot = self.slot(module);
+        let Var { node, value: x } = x.clone();
         let y = self.record(x.rms_norm(&self.pass.weight(slot), eps), move |back, grad| {
             let [x_grad, terms] = x.rms_norm_backward(&back.pass.weight(slot), eps, &grad);
             // As a product with ones, this sum over tokens has the pieces that every other has.
@@ -45,8 +46,9 @@ impl Graph<'_> {
         interleaved: bool,
     ) -> Var {
         let tokens = self.pass.tokens(x.value.rows() < rotary.positions.rows());
-        let (node, table, positions) =
-            (x.node, rotary.table.clone(), rotary.positions.row_range(tokens));
+        let node = x.node;
+        let table = rotary.table.clone();
+        let positions = rotary.positions.row_range(tokens);
         let rotation = Rotation { head_dim, interleaved, inverse: false };
         self.record(x.value.rope(&table, &positions, rotation), move |back, grad| {
             back.add(node, grad.rope(&table, &positions, Rotation { inverse: true, ..rotation }));
@@ -55,7 +57,8 @@ impl Graph<'_> {
     }
 
     pub(crate) fn swiglu(&mut self, gate: &Var, up: &Var) -> Var {
-        let (gate, up) = (gate.clone(), up.clone());
+        let gate = gate.clone();
+        let up = up.clone();
         self.record(gate.value.swiglu(&up.value), move |back, grad| {
             let [gate_grad, up_grad] = gate.value.swiglu_backward(&up.value, &grad);
             back.add(gate.node, gate_grad);

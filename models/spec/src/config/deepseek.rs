@@ -59,8 +59,8 @@ impl DeepSeek {
         } else {
             rows.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
         }
-        let (compressed, expanded) =
-            (self.kv_rank + self.rope_dim, self.heads * (self.nope_dim + self.value_dim));
+        let compressed = self.kv_rank + self.rope_dim;
+        let expanded = self.heads * (self.nope_dim + self.value_dim);
         rows.add("self_attn.kv_a_proj_with_mqa.weight", &[compressed, hidden], Replicated);
         rows.add("self_attn.kv_a_layernorm.weight", &[self.kv_rank], Replicated);
         rows.add("self_attn.kv_b_proj.weight", &[expanded, self.kv_rank], Colwise { heads });

@@ -35,7 +35,8 @@ impl Llama {
     }
 
     pub(super) fn block(&self, rows: &mut Rows, hidden: usize) -> Block {
-        let (queries, keys) = (self.heads * self.head_dim, self.kv_heads * self.head_dim);
+        let queries = self.heads * self.head_dim;
+        let keys = self.kv_heads * self.head_dim;
         let heads = Some(self.kv_heads);
         rows.add("input_layernorm.weight", &[hidden], Replicated);
         rows.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });

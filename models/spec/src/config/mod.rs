@@ -114,14 +114,16 @@ impl ModelConfig {
 
         let mut blocks = Vec::new();
         for layer in 0..self.layers {
-            (rows.prefix, rows.site) = (format!("model.layers.{layer}."), Site::Block(layer));
+            rows.prefix = format!("model.layers.{layer}.");
+            rows.site = Site::Block(layer);
             blocks.push(match &self.architecture {
                 Architecture::Llama(llama) => llama.block(&mut rows, self.hidden),
                 Architecture::DeepSeek(deepseek) => deepseek.block(&mut rows, self.hidden, layer),
             });
         }
 
-        (rows.prefix, rows.site) = (String::new(), Site::Head);
+        rows.prefix = String::new();
+        rows.site = Site::Head;
         rows.add("model.norm.weight", &[self.hidden], Placement::Replicated);
         if !self.tied {
             rows.add("lm_head.weight", &[self.vocab, self.hidden], by_vocabulary);

@@ -119,9 +119,11 @@ impl Rope {
         let mut first = pair_with(non_zero("beta_fast")?.unwrap_or(32.0));
         let mut last = pair_with(non_zero("beta_slow")?.unwrap_or(1.0));
         if fields.flag("truncate", true)? {
-            (first, last) = (first.floor(), last.ceil());
+            first = first.floor();
+            last = last.ceil();
         }
-        (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
+        first = first.max(0.0);
+        last = last.min(2.0 * pairs - 1.0);
         let span = if first == last { 0.001 } else { last - first };
         for (pair, frequency) in self.frequencies.iter_mut().enumerate() {
             let stretched = ((pair as f64 - first) / span).clamp(0.0, 1.0);

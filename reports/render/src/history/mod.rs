@@ -58,8 +58,8 @@ impl<'a> History<'a> {
     /// Such as `1 of 6 pairs changed in 30 runs`.
     fn headline(&self) -> String {
         let changed = self.timelines.iter().filter(|it| !it.changes.is_empty()).count();
-        let (pairs, runs) =
-            (counted(self.timelines.len(), "pair"), counted(self.runs.len(), "run"));
+        let pairs = counted(self.timelines.len(), "pair");
+        let runs = counted(self.runs.len(), "run");
         format!("{changed} of {pairs} changed in {runs}")
     }
 
@@ -103,7 +103,8 @@ fn change(
         differences.push(format!("the verdict went from {} to {}", before.verdict, after.verdict));
     }
     if before.passed != after.passed && !was_accepted {
-        let (from, to) = (Outcome::of(before).label(), Outcome::of(after).label());
+        let from = Outcome::of(before).label();
+        let to = Outcome::of(after).label();
         differences.push(format!("the result went from {from} to {to}"));
     }
     for ((role, old), (_, new)) in arms(before).into_iter().zip(arms(after)) {

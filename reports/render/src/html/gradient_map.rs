@@ -124,7 +124,8 @@ fn cell(tensor: &TensorGap) -> Cell {
         Some(share) => format!("bound {}, share {}", brief(tensor.bound), percent(share)),
         None => "equal bits owed".to_owned(),
     };
-    let (gap, scale) = (brief(tensor.gap), rounded(tensor.scale));
+    let gap = brief(tensor.gap);
+    let scale = rounded(tensor.scale);
     let hover =
         format!("{}, step {}\ngap {gap}, {bound}, scale {scale}", tensor.tensor, tensor.step);
     Cell::new(text).class(class).hover(hover)

@@ -35,7 +35,8 @@ impl Axis {
 
     pub(super) fn linear(values: impl Iterator<Item = f64>) -> Self {
         let (low, high) = extent(values).unwrap_or((0.0, 1.0));
-        let (low, high) = (low.clamp(-LARGEST, LARGEST), high.clamp(-LARGEST, LARGEST));
+        let low = low.clamp(-LARGEST, LARGEST);
+        let high = high.clamp(-LARGEST, LARGEST);
         let margin = ((high - low) * 0.06).max(low.abs().max(high.abs()) * 1e-4);
         let margin = if margin < 1.0 / LARGEST { 1.0 } else { margin };
         Self::Linear { low: low - margin, high: high + margin }
@@ -68,7 +69,8 @@ impl Axis {
                 values.map(|step| (self.fraction(step), format!("{step:.0}"))).collect()
             }
             Self::Linear { low, high } => {
-                let (stride, size) = (round_stride(high - low), low.abs().max(high.abs()));
+                let stride = round_stride(high - low);
+                let size = low.abs().max(high.abs());
                 let values = multiples(stride, low, high);
                 values.map(|value| (self.fraction(value), label(value, stride, size))).collect()
             }

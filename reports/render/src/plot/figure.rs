@@ -47,7 +47,8 @@ impl Figure {
         let column_width = (WIDTH - MARGIN) / self.columns.len().max(1) as i32;
         for (index, [upper, lower]) in self.columns.iter().enumerate() {
             let start = index as i32 * column_width;
-            let (left, right) = (start + GUTTER, start + column_width - 8);
+            let left = start + GUTTER;
+            let right = start + column_width - 8;
             upper.draw(&mut drawing, Frame { left, right, top, bottom: top + PANEL_HEIGHT }, steps);
             lower.draw(
                 &mut drawing,
@@ -70,12 +71,14 @@ impl Figure {
         if self.points().any(|point| !point.1.is_finite()) {
             entries.push((Swatch::Cross, "NaN or infinite".to_owned()));
         }
-        let (mut x, mut y) = (MARGIN, top);
+        let mut x = MARGIN;
+        let mut y = top;
         for (swatch, text) in entries {
             let text = shorten(&printable(&text), 64);
             let width = 28 + CHARACTER_WIDTH * text.chars().count() as i32;
             if x + width > WIDTH - MARGIN {
-                (x, y) = (MARGIN, y + LEGEND_LINE);
+                x = MARGIN;
+                y = y + LEGEND_LINE;
             }
             draw_swatch(drawing, swatch, (x, y));
             drawing.label((x + 28, y), &text, MUTED, HPos::Left);

@@ -58,7 +58,8 @@ impl SharedBaseline<'_> {
             losses.series.push(series(&rows, pen, |row| row.loss[1]));
             gaps.series.push(Series { letter, ..series(&rows, pen, StepRow::loss_gap) });
             if let Some(letter) = letter {
-                let (name, outcome) = (arm_label(&pair.candidate), Outcome::of(pair).label());
+                let name = arm_label(&pair.candidate);
+                let outcome = Outcome::of(pair).label();
                 legend.push((Swatch::Line(pen), format!("{letter}: {name}, {outcome}")));
             }
         }

@@ -33,7 +33,8 @@ fn a_failing_expert_is_not_hidden_by_the_others() {
     let mut result = synthetic::passing();
     let name = "model.layers.2.mlp.experts.0.up.weight";
     let expert = result.pairs[1].gradients.iter_mut().find(|it| it.tensor == name).unwrap();
-    (expert.gap, expert.passed) = (3e-4, false);
+    expert.gap = 3e-4;
+    expert.passed = false;
     assert_in_order(&Rendered::new(&result).text("report.html"), &[name, "gap 3.0e-4", "✗ 30x"]);
 }
 

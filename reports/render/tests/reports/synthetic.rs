@@ -168,7 +168,9 @@ fn arm(layout: &str, steps: i64, noise: f64) -> ArmResult {
         loss: times().map(|time| 2.5 + 3.0 * fall(time) + drift(time)).collect(),
         grad_norm: times().map(|time| Some(1.0 + 2.0 * fall(time) - drift(time))).collect(),
     };
-    let (phase, kind, axis) = (Phase::Backward, Kind::AllReduce, Axis::Ddp);
+    let phase = Phase::Backward;
+    let kind = Kind::AllReduce;
+    let axis = Axis::Ddp;
     let seen = Count { phase, kind, axis, dtype: Dtype::Fp32, count: 5, elements: 184_832 };
     ArmResult {
         name: layout.into(),

@@ -92,7 +92,8 @@ proptest! {
     ) {
         let products = Mutex::new([0.0; 2]);
         on_ranks(ranks, |rank| {
-            let (me, rows) = (rank.0.rank, Rows { total, granule });
+            let me = rank.0.rank;
+let rows = Rows { total, granule };
             let part = parity_spec::split(total, ranks, me, granule).len();
             let sent: Vec<usize> = (0..ranks).map(|to| (me + 2 * to + total) % 3).collect();
             let received = (0..ranks).map(|from| (from + 2 * me + total) % 3).collect();

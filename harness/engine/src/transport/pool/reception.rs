@@ -44,10 +44,12 @@ impl Reception {
             posted = Some((path, launcher.world - 1));
         }
 
-        let ((sender, arrivals), token) = (channel(), invitation.token.clone());
+        let (sender, arrivals) = channel();
+        let token = invitation.token.clone();
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let (sender, token) = (sender.clone(), token.clone());
+                let sender = sender.clone();
+                let token = token.clone();
                 std::thread::spawn(move || admit(stream, &token, &sender));
             }
         });

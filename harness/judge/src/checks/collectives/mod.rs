@@ -53,7 +53,8 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) {
     }
 
     // Two outside arms that declare the same owe the same calls, whatever those are.
-    let (baseline, candidate) = (pair.baseline, pair.candidate);
+    let baseline = pair.baseline;
+    let candidate = pair.candidate;
     if baseline.is_built_in || candidate.is_built_in || baseline.declared != candidate.declared {
         return;
     }
@@ -124,7 +125,9 @@ fn miscounts(due: &[(Key, Dtype)], seen: &[(Key, Dtype)]) -> Vec<String> {
     }
     let problem = |(key, mut sides): (&Key, [Vec<Dtype>; 2])| {
         sides.iter_mut().for_each(|side| side.sort_unstable());
-        let (unit, call, [due, seen]) = (in_unit(&key.unit), call_name(key.phase, key.kind), sides);
+        let unit = in_unit(&key.unit);
+        let call = call_name(key.phase, key.kind);
+        let [due, seen] = sides;
         if due.len() != seen.len() {
             return Some(format!(
                 "{unit}{} over {} due, {} seen",

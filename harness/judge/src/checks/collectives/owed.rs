@@ -52,7 +52,8 @@ pub(super) fn owed(
     strategy: Strategy,
     rank: usize,
 ) -> Vec<(Key, Dtype)> {
-    let (layout, plain) = (strategy.layout, dtype(strategy.precision));
+    let layout = strategy.layout;
+    let plain = dtype(strategy.precision);
     let (partial, reduced) = match training.pieces {
         Some(_) => (Dtype::Int64, Dtype::Int64),
         None => (plain, dtype(strategy.reduce_precision)),
@@ -122,7 +123,9 @@ impl Ledger<'_> {
     /// A unit's weights and gradients. `tp_sums` counts its kinds of parameter that tp ranks apply
     /// to different tokens.
     fn unit(&mut self, unit: &str, sharded_over: Axis, reshards: bool, tp_sums: usize) {
-        let (plain, reduced, microbatches) = (self.plain, self.reduced, self.strategy.microbatches);
+        let plain = self.plain;
+        let reduced = self.reduced;
+        let microbatches = self.strategy.microbatches;
         let gathers = if reshards { [microbatches; 2] } else { [1, 0] };
         self.owe(unit, (Forward, AllGather, sharded_over), Payload::Weights, plain, gathers[0]);
         self.owe(unit, (Backward, AllGather, sharded_over), Payload::Weights, plain, gathers[1]);
@@ -211,9 +214,12 @@ impl Ledger<'_> {
     }
 
     fn block(&mut self, layer: usize) {
-        let (table, strategy, plain, partial) =
-            (self.table, self.strategy, self.plain, self.partial);
-        let (unit, block) = (format!("layer {layer}"), &table.blocks[layer]);
+        let table = self.table;
+        let strategy = self.strategy;
+        let plain = self.plain;
+        let partial = self.partial;
+        let unit = format!("layer {layer}");
+        let block = &table.blocks[layer];
         let under_ep = block.routing.is_some() && strategy.layout.ep > 1;
         let tp_sums = usize::from(strategy.sequence_parallel) + usize::from(under_ep);
         self.unit(&unit, Axis::Fsdp, strategy.reshard_after_forward, tp_sums);
@@ -232,7 +238,8 @@ impl Ledger<'_> {
         let mut exchanges: Vec<Exchange> = rowwise.map(|_| self.sum(partial)).collect();
         exchanges.extend(block.colwise_inputs.iter().map(|_| self.share()));
         for _keys_then_values in 0..2 {
-            let (forward, backward) = (Some((AllGather, plain)), Some((ReduceScatter, partial)));
+            let forward = Some((AllGather, plain));
+            let backward = Some((ReduceScatter, partial));
             exchanges.push(Exchange { axis: Axis::Cp, forward, backward });
         }
         if block.routing.is_some() {

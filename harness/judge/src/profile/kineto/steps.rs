@@ -45,7 +45,8 @@ pub(super) fn choose(mut steps: Vec<Step>, notes: &mut Vec<String>) -> Option<St
         *frequency.entry(pattern).or_default() += 1;
     }
     let (index, chosen) = steps.iter().enumerate().max_by_key(|&(index, step)| {
-        let (calls, alike) = (step.events.len(), frequency.get(&patterns[index]).copied());
+        let calls = step.events.len();
+        let alike = frequency.get(&patterns[index]).copied();
         (step.reduces_in_backward(), calls > 0, alike, calls, Reverse(index))
     })?;
     notes.push(format!(

@@ -44,7 +44,8 @@ fn match_by_size(calls: &[Call], waits: &[Mark], outcomes: &mut [Wait]) {
 /// NCCL's `wait` does not say for what. But whenever the waits catch up with the calls, every call
 /// so far has had one.
 fn match_by_balance(calls: &[Call], waits: &[Mark], outcomes: &mut [Wait]) {
-    let (mut waited, mut settled) = (0, 0);
+    let mut waited = 0;
+    let mut settled = 0;
     for wait in waits.iter().filter(|wait| wait.layer == Layer::Parameters) {
         let issued = calls.partition_point(|call| call.span.start < wait.span.start);
         waited = issued.min(waited + 1);

@@ -40,7 +40,8 @@ fn hold(
         }
     }
     let describe = |((phase, kind, dtype), count): ((Phase, Kind, Dtype), usize)| {
-        let (name, calls) = (call_name(phase, kind), counted(count, "call"));
+        let name = call_name(phase, kind);
+        let calls = counted(count, "call");
         format!("{name}: {calls} with {payload} in {dtype}, but {setting} is {due}")
     };
     counts.into_iter().map(describe).collect()

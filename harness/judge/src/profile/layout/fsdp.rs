@@ -45,7 +45,8 @@ fn gathering(traffic: &Traffic<'_>, strategy: &Strategy) -> Option<String> {
     }
     if forward.is_empty() && backward.is_empty() {
         // With no phases, the totals still tell: resharding gathers more often than it reduces.
-        let (gathers, reductions) = (unplaced.len(), traffic.reduce_scatters.len());
+        let gathers = unplaced.len();
+        let reductions = traffic.reduce_scatters.len();
         return (are_weights && 1 < gathers && gathers <= reductions).then(|| {
             format!(
                 "the backward all-gathers are missing: {layout} with reshard_after_forward \
@@ -135,7 +136,8 @@ fn reducing(traffic: &Traffic<'_>) -> Option<String> {
     let lacking = |reductions: &[&Event], noun: &str| {
         let reduced = units_in(reductions);
         (reduced < units).then(|| {
-            let (gap, units) = (missing(units - reduced, noun), counted(units, "unit"));
+            let gap = missing(units - reduced, noun);
+            let units = counted(units, "unit");
             format!("{gap}: {layout} gathers {units}, and the trace reduces {reduced}")
         })
     };

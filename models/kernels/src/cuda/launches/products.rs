@@ -30,7 +30,9 @@ fn grid(across: usize, length: usize, each: usize) -> CubeCount {
 
 impl Cuda {
     pub(super) fn launch_matmul(&self, out: &Out, a: Operand, b: Operand, piece: usize, add: bool) {
-        let ([rows, depth], cols, dtype) = (a.shape(), b.shape()[1], a.tensor.dtype());
+        let [rows, depth] = a.shape();
+        let cols = b.shape()[1];
+        let dtype = a.tensor.dtype();
         let exact = out.dtype.is_grid();
         // A layout changes a product's rows and columns. Under exact arithmetic that must not
         // change its kernel, and only sums over tokens, which go on a grid there, may ask.
@@ -53,10 +55,11 @@ impl Cuda {
         };
         let parts = depth.div_ceil(span);
         let count = || CubeCount::Static(down as u32, across as u32, parts as u32);
-        let ([a_stride, b_stride], [a_by_lines, b_by_lines]) =
-            ([a, b].map(|it| it.tensor.cols()), [!a.transposed, b.transposed]);
+        let [a_stride, b_stride] = [a, b].map(|it| it.tensor.cols());
+        let [a_by_lines, b_by_lines] = [!a.transposed, b.transposed];
         let multiply = |into: ArrayArg<Runtime>, stored: DType, add: bool| {
-            let (a_array, b_array) = (input(a.tensor), input(b.tensor));
+            let a_array = input(a.tensor);
+            let b_array = input(b.tensor);
             if on_cores {
                 let load = if is_aligned(a.tensor) && is_aligned(b.tensor) { CHUNK } else { 1 };
                 return launch!(tensor_core::matmul::matmul(
@@ -81,8 +84,8 @@ impl Cuda {
             }
             let steps =
                 |by_lines: bool, stride: usize| if by_lines { [stride, 1] } else { [1, stride] };
-            let ([a_line, a_term], [b_line, b_term]) =
-                (steps(a_by_lines, a_stride), steps(b_by_lines, b_stride));
+            let [a_line, a_term] = steps(a_by_lines, a_stride);
+            let [b_line, b_term] = steps(b_by_lines, b_stride);
             launch!(matmul::matmul(
                 &self.client,
                 count(),
@@ -134,9 +137,10 @@ impl Cuda {
         qkv: [&Tensor; 3],
         spec: &Attention,
     ) {
-        let (sizes @ Heads { key_dim, value_dim, .. }, [queries, keys, values]) =
-            (spec.sizes(qkv), qkv.map(input));
-        let (heads, positions) = (spec.sequences * spec.heads, input(&spec.positions));
+        let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
+        let [queries, keys, values] = qkv.map(input);
+        let heads = spec.sequences * spec.heads;
+        let positions = input(&spec.positions);
         if self.attends_on_cores(out.dtype, sizes) {
             assert!(qkv.into_iter().all(is_aligned));
             return launch!(tensor_core::attention::forward(
@@ -180,14 +184,13 @@ impl Cuda {
         piece: usize,
     ) {
         let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
-        let (by_head, sum) = ([log_sums.len(), value_dim], key_grad.dtype);
+        let by_head = [log_sums.len(), value_dim];
+        let sum = key_grad.dtype;
         let mean_slopes = out.reshape(by_head).row_dots(&grad.reshape(by_head));
         let arrays =
             || [qkv[0], qkv[1], qkv[2], grad, log_sums, &mean_slopes, &spec.positions].map(input);
-        let ([heads, kv_heads], owned) = (
-            [spec.heads, spec.kv_heads].map(|it| it * spec.sequences),
-            tensor_core::attention::OWNED,
-        );
+        let [heads, kv_heads] = [spec.heads, spec.kv_heads].map(|it| it * spec.sequences);
+        let owned = tensor_core::attention::OWNED;
         let on_cores = self.attends_on_cores(grad.dtype(), sizes);
 
         let [queries, keys, values, upstream, log_sums, slopes, positions] = arrays();

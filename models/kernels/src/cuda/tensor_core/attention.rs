@@ -54,7 +54,8 @@ fn stage(
 ) {
     let across = comptime!(width / CHUNK);
     for slot in range_stepped(UNIT_POS as usize, comptime!(STAGE * across), THREADS) {
-        let (token, chunk) = (slot / across, slot % across);
+        let token = slot / across;
+        let chunk = slot % across;
         staged[token * comptime!(across + 1) + chunk] =
             source[row_of(head, first + token) * across + chunk];
     }
@@ -165,7 +166,8 @@ struct Queries {
 
 #[cube]
 fn own_queries(positions: &Array<i64>, sizes: &Sizes) -> Queries {
-    let (sequence, index) = (CUBE_POS_X as usize / sizes.heads, CUBE_POS_X as usize % sizes.heads);
+    let sequence = CUBE_POS_X as usize / sizes.heads;
+    let index = CUBE_POS_X as usize % sizes.heads;
     // The blocks with the most keys start first.
     let block = (sizes.queries.div_ceil(OWNED) - 1 - CUBE_POS_Y as usize) * OWNED;
     let first = block + warp() * SIDE;
@@ -200,7 +202,8 @@ pub(in crate::cuda) fn forward(
     let mut staged_keys = shared(key_dim);
     let mut staged_values = shared(value_dim);
     let at = own_queries(positions, sizes);
-    let (query, scale) = (own(queries, &at.own, at.first, key_dim), f32::cast_from(sizes.scale));
+    let query = own(queries, &at.own, at.first, key_dim);
+    let scale = f32::cast_from(sizes.scale);
     let mut mixed = zeros(comptime!(value_dim / 2));
     let mut totals = zeros(2usize);
     let mut peaks = Array::<f32>::new(2usize);
@@ -280,9 +283,10 @@ pub(in crate::cuda) fn backward_queries(
 ) {
     let mut staged_keys = shared(key_dim);
     let mut staged_values = shared(value_dim);
-    let (at, scale) = (own_queries(positions, sizes), f32::cast_from(sizes.scale));
-    let (query, upstream) =
-        (own(queries, &at.own, at.first, key_dim), own(grad, &at.own, at.first, value_dim));
+    let at = own_queries(positions, sizes);
+    let scale = f32::cast_from(sizes.scale);
+    let query = own(queries, &at.own, at.first, key_dim);
+    let upstream = own(grad, &at.own, at.first, value_dim);
     let mut log_sum = zeros(2usize);
     let mut mean_slope = zeros(2usize);
     #[unroll]
@@ -333,14 +337,15 @@ pub(in crate::cuda) fn backward_keys(
     let mut log_sum = SharedMemory::<f32>::new_aligned(STAGE, 16usize);
     let mut mean_slope = SharedMemory::<f32>::new_aligned(STAGE, 16usize);
     let mut visible = SharedMemory::<usize>::new_aligned(STAGE, 16usize);
-    let (sequence, index) =
-        (CUBE_POS_X as usize / sizes.kv_heads, CUBE_POS_X as usize % sizes.kv_heads);
-    let (own_head, block) =
-        (head(sequence, index, sizes.kv_heads, sizes.keys), CUBE_POS_Y as usize * OWNED);
-    let (first_key, group, scale) =
-        (block + warp() * SIDE, sizes.heads / sizes.kv_heads, f32::cast_from(sizes.scale));
-    let (key, value) =
-        (own(keys, &own_head, first_key, key_dim), own(values, &own_head, first_key, value_dim));
+    let sequence = CUBE_POS_X as usize / sizes.kv_heads;
+    let index = CUBE_POS_X as usize % sizes.kv_heads;
+    let own_head = head(sequence, index, sizes.kv_heads, sizes.keys);
+    let block = CUBE_POS_Y as usize * OWNED;
+    let first_key = block + warp() * SIDE;
+    let group = sizes.heads / sizes.kv_heads;
+    let scale = f32::cast_from(sizes.scale);
+    let key = own(keys, &own_head, first_key, key_dim);
+    let value = own(values, &own_head, first_key, value_dim);
     let mut key_sums = zeros(comptime!(key_dim / 2));
     let mut value_sums = zeros(comptime!(value_dim / 2));
 
@@ -350,7 +355,8 @@ pub(in crate::cuda) fn backward_keys(
             if usize::cast_from(positions[usize::min(first + STAGE, sizes.queries) - 1]) >= block {
                 stage(&mut staged_queries, queries, &other, first, key_dim);
                 stage(&mut staged_grads, grad, &other, first, value_dim);
-                let (slot, token) = (UNIT_POS as usize, first + UNIT_POS as usize);
+                let slot = UNIT_POS as usize;
+                let token = first + UNIT_POS as usize;
                 if slot < STAGE {
                     log_sum[slot] = log_sums[row_of(&other, token)];
                     mean_slope[slot] = mean_slopes[row_of(&other, token)];

@@ -43,7 +43,8 @@ fn fetch<N: Size>(
     #[unroll]
     for round in 0..CARRIED {
         let slot = round * THREADS + UNIT_POS as usize;
-        let (row, col) = (first_row + slot / across, first_col + slot % across * CHUNK);
+        let row = first_row + slot / across;
+        let col = first_col + slot % across * CHUNK;
         let mut chunk = Chunk::cast_from(0.0f32);
         #[unroll]
         for part in 0..comptime!(CHUNK / size) {
@@ -89,8 +90,10 @@ pub(in crate::cuda) fn matmul<O: Numeric, N: Size>(
 ) {
     let mut a_staged = SharedMemory::<Chunk>::new_aligned(comptime!(TILE * pitch(STAGE)), 16usize);
     let mut b_staged = SharedMemory::<Chunk>::new_aligned(comptime!(TILE * pitch(STAGE)), 16usize);
-    let (first_row, first_col) = (CUBE_POS_X as usize * TILE, CUBE_POS_Y as usize * TILE);
-    let (row, col) = (warp() / 2 * DOWN * SIDE, warp() % 2 * ACROSS * SIDE);
+    let first_row = CUBE_POS_X as usize * TILE;
+    let first_col = CUBE_POS_Y as usize * TILE;
+    let row = warp() / 2 * DOWN * SIDE;
+    let col = warp() % 2 * ACROSS * SIDE;
     let start = CUBE_POS_Z as usize * span;
     let end = usize::min(start + span, depth);
 

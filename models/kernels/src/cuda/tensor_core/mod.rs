@@ -66,7 +66,8 @@ fn square(
     #[comptime] by_lines: bool,
 ) -> Array<Pair> {
     let lane = UNIT_POS as usize % WARP;
-    let (line, term) = (line + lane / 8 % 2 * 8, term + lane / 16 * 8);
+    let line = line + lane / 8 % 2 * 8;
+    let term = term + lane / 16 * 8;
     let at = if by_lines {
         (line + lane % 8) * comptime!(pitch(width)) + term / CHUNK
     } else {
