@@ -5,13 +5,19 @@
 //! trainers leave behind.
 
 mod checks;
-pub mod logs;
 mod noise;
 mod pair;
-pub mod profile;
-pub mod recorded;
 mod tensors;
-mod words;
+pub mod traces;
+
+pub use parity_import::{logs, recorded};
+
+/// Reading a trace, and holding it to a rule.
+pub mod profile {
+    pub use parity_import::profile::*;
+
+    pub use crate::traces::*;
+}
 
 pub use checks::collectives_due;
 pub use noise::{Band, Rounding};

@@ -13,6 +13,7 @@ pub mod record;
 pub mod result;
 pub mod settings;
 mod stored;
+pub mod words;
 pub mod writer;
 
 pub use stored::{FORMAT, StoredError};

@@ -3,7 +3,7 @@
 
 use crate::Pair;
 use crate::pair::{Judgement, Rank};
-use crate::words::listed;
+use parity_schema::words::listed;
 
 pub(super) fn check(pair: &Pair, judgement: &mut Judgement) {
     for (role, arm) in pair.arms() {

@@ -6,8 +6,8 @@ use parity_schema::result::{Band, Check};
 use super::gap_shape;
 use crate::noise::norm_gap;
 use crate::pair::{Judgement, Rank};
-use crate::words::counted;
 use crate::{JudgeError, Pair, Standard};
+use parity_schema::words::counted;
 
 /// A loss band wider than this share of the first loss would let almost anything pass.
 const MEANINGFUL_LOSS_BAND: f64 = 0.05;

@@ -4,7 +4,7 @@ use parity_schema::result::Check;
 
 use crate::Pair;
 use crate::pair::{Judgement, Rank, first_difference};
-use crate::words::counted;
+use parity_schema::words::counted;
 
 pub(super) fn check(pair: &Pair, judgement: &mut Judgement) {
     let baseline = &pair.baseline.record.digests;

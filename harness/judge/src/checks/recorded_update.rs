@@ -8,7 +8,7 @@ use parity_spec::{SpecError, TensorSet};
 use crate::Pair;
 use crate::pair::{Judgement, Rank};
 use crate::tensors::{sort_backward, square_sum};
-use crate::words::{counted, listed};
+use parity_schema::words::{counted, listed};
 
 /// The share of a step's change that an fp32 optimizer may be off by, beside the weight's own ulps.
 const CHANGE_TOLERANCE: f64 = 1e-3;

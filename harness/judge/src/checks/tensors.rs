@@ -8,8 +8,8 @@ use parity_spec::{SpecError, TensorSet};
 use super::causes;
 use crate::pair::{Judgement, Rank};
 use crate::tensors::{Distance, sort_backward};
-use crate::words::{counted, listed};
 use crate::{Arm, Comparison, Pair, Rounding, Subject};
+use parity_schema::words::{counted, listed};
 
 const MOST_FINDINGS: usize = 8;
 /// A bound above this would miss most wrong scales.

@@ -7,8 +7,8 @@ use parity_spec::{SpecError, TensorSet};
 use super::recorded_update;
 use crate::pair::{Judgement, Rank, first_difference};
 use crate::tensors::{sort_backward, square_sum};
-use crate::words::{counted, listed};
 use crate::{Arm, Pair, Standard};
+use parity_schema::words::{counted, listed};
 
 const FP32_ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
 

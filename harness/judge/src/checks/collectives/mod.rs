@@ -12,8 +12,8 @@ use parity_spec::Table;
 
 use self::owed::{Key, owed};
 use crate::pair::{Judgement, Rank};
-use crate::words::{call_name, counted, kind_name};
 use crate::{Arm, Pair, profile};
+use parity_schema::words::{call_name, counted, kind_name};
 
 const MOST_FINDINGS: usize = 32;
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use parity_judge::logs::{Log, LogError, LogErrorKind, LogOptions, read_log};
+use parity_import::logs::{Log, LogError, LogErrorKind, LogOptions, read_log};
 use serde_json::{Value, json};
 
 /// Files that must be refused until a metric is named.

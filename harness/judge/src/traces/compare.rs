@@ -6,7 +6,7 @@ use parity_schema::collective::{Dtype, Event, Kind, Phase, Trace};
 use parity_schema::result::Finding;
 
 use super::{finding, shows_phase};
-use crate::words::{call_name, difference, kind_name};
+use parity_schema::words::{call_name, difference, kind_name};
 
 /// Compares the count of each kind in each phase and, where the counts agree, the dtypes. A call
 /// of unknown phase or dtype may stand for any, so annotating only one run raises no alarm.

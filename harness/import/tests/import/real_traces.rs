@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use parity_judge::profile::{Profile, compare, hold_to_layout, read_profile, wait_findings};
+use parity_import::profile::{Profile, read_profile};
+use parity_judge::traces::{compare, hold_to_layout, wait_findings};
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::collective::{Count, Trace};
 use serde_json::Value;

@@ -6,7 +6,7 @@ use parity_schema::collective::{Kind, Phase, Trace};
 use parity_schema::result::Finding;
 
 use super::{finding, shows_phase};
-use crate::words::{call_name, counted, difference, kind_name};
+use parity_schema::words::{call_name, counted, difference, kind_name};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CountExpectation {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use parity_schema::collective::{Dtype, Event, Kind, Phase};
 
-use crate::words::{counted, listed};
+use parity_schema::words::{counted, listed};
 
 pub(super) struct Step {
     pub(super) number: Option<i64>,

@@ -1,6 +1,6 @@
 //! Every check of a trace, with a case that fails it.
 
-use parity_judge::profile::{CountExpectation, compare, hold_to_layout};
+use parity_judge::traces::{CountExpectation, compare, hold_to_layout};
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::collective::Kind;
 

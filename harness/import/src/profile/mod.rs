@@ -1,23 +1,15 @@
-//! Reads the collectives of one step from a profiler trace, and holds them to another trace, to a
-//! layout or to a count.
+//! Reads the collectives of one step from a profiler trace.
 
 mod chrome;
-mod compare;
-mod expect;
 mod export;
 mod kineto;
-mod layout;
-mod unseen;
+mod unchecked;
 
 use std::path::{Path, PathBuf};
 
-use parity_schema::collective::{Phase, Trace};
-use parity_schema::result::{Check, Finding};
+use parity_schema::collective::Trace;
 
-pub use self::compare::compare;
-pub use self::expect::CountExpectation;
-pub use self::layout::hold_to_layout;
-pub use self::unseen::{unchecked, wait_findings};
+pub use self::unchecked::unchecked;
 
 /// What one trace file shows.
 #[derive(Clone, Debug, PartialEq)]
@@ -88,12 +80,4 @@ pub fn read_profile(path: &Path) -> Result<Profile, ProfileError> {
     };
     profile.notes.extend(unchecked(&profile.trace));
     Ok(profile)
-}
-
-fn finding(trace: &Trace, message: String) -> Finding {
-    Finding { check: Check::Collectives, message, step: trace.step, tensor: None }
-}
-
-fn shows_phase(trace: &Trace, phase: Phase) -> bool {
-    trace.events.iter().any(|event| event.phase == phase)
 }

@@ -1,30 +1,7 @@
-//! Waits that went wrong, and what a trace cannot show.
-
-use std::collections::BTreeMap;
+//! What a trace cannot show.
 
 use parity_schema::collective::{Dtype, Event, Kind, Payload, Phase, Trace, Wait};
-use parity_schema::result::Finding;
-
-use super::finding;
-use crate::words::{call_name, counted, listed};
-
-/// One finding for each phase and kind of call that was read before, or left without, its wait.
-pub fn wait_findings(trace: &Trace) -> Vec<Finding> {
-    let mut groups: BTreeMap<(Phase, Kind, Wait), Vec<&Event>> = BTreeMap::new();
-    for event in trace.events.iter().filter(|it| matches!(it.wait, Wait::Never | Wait::ReadEarly)) {
-        groups.entry((event.phase, event.kind, event.wait)).or_default().push(event);
-    }
-    let describe = |((phase, kind, wait), events): ((Phase, Kind, Wait), Vec<&Event>)| {
-        let fault = if wait == Wait::Never { "never waited for" } else { "read before its wait" };
-        let mut units: Vec<String> =
-            events.iter().map(|event| event.unit.clone()).filter(|unit| !unit.is_empty()).collect();
-        units.dedup();
-        let place = if units.is_empty() { String::new() } else { format!(" ({})", listed(&units)) };
-        let calls = counted(events.len(), "call");
-        finding(trace, format!("{}: {fault} in {calls}{place}", call_name(phase, kind)))
-    };
-    groups.into_iter().map(describe).collect()
-}
+use parity_schema::words::counted;
 
 /// Sentences on what this trace cannot show, and so what a pass does not vouch for.
 pub fn unchecked(trace: &Trace) -> Vec<String> {

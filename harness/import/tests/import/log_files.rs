@@ -5,7 +5,7 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use parity_judge::logs::{Log, LogError, LogErrorKind, LogOptions, read_log};
+use parity_import::logs::{Log, LogError, LogErrorKind, LogOptions, read_log};
 
 pub(crate) fn read_with(content: impl AsRef<[u8]>, options: &LogOptions) -> Result<Log, LogError> {
     let file = tempfile::NamedTempFile::new().unwrap();

@@ -6,7 +6,7 @@ use parity_schema::collective::{Axis, Event, Kind, Phase};
 use parity_schema::layout::Layout;
 
 use super::traffic::{Traffic, is_bulk, is_incidental};
-use crate::words::{call_name, counted};
+use parity_schema::words::{call_name, counted};
 
 pub(super) fn unexplained(traffic: &Traffic<'_>) -> Vec<String> {
     let layout = traffic.layout;

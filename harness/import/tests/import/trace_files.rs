@@ -1,6 +1,7 @@
 //! Small traces made up in the profiler's shape, and ways to read them.
 
-use parity_judge::profile::{Profile, ProfileError, hold_to_layout, read_profile};
+use parity_import::profile::{Profile, ProfileError, read_profile};
+use parity_judge::traces::hold_to_layout;
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::collective::{Axis, Event, Payload, Trace, Wait};
 use parity_schema::result::{Check, Finding};

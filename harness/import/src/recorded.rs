@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::logs::{LogError, LogOptions, read_log};
 use crate::profile::{ProfileError, read_profile};
-use crate::words::counted;
+use parity_schema::words::counted;
 
 const MAX_JSON_BYTES: u64 = 256 << 20;
 

@@ -5,8 +5,9 @@
 use std::env;
 use std::panic::{self, AssertUnwindSafe};
 
-use parity_judge::logs::LogOptions;
-use parity_judge::profile::{Profile, compare, wait_findings};
+use parity_import::logs::LogOptions;
+use parity_import::profile::Profile;
+use parity_judge::traces::{compare, wait_findings};
 use parity_schema::collective::Count;
 use parity_schema::layout::Layout;
 use serde_json::{Value, json};

@@ -1,15 +1,17 @@
-//! The phrases that findings and notes share.
+//! The phrases that findings, notes and reports share.
 
-use parity_schema::collective::{Kind, Phase};
+use crate::collective::{Kind, Phase};
 
+/// A longer list would bury the sentence that it stands in.
 const MOST_LISTED: usize = 6;
 
-pub(crate) fn kind_name(kind: Kind) -> String {
+/// Such as `all-gather`.
+pub fn kind_name(kind: Kind) -> String {
     kind.name().replace('_', "-")
 }
 
 /// Such as `backward all-gather`.
-pub(crate) fn call_name(phase: Phase, kind: Kind) -> String {
+pub fn call_name(phase: Phase, kind: Kind) -> String {
     match phase {
         Phase::Unknown => format!("{} of unknown phase", kind_name(kind)),
         _ => format!("{phase} {}", kind_name(kind)),
@@ -17,22 +19,22 @@ pub(crate) fn call_name(phase: Phase, kind: Kind) -> String {
 }
 
 /// Such as `1 call` or `4 calls`.
-pub(crate) fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Such as `4 backward all-gathers are missing`.
-pub(crate) fn missing(count: usize, noun: &str) -> String {
+pub fn missing(count: usize, noun: &str) -> String {
     format!("{} {} missing", counted(count, noun), if count == 1 { "is" } else { "are" })
 }
 
 /// Such as `4 missing` or `1 extra`.
-pub(crate) fn difference(due: usize, seen: usize) -> String {
+pub fn difference(due: usize, seen: usize) -> String {
     format!("{} {}", due.abs_diff(seen), if seen < due { "missing" } else { "extra" })
 }
 
 /// Joins the first few items, and counts the rest.
-pub(crate) fn listed(items: &[String]) -> String {
+pub fn listed(items: &[String]) -> String {
     if items.len() <= MOST_LISTED {
         return items.join(", ");
     }

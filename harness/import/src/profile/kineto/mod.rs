@@ -18,7 +18,7 @@ use self::scopes::Scopes;
 use self::steps::Step;
 use super::Profile;
 use super::chrome::{Header, Record};
-use crate::words::counted;
+use parity_schema::words::counted;
 
 /// The categories of what ran on the host. The GPU's rows repeat the same names.
 const HOST_CATEGORIES: [&str; 5] = ["cpu_op", "user_annotation", "Operator", "operator", ""];

@@ -3,8 +3,8 @@
 use parity_schema::collective::{Axis, Event, Kind, Payload, Phase};
 
 use super::traffic::{Traffic, is_bulk, is_incidental};
-use crate::profile::shows_phase;
-use crate::words::kind_name;
+use crate::traces::shows_phase;
+use parity_schema::words::kind_name;
 
 pub(super) fn missing_calls(traffic: &Traffic<'_>) -> Vec<String> {
     let layout = traffic.layout;

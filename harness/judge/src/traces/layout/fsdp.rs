@@ -8,7 +8,7 @@ use parity_schema::arm::Strategy;
 use parity_schema::collective::{Event, Payload, Phase, Trace};
 
 use super::traffic::Traffic;
-use crate::words::{counted, listed, missing};
+use parity_schema::words::{counted, listed, missing};
 
 const BACKWARD_GATHER: &str = "backward all-gather";
 

@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use parity_judge::logs::LogErrorKind::{
+use parity_import::logs::LogErrorKind::{
     Ambiguous, Malformed, NoLoss, OverLimit, UnknownMetric, Unreadable,
 };
-use parity_judge::logs::{LogOptions, read_log};
+use parity_import::logs::{LogOptions, read_log};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use super::Profile;
 use super::chrome::Record;
-use crate::words::counted;
+use parity_schema::words::counted;
 
 pub(super) const CATEGORY: &str = "parity";
 

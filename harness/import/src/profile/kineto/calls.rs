@@ -6,7 +6,7 @@ use parity_schema::collective::Kind;
 
 use super::Span;
 use super::marks::{Details, Layer, Mark, Operation};
-use crate::words::counted;
+use parity_schema::words::counted;
 
 pub(super) struct Call {
     pub(super) thread: String,

@@ -6,7 +6,7 @@ use parity_schema::arm::{Precision, Strategy};
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Phase};
 
 use super::traffic::Traffic;
-use crate::words::{call_name, counted};
+use parity_schema::words::{call_name, counted};
 
 pub(super) fn mismatches(traffic: &Traffic<'_>, strategy: &Strategy) -> Vec<String> {
     let mut reductions =

@@ -4,7 +4,8 @@ use std::io::Write;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use parity_judge::profile::{Profile, unchecked, wait_findings};
+use parity_import::profile::{Profile, unchecked};
+use parity_judge::traces::wait_findings;
 use parity_schema::collective::{Axis, Dtype, Kind, Wait};
 use serde_json::json;
 

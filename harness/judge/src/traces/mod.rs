@@ -1,0 +1,23 @@
+//! Holds the collectives of one step to another trace, to a layout or to a count. These rules need
+//! only what a profiler shows of a call.
+
+mod compare;
+mod expect;
+mod layout;
+mod waits;
+
+use parity_schema::collective::{Phase, Trace};
+use parity_schema::result::{Check, Finding};
+
+pub use self::compare::compare;
+pub use self::expect::CountExpectation;
+pub use self::layout::hold_to_layout;
+pub use self::waits::wait_findings;
+
+fn finding(trace: &Trace, message: String) -> Finding {
+    Finding { check: Check::Collectives, message, step: trace.step, tensor: None }
+}
+
+fn shows_phase(trace: &Trace, phase: Phase) -> bool {
+    trace.events.iter().any(|event| event.phase == phase)
+}
