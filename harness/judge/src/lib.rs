@@ -4,6 +4,7 @@
 //! told about a planted fault. [`logs`], [`profile`] and [`recorded`] make records of what other
 //! trainers leave behind.
 
+pub mod adamw;
 mod checks;
 mod noise;
 mod pair;

@@ -9,6 +9,7 @@ mod float;
 pub mod golden;
 pub mod layout;
 mod names;
+pub mod optimizer;
 pub mod record;
 pub mod result;
 pub mod settings;
