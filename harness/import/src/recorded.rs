@@ -1,59 +1,122 @@
-//! Makes a record of the files that another trainer wrote.
+//! Makes a record of the files that a trainer wrote, or that `parity` stored.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use parity_schema::record::{Probe, Record};
+use parity_schema::record::{ArmRecord, Probe, Record};
+use parity_schema::record_folder::{
+    DETAILS, DIGESTS, Details, METRICS, REPEAT, REPLICAS, TensorKind,
+};
+use parity_schema::words::counted;
 use parity_spec::{SpecError, TensorSet, digest, read_text};
 use serde::de::DeserializeOwned;
 
 use crate::logs::{LogError, LogOptions, read_log};
-use crate::profile::{ProfileError, read_profile};
-use parity_schema::words::counted;
+use crate::profile::{ProfileError, read_profile, unchecked};
 
+/// Such a file is parsed in memory. This is room for the digests of millions of steps.
 const MAX_JSON_BYTES: u64 = 256 << 20;
+/// `parity-record.json` also holds a trace for each rank, of which there may be a thousand.
+const MAX_DETAILS_BYTES: u64 = 4 << 30;
 
+/// Why an arm's files make no record.
 #[derive(Debug, thiserror::Error)]
 pub enum RecordError {
+    /// Its log or its metrics cannot be read.
     #[error(transparent)]
     Log(#[from] LogError),
+    /// One of its traces cannot be read.
     #[error(transparent)]
     Trace(#[from] ProfileError),
+    /// One of its files of tensors, or of JSON, cannot be opened.
     #[error(transparent)]
     Tensors(#[from] SpecError),
+    /// Something in its folder does not follow the format.
     #[error("{}: {problem}", path.display())]
-    Folder { path: PathBuf, problem: String },
+    Folder {
+        /// The file or the folder.
+        path: PathBuf,
+        /// The cause, and the next step.
+        problem: String,
+    },
 }
 
 /// Where an arm's files are. Those that are named take the place of the folder's.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Files {
+    /// A record folder.
     pub folder: Option<PathBuf>,
+    /// Gives the curve.
     pub log: Option<PathBuf>,
+    /// What to read from that log.
     pub options: LogOptions,
     /// Of step 1, before clipping.
     pub gradients: Option<PathBuf>,
+    /// A profiler trace of one step.
     pub trace: Option<PathBuf>,
 }
 
+/// The numbers in an arm's files.
 pub struct Recorded {
+    /// What was read.
     pub record: Record,
     /// The format, metric and steps that were read, in words.
     pub source: String,
+    /// What was left out, merged or chosen.
     pub warnings: Vec<String>,
+}
+
+/// All that an arm's files say.
+#[non_exhaustive]
+pub struct Imported {
+    /// What was read.
+    pub arm: ArmRecord,
+    /// The format, metric and steps that were read, in words.
+    pub source: String,
+    /// What was left out, merged or chosen.
+    pub warnings: Vec<String>,
+    /// The id that `parity` stored it under, if it did.
+    pub id: Option<String>,
 }
 
 impl Files {
     /// A record folder, or else a log.
     pub fn at(path: &Path, options: LogOptions) -> Self {
-        match path.join("metrics.jsonl").exists() {
-            true => Self { folder: Some(path.into()), options, ..Self::default() },
-            false => Self { log: Some(path.into()), options, ..Self::default() },
+        if path.join(METRICS).exists() {
+            Self { folder: Some(path.into()), options, ..Self::default() }
+        } else {
+            Self { log: Some(path.into()), options, ..Self::default() }
         }
     }
 
+    /// As [`Self::import`], for the numbers alone.
     pub fn read(&self) -> Result<Recorded, RecordError> {
-        let metrics = || self.folder.clone().unwrap_or_default().join("metrics.jsonl");
+        let Imported { arm, source, warnings, .. } = self.import()?;
+        Ok(Recorded { record: arm.measured, source, warnings })
+    }
+
+    /// Reads everything but the tensors, whose files are only checked.
+    pub fn import(&self) -> Result<Imported, RecordError> {
+        let mut imported = self.read_measurements()?;
+        if let Some(folder) = self.whole_folder().filter(|folder| folder.join(DETAILS).exists()) {
+            imported.add_details(folder)?;
+            let repeat = folder.join(REPEAT);
+            if repeat.join(DETAILS).exists() {
+                let files = Self { folder: Some(repeat), ..Self::default() };
+                imported.arm.repeat = Some(files.import()?.arm.measured);
+            }
+        }
+        Ok(imported)
+    }
+
+    /// The folder, unless other files take the place of some of its own: its details describe those.
+    fn whole_folder(&self) -> Option<&Path> {
+        let folder_alone = Self { folder: self.folder.clone(), ..Self::default() };
+        if *self == folder_alone { self.folder.as_deref() } else { None }
+    }
+
+    fn read_measurements(&self) -> Result<Imported, RecordError> {
+        let metrics = || self.folder.clone().unwrap_or_default().join(METRICS);
         let log = read_log(&self.log.clone().unwrap_or_else(metrics), &self.options)?;
         let steps = &log.curve.steps;
         let source = format!(
@@ -65,35 +128,33 @@ impl Files {
             steps[steps.len() - 1]
         );
         let record = Record { curve: log.curve, resolution: log.resolution, ..Record::default() };
-        let mut recorded = Recorded { record, source, warnings: log.warnings };
+        let mut imported =
+            Imported { arm: ArmRecord::new(record), source, warnings: log.warnings, id: None };
         if let Some(folder) = &self.folder {
-            recorded.add_folder(folder)?;
+            imported.add_folder(folder)?;
         }
         if let Some(path) = &self.gradients {
-            recorded.record.probes.entry(1).or_default().gradients = vec![path.clone()];
+            imported.arm.measured.probes.entry(1).or_default().gradients = vec![path.clone()];
         }
         if let Some(path) = &self.trace {
-            recorded.record.traces.clear();
-            recorded.add_trace(path, None)?;
+            imported.arm.measured.traces.clear();
+            imported.add_trace(path, None)?;
         }
-        for Probe { gradients, weights, .. } in recorded.record.probes.values() {
-            TensorSet::open(gradients).and(TensorSet::open(weights))?;
+        for Probe { gradients, weights, .. } in imported.arm.measured.probes.values() {
+            TensorSet::open(gradients)?;
+            TensorSet::open(weights)?;
         }
-        Ok(recorded)
+        Ok(imported)
     }
 }
 
-impl Recorded {
+impl Imported {
     fn add_folder(&mut self, folder: &Path) -> Result<(), RecordError> {
-        let record = &mut self.record;
-        for (step, files) in numbered(&folder.join("grads"), "step-", &[".safetensors"])? {
-            record.probes.entry(step).or_default().gradients = files;
-        }
-        for (step, files) in numbered(&folder.join("weights"), "step-", &[".safetensors"])? {
-            record.probes.entry(step).or_default().weights = files;
-        }
-        record.digests = read_json(&folder.join("digests.json"))?.unwrap_or_default();
-        record.replicas = read_json(&folder.join("replicas.json"))?;
+        self.add_tensors(folder, TensorKind::Gradients)?;
+        self.add_tensors(folder, TensorKind::Weights)?;
+        let record = &mut self.arm.measured;
+        record.digests = read_json(&folder.join(DIGESTS))?.unwrap_or_default();
+        record.replicas = read_json(&folder.join(REPLICAS))?;
         if let Some(first) = record.probes.get(&1) {
             let weights = TensorSet::open(&first.weights)?;
             for name in weights.names() {
@@ -102,7 +163,16 @@ impl Recorded {
             }
         }
         for (rank, files) in numbered(&folder.join("trace"), "rank-", &[".json", ".json.gz"])? {
-            files.iter().try_for_each(|path| self.add_trace(path, Some(rank as usize)))?;
+            for path in &files {
+                self.add_trace(path, Some(rank as usize))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn add_tensors(&mut self, folder: &Path, kind: TensorKind) -> Result<(), RecordError> {
+        for (step, files) in numbered(&folder.join(kind.folder()), "step-", &[".safetensors"])? {
+            *kind.files(self.arm.measured.probes.entry(step).or_default()) = files;
         }
         Ok(())
     }
@@ -110,10 +180,30 @@ impl Recorded {
     fn add_trace(&mut self, path: &Path, rank: Option<usize>) -> Result<(), RecordError> {
         let mut trace = read_profile(path)?.trace;
         trace.rank = rank.unwrap_or(trace.rank);
-        if self.record.traces.is_empty() {
-            self.warnings.extend(crate::profile::unchecked(&trace));
+        let traces = &mut self.arm.measured.traces;
+        if traces.is_empty() {
+            self.warnings.extend(unchecked(&trace));
         }
-        self.record.traces.push(trace);
+        traces.push(trace);
+        Ok(())
+    }
+
+    /// Adds what only `parity` stores.
+    fn add_details(&mut self, folder: &Path) -> Result<(), RecordError> {
+        let path = folder.join(DETAILS);
+        let text = read_text(&path, MAX_DETAILS_BYTES)?;
+        let details = Details::from_json(&text)
+            .map_err(|error| RecordError::Folder { path, problem: error.to_string() })?;
+        self.add_tensors(folder, TensorKind::Routing)?;
+        self.id = Some(details.id.clone());
+
+        let mut measured = std::mem::take(&mut self.arm.measured);
+        let profiled = std::mem::take(&mut measured.traces);
+        self.arm = details.complete(measured);
+        if !profiled.is_empty() {
+            self.arm.measured.traces = profiled;
+            self.arm.observed.itemised_traces = false;
+        }
         Ok(())
     }
 }

@@ -1,8 +1,13 @@
 //! How far apart two tensors are, and the order in which backward meets tensors.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
+use parity_schema::record::Probe;
 use parity_spec::{SpecError, Table, TensorSet};
+
+/// The bits of an fp32 value that bf16 does not have.
+const BELOW_BF16: u32 = 0xffff;
 
 /// A candidate's tensor against a baseline's.
 #[derive(Clone, Copy, Debug)]
@@ -13,15 +18,22 @@ pub(crate) struct Distance {
     pub(crate) scale: f64,
     /// The gap that is left after that factor.
     pub(crate) residual: f64,
-    pub(crate) norms: [f64; 2],
+    pub(crate) baseline: Summary,
+    pub(crate) candidate: Summary,
+    /// The index of the element that differs, if just one does.
+    pub(crate) only_difference: Option<usize>,
+}
+
+/// One tensor alone.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Summary {
+    pub(crate) norm: f64,
     /// Whether every element is a bf16 value.
-    pub(crate) is_bf16: [bool; 2],
-    /// The number of elements that differ, and the first.
-    pub(crate) unequal: (usize, usize),
+    pub(crate) is_bf16: bool,
 }
 
 fn is_bf16(values: &[f32]) -> bool {
-    values.iter().all(|value| value.to_bits() & 0xffff == 0)
+    values.iter().all(|value| value.to_bits() & BELOW_BF16 == 0)
 }
 
 pub(crate) fn square_sum(values: &[f32]) -> f64 {
@@ -31,27 +43,31 @@ pub(crate) fn square_sum(values: &[f32]) -> f64 {
 impl Distance {
     pub(crate) fn between(baseline: &[f32], candidate: &[f32]) -> Self {
         let pairs = || baseline.iter().zip(candidate).map(|(&b, &c)| (f64::from(b), f64::from(c)));
-        let squares = [square_sum(baseline), square_sum(candidate)];
-        let scale = pairs().map(|(b, c)| b * c).sum::<f64>() / squares[0];
+        let baseline_squares = square_sum(baseline);
+        let candidate_squares = square_sum(candidate);
+        let scale = pairs().map(|(b, c)| b * c).sum::<f64>() / baseline_squares;
         let left_by = |scale: f64| {
             let sum: f64 = pairs().map(|(b, c)| (c - scale * b).powi(2)).sum();
-            if sum == 0.0 { 0.0 } else { (sum / squares[0]).sqrt() }
+            if sum == 0.0 { 0.0 } else { (sum / baseline_squares).sqrt() }
         };
-        let mut unequal = pairs().enumerate().filter(|(_, (b, c))| b != c).map(|(at, _)| at);
+        let are_zero = baseline_squares == 0.0 && candidate_squares == 0.0;
+        let mut unequal = pairs().enumerate().filter(|(_, (b, c))| b != c).map(|(index, _)| index);
+        let first_difference = unequal.next();
         Self {
             gap: left_by(1.0),
-            scale: if squares == [0.0; 2] { 1.0 } else { scale },
+            scale: if are_zero { 1.0 } else { scale },
             residual: left_by(scale),
-            norms: squares.map(f64::sqrt),
-            is_bf16: [is_bf16(baseline), is_bf16(candidate)],
-            unequal: unequal.next().map_or((0, 0), |first| (1 + unequal.count(), first)),
+            baseline: Summary { norm: baseline_squares.sqrt(), is_bf16: is_bf16(baseline) },
+            candidate: Summary { norm: candidate_squares.sqrt(), is_bf16: is_bf16(candidate) },
+            only_difference: if unequal.next().is_none() { first_difference } else { None },
         }
     }
 
     /// `None` unless both sets hold `name`, in one shape.
     pub(crate) fn of(
         name: &str,
-        [baseline, candidate]: [&TensorSet; 2],
+        baseline: &TensorSet,
+        candidate: &TensorSet,
     ) -> Result<Option<Self>, SpecError> {
         if baseline.shape(name).is_none() || baseline.shape(name) != candidate.shape(name) {
             return Ok(None);
@@ -60,15 +76,61 @@ impl Distance {
             Self::between(&baseline.read(name)?.values, &candidate.read(name)?.values);
         // Reading rounds to f32, which must not make unequal f64 values equal.
         if distance.gap == 0.0
-            && let Some((b, c)) = baseline.read_f64(name)?.zip(candidate.read_f64(name)?)
+            && let Some(due) = baseline.read_f64(name)?
+            && let Some(seen) = candidate.read_f64(name)?
         {
-            let gap = b.iter().zip(&c).map(|(b, c)| (c - b).powi(2)).sum::<f64>().sqrt();
+            let gap = due.iter().zip(&seen).map(|(b, c)| (c - b).powi(2)).sum::<f64>().sqrt();
             if gap > 0.0 {
-                distance.gap = gap / distance.norms[0];
-                distance.residual = gap / distance.norms[0];
+                distance.gap = gap / distance.baseline.norm;
+                distance.residual = distance.gap;
             }
         }
         Ok(Some(distance))
+    }
+}
+
+/// Whether a probe has the scores and choices of every layer of this model that has experts, for
+/// `tokens` tokens if that number is known.
+pub(crate) fn holds_routing(
+    probe: &Probe,
+    table: &Table,
+    tokens: Option<usize>,
+) -> Result<bool, SpecError> {
+    let tensors = TensorSet::open(&probe.routing)?;
+    let has = |name: String, width: usize| match tensors.shape(&name) {
+        Some(&[rows, columns]) => columns == width && tokens.is_none_or(|tokens| rows == tokens),
+        _ => false,
+    };
+    let has_layer = |(layer, block): (usize, &parity_spec::Block)| {
+        block.routing.is_none_or(|routing| {
+            has(format!("{layer}.scores"), routing.experts)
+                && has(format!("{layer}.choices"), routing.per_token)
+        })
+    };
+    Ok(!probe.routing.is_empty() && table.blocks.iter().enumerate().all(has_layer))
+}
+
+/// Where a parameter lies in forward, as far as its name tells.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Depth {
+    Embedding,
+    Block { layer: u64, is_after_attention: bool },
+    FinalNorm,
+    Head,
+}
+
+impl Depth {
+    fn guess(name: &str) -> Self {
+        let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+        match name.split('.').find_map(|part| part.parse().ok()) {
+            Some(layer) => {
+                let is_after_attention = has(&["mlp", "feed_forward", "ffn", "post_att"]);
+                Self::Block { layer, is_after_attention }
+            }
+            None if has(&["embed", "wte", "wpe"]) => Self::Embedding,
+            None if has(&["norm", "ln_"]) => Self::FinalNorm,
+            None => Self::Head,
+        }
     }
 }
 
@@ -76,17 +138,11 @@ impl Distance {
 /// them, their layer numbers and words decide.
 pub(crate) fn sort_backward<T>(items: &mut [T], table: Option<&Table>, name: impl Fn(&T) -> &str) {
     let params = table.map_or(&[][..], |table| &table.params);
-    let rows: std::collections::BTreeMap<&str, usize> =
+    let rows: BTreeMap<&str, usize> =
         params.iter().enumerate().map(|(row, param)| (param.name.as_str(), row)).collect();
     items.sort_by_cached_key(|item| {
         let name = name(item);
-        let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
-        let depth = match name.split('.').find_map(|part| part.parse::<u64>().ok()) {
-            Some(layer) => (1, layer, u8::from(has(&["mlp", "feed_forward", "ffn", "post_att"]))),
-            None if has(&["embed", "wte", "wpe"]) => (0, 0, 0),
-            None => (2, 0, u8::from(!has(&["norm", "ln_"]))),
-        };
-        Reverse((rows.get(name).copied(), depth))
+        Reverse((rows.get(name).copied(), Depth::guess(name)))
     });
 }
 

@@ -6,10 +6,13 @@ use crate::layout::Layout;
 use crate::names::named_enum;
 
 named_enum! {
-    /// Ordered from the coarsest to the finest.
+    /// The type that an arm computes in, ordered from the coarsest to the finest.
     Precision {
+        /// Mixed precision: bf16 in forward and backward, with fp32 master weights.
         Bf16 = "bf16",
+        /// IEEE single precision, never TF32.
         Fp32 = "fp32",
+        /// Double precision, as a reference.
         Fp64 = "fp64",
     }
 }
@@ -17,8 +20,11 @@ named_enum! {
 named_enum! {
     /// The order in which pipeline stages run their microbatches.
     Schedule {
+        /// After a warm-up, one forward and one backward in turn.
         OneForwardOneBackward = "1f1b",
+        /// Every forward, and then every backward.
         GPipe = "gpipe",
+        /// As `1f1b`, with two stages on each rank.
         Interleaved = "interleaved",
     }
 }
@@ -26,14 +32,23 @@ named_enum! {
 /// A layout with its options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Strategy {
+    /// How many ranks each axis has.
     pub layout: Layout,
+    /// Of forward and backward.
     pub precision: Precision,
+    /// Of the sums of gradients over ranks.
     pub reduce_precision: Precision,
+    /// Whether FSDP frees gathered weights after forward, and gathers them again in backward.
     pub reshard_after_forward: bool,
+    /// The parts that a rank's share of the batch is run in.
     pub microbatches: usize,
+    /// Whether tp ranks split the tokens between their blocks of matrix products.
     pub sequence_parallel: bool,
+    /// Whether the loss is taken from logits that stay sharded over tp.
     pub loss_parallel: bool,
+    /// Whether backward runs each block's forward again, in place of keeping its activations.
     pub recompute: bool,
+    /// Applies under pp.
     pub schedule: Schedule,
 }
 
@@ -43,7 +58,10 @@ impl Strategy {
         Self {
             layout,
             precision,
-            reduce_precision: precision.max(Precision::Fp32),
+            reduce_precision: match precision {
+                Precision::Bf16 | Precision::Fp32 => Precision::Fp32,
+                Precision::Fp64 => Precision::Fp64,
+            },
             reshard_after_forward: true,
             microbatches: layout.pp,
             sequence_parallel: false,
@@ -92,7 +110,9 @@ impl Strategy {
 /// Train through `step` under `layout`, save, and go on under the arm's own layout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Resume {
+    /// The last step before the save.
     pub step: usize,
+    /// What those steps are trained under.
     pub layout: Layout,
 }
 
@@ -104,5 +124,26 @@ impl Resume {
         }
         let defaults = Strategy::new(self.layout, own.precision);
         Strategy { reduce_precision: own.reduce_precision, ..defaults }
+    }
+}
+
+/// How an arm says that it trained.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Declared {
+    /// Its own layout and options.
+    pub strategy: Strategy,
+    /// What came before those, if it resumed.
+    pub resume: Option<Resume>,
+    /// Whether the precision was stated, and not assumed.
+    pub states_precision: bool,
+}
+
+impl Declared {
+    /// The strategy that `step` was trained under.
+    pub fn at(&self, step: i64) -> Strategy {
+        match self.resume {
+            Some(resume) if step <= resume.step as i64 => resume.strategy(self.strategy),
+            _ => self.strategy,
+        }
     }
 }

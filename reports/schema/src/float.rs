@@ -1,19 +1,28 @@
-//! `#[serde(with = "float")]` for floats, and options and lists of them, that may not be finite.
+//! `#[serde(with = "float")]` for floats that may not be finite, and for options, lists and maps
+//! of them. JSON would turn such a float into `null`.
+
+use std::collections::BTreeMap;
 
 use serde::de::{DeserializeOwned, Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-pub(crate) fn serialize<T: Floats, S: Serializer>(value: &T, to: S) -> Result<S::Ok, S::Error> {
+/// Writes a float that is not finite as `"nan"`, `"inf"` or `"-inf"`.
+pub fn serialize<T: Floats, S: Serializer>(value: &T, to: S) -> Result<S::Ok, S::Error> {
     value.to_stored().serialize(to)
 }
 
-pub(crate) fn deserialize<'de, T: Floats, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
+/// Reads what [`serialize`] wrote.
+pub fn deserialize<'de, T: Floats, D: Deserializer<'de>>(from: D) -> Result<T, D::Error> {
     T::Stored::deserialize(from).map(T::from_stored)
 }
 
-pub(crate) trait Floats {
+/// A float, or a container of floats.
+pub trait Floats {
+    /// The same shape, with a [`Float`] for each float.
     type Stored: Serialize + DeserializeOwned;
+    /// Wraps each float.
     fn to_stored(&self) -> Self::Stored;
+    /// Unwraps each float.
     fn from_stored(stored: Self::Stored) -> Self;
 }
 
@@ -47,7 +56,18 @@ impl<T: Floats> Floats for Vec<T> {
     }
 }
 
-pub(crate) struct Float(f64);
+impl<K: Clone + Ord + Serialize + DeserializeOwned, T: Floats> Floats for BTreeMap<K, T> {
+    type Stored = BTreeMap<K, T::Stored>;
+    fn to_stored(&self) -> Self::Stored {
+        self.iter().map(|(key, value)| (key.clone(), value.to_stored())).collect()
+    }
+    fn from_stored(stored: Self::Stored) -> Self {
+        stored.into_iter().map(|(key, value)| (key, T::from_stored(value))).collect()
+    }
+}
+
+/// One float on its way to or from a file.
+pub struct Float(f64);
 
 impl Serialize for Float {
     fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {

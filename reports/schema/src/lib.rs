@@ -5,12 +5,13 @@
 
 pub mod arm;
 pub mod collective;
-mod float;
+pub mod float;
 pub mod golden;
 pub mod layout;
 mod names;
 pub mod optimizer;
 pub mod record;
+pub mod record_folder;
 pub mod result;
 pub mod settings;
 mod stored;

@@ -1,5 +1,5 @@
-//! What an arm leaves behind. The engine, a log file and another trainer all yield a [`Record`],
-//! with the parts that they cannot give left empty.
+//! What an arm leaves behind. The engine, a log file and another trainer all yield an
+//! [`ArmRecord`], with the parts that they cannot give left empty.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -7,13 +7,18 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::arm::Declared;
 use crate::collective::Trace;
 use crate::float;
+use crate::optimizer::Optimizer;
+use crate::settings::Training;
 
 /// Loss and gradient norm by step. `steps` rises strictly, and `loss` is as long.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Curve {
+    /// Counted from 1, unless a log counts otherwise.
     pub steps: Vec<i64>,
+    /// The mean over the global batch, at each step.
     #[serde(with = "float")]
     pub loss: Vec<f64>,
     /// As long as `steps`, with `None` where a step has no norm; empty if none has.
@@ -25,7 +30,9 @@ pub struct Curve {
 /// value is exact. Each list is as long as the curve, or empty if all of it is exact.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Resolution {
+    /// Of each loss.
     pub loss: Vec<f64>,
+    /// Of each gradient norm.
     pub grad_norm: Vec<f64>,
 }
 
@@ -37,11 +44,78 @@ impl Curve {
     }
 }
 
+/// All that is known of one arm, and all that the judge sees of it.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct ArmRecord {
+    /// The numbers of its run.
+    pub measured: Record,
+    /// How those numbers came about.
+    pub observed: Observed,
+    /// `None` for a log that names no layout.
+    pub declared: Option<Declared>,
+    /// The same arm run again, perhaps for fewer steps.
+    pub repeat: Option<Record>,
+}
+
+impl ArmRecord {
+    /// An arm of which nothing is known but its numbers.
+    pub fn new(measured: Record) -> Self {
+        Self { measured, ..Self::default() }
+    }
+
+    /// As [`Record::restrict`], for its repeat too.
+    pub fn restrict(&mut self, shift: i64, kept: &RangeInclusive<i64>) {
+        self.measured.restrict(shift, kept);
+        if let Some(repeat) = &mut self.repeat {
+            repeat.restrict(shift, kept);
+        }
+    }
+
+    /// Adds what a second run of the arm saw at `step`: its tensors, and the digest of each op.
+    pub fn add_closer_look(&mut self, step: i64, look: &Record) {
+        self.measured.digests.ops = look.digests.ops.clone();
+        self.measured.probes.extend(look.probes.clone());
+        self.observed.ops_step = Some(step);
+    }
+}
+
+/// What is known of how a run made its numbers. Each fact lets a check hold it more closely.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Observed {
+    /// The model and the settings that it trained with.
+    pub setup: Option<Setup>,
+    /// The rule of its updates.
+    pub optimizer: Option<Optimizer>,
+    /// Whether the squares in its gradient norm were added up without rounding.
+    pub exact_norm: bool,
+    /// Whether its traces hold every call, each with its unit, axis and payload.
+    pub itemised_traces: bool,
+    /// The step that its digests of ops belong to.
+    pub ops_step: Option<i64>,
+}
+
+/// A model and its training, in the terms of docs/scenarios.md.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    /// The model's `config.json`.
+    pub model: serde_json::Value,
+    /// The batch, the optimizer's settings and the schedule.
+    pub training: Training,
+}
+
+/// What was measured in one run.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Record {
+    /// The one part that every record has.
     pub curve: Curve,
+    /// How finely the curve was printed.
     pub resolution: Resolution,
+    /// Of the inputs, and of the state after each step.
     pub digests: Digests,
+    /// The steps at which whole tensors were kept.
     pub probes: BTreeMap<i64, Probe>,
     /// The first step at which each weight's copies differed; `None` if they were not watched.
     pub replicas: Option<Vec<ReplicaMismatch>>,
@@ -53,6 +127,7 @@ pub struct Record {
     pub token_means: Vec<f64>,
     /// For a resumed arm: the tensors whose loaded state was not the saved state.
     pub lost_in_resume: Option<Vec<String>>,
+    /// For reports. No check reads it.
     #[serde(with = "float")]
     pub median_step_seconds: Option<f64>,
 }
@@ -117,12 +192,14 @@ pub struct Probe {
     pub weights: Vec<PathBuf>,
     /// For each layer with experts, `N.scores` and `N.choices`, a row for each token.
     pub routing: Vec<PathBuf>,
+    /// What the ranks found when they held this step to their own state.
     pub audit: Option<Audit>,
 }
 
 /// How far an arm's step is from what its own state calls for.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Audit {
+    /// One for each trained tensor.
     pub updates: Vec<UpdateResidual>,
     /// Weights that some rank computed with, and that were not its cast master weights.
     pub stale: Vec<String>,
@@ -133,9 +210,12 @@ pub struct Audit {
 /// The worst distances from AdamW in one tensor, in units of what fp32 rounding can explain.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct UpdateResidual {
+    /// The parameter's name.
     pub tensor: String,
+    /// Of the new weight, from what the new moments call for.
     #[serde(with = "float")]
     pub weight: f64,
+    /// Of the new moments, from what the clipped gradient calls for.
     #[serde(with = "float")]
     pub moments: f64,
     /// As `weight`, letting each element leave out its weight decay.
@@ -143,9 +223,12 @@ pub struct UpdateResidual {
     pub weight_if_undecayed: f64,
 }
 
+/// Two copies of a weight that should be equal, and are not.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ReplicaMismatch {
+    /// The first step after which they differed.
     pub step: i64,
+    /// The parameter's name.
     pub tensor: String,
     /// The lowest rank of each of two copies that differ.
     pub ranks: [usize; 2],

@@ -24,16 +24,18 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::float;
+use crate::record_folder::METRICS;
 
 /// A name, a shape, and the values in row-major order.
 pub type NamedTensor<'a> = (&'a str, &'a [usize], &'a [f32]);
 
+/// Appends to one record folder as a run goes on.
 pub struct RecordWriter {
     folder: PathBuf,
     metrics: File,
 }
 
-fn unwritten(path: &Path) -> impl Fn(io::Error) -> io::Error {
+pub(crate) fn unwritten(path: &Path) -> impl Fn(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
 }
 
@@ -43,8 +45,9 @@ fn create(path: &Path) -> io::Result<File> {
 }
 
 impl RecordWriter {
+    /// Makes the folder, and starts its `metrics.jsonl` afresh.
     pub fn create(folder: &Path) -> io::Result<Self> {
-        Ok(Self { folder: folder.to_owned(), metrics: create(&folder.join("metrics.jsonl"))? })
+        Ok(Self { folder: folder.to_owned(), metrics: create(&folder.join(METRICS))? })
     }
 
     /// Steps count from 1. The norm is taken before clipping.
@@ -93,6 +96,7 @@ pub struct TensorWriter {
 }
 
 impl TensorWriter {
+    /// Lays out the file for tensors of these names and shapes.
     pub fn create(
         path: &Path,
         shapes: impl IntoIterator<Item = (String, Vec<usize>)>,

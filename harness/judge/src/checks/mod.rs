@@ -1,40 +1,38 @@
-//! One module for each check. A check that the records do not allow stays `not run`.
+//! One module for each check. Each asks what the records have, and stays `not run` if that is too
+//! little.
 
 mod accumulation;
 mod causes;
 mod collectives;
 mod curves;
-mod gap_shape;
 mod inputs;
-mod recorded_update;
 mod routing;
 mod sameness;
 mod tensors;
 mod update;
 
-use parity_schema::result::{Check, Status};
+use parity_schema::result::Check;
 
 pub use self::collectives::collectives_due;
-use crate::pair::Judgement;
-use crate::{JudgeError, Pair};
+use crate::JudgeError;
+use crate::case::Case;
+use crate::findings::Findings;
 
-pub(crate) fn run(pair: &Pair, judgement: &mut Judgement) -> Result<(), JudgeError> {
-    inputs::check(pair, judgement);
-    collectives::check(pair, judgement);
-    curves::check(pair, judgement)?;
-    sameness::check(pair, judgement);
-    update::check(pair, judgement)?;
-    routing::check(pair, judgement)?;
-    tensors::check(pair, judgement)?;
-    accumulation::check(pair, judgement);
-    let has_run =
-        |check| judgement.result.checks.get(check).is_some_and(|it| *it != Status::NotRun);
-    match [Check::Loss, Check::Gradients].iter().any(has_run) {
-        true => Ok(()),
-        false => Err(JudgeError::NothingToCompare(
-            "the noise runs are so far from the baseline, from the first step, that any loss would pass; \
-             give variants that differ by rounding alone"
-                .into(),
-        )),
+pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError> {
+    inputs::check(case, findings);
+    collectives::check(case, findings);
+    curves::check(case, findings)?;
+    sameness::check(case, findings);
+    update::check(case, findings)?;
+    routing::check(case, findings)?;
+    tensors::check(case, findings)?;
+    accumulation::check(case, findings);
+    if findings.has_run(Check::Loss) || findings.has_run(Check::Gradients) {
+        return Ok(());
     }
+    Err(JudgeError::NothingToCompare(
+        "the noise runs are so far from the baseline, from the first step, that any loss would \
+         pass; give variants that differ by rounding alone"
+            .into(),
+    ))
 }

@@ -2,74 +2,115 @@
 //! the scores agree within rounding and each arm follows its own, any flip was a near tie.
 
 use parity_schema::result::Check;
-use parity_spec::{SpecError, TensorSet};
+use parity_spec::{Routing, SpecError, TensorSet};
 
-use crate::noise::score_gaps;
-use crate::pair::{Judgement, Rank};
-use crate::{Pair, Subject};
+use crate::Subject;
+use crate::case::Case;
+use crate::findings::{Findings, Stage};
+use crate::noise::ScoreGaps;
+use crate::tensors::holds_routing;
 
-pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecError> {
-    let Some(table) = pair.table else { return Ok(()) };
-    for comparison in pair.comparisons.iter().filter(|it| it.subject == Subject::Gradients) {
+/// What one arm's router did in one layer: a row for each token.
+struct Decisions {
+    scores: Vec<f32>,
+    choices: Vec<f32>,
+}
+
+/// One layer, in both arms.
+struct Layer {
+    routing: Routing,
+    due: Decisions,
+    seen: Decisions,
+}
+
+pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
+    let Some(table) = case.table else { return Ok(()) };
+    for comparison in case.comparisons.iter().filter(|it| it.subject == Subject::Gradients) {
         let step = comparison.step;
-        let Some(probe) = pair.candidate.record.probes.get(&step) else { continue };
-        if probe.routing.is_empty() || comparison.baseline.routing.is_empty() {
+        let Some(probe) = case.candidate.measured.probes.get(&step) else { continue };
+        if !holds_routing(probe, table, None)? || !holds_routing(&comparison.baseline, table, None)?
+        {
             continue;
         }
-        judgement.ran(Check::Routing);
-        let sets =
-            [TensorSet::open(&comparison.baseline.routing)?, TensorSet::open(&probe.routing)?];
+        let due = TensorSet::open(&comparison.baseline.routing)?;
+        let seen = TensorSet::open(&probe.routing)?;
         let mut flips = 0;
-        let mut decisions = 0;
-        for (layer, block) in table.blocks.iter().enumerate() {
+        let mut tokens = 0;
+        for (index, block) in table.blocks.iter().enumerate() {
             let Some(routing) = block.routing else { continue };
-            let read = |name: &str| {
-                Ok::<_, SpecError>([sets[0].read(name)?.values, sets[1].read(name)?.values])
+            let bounds = match &comparison.rounding {
+                Some(rounding) => rounding.score_bounds(&format!("{index}.scores")),
+                None => Some(ScoreGaps::default()),
             };
-            let name = format!("{layer}.scores");
-            let scores = read(&name)?;
-            let choices = read(&format!("{layer}.choices"))?;
-            let [due, seen] = choices.each_ref().map(|choices| choices.chunks(routing.per_token));
-            let flipped = due.zip(seen.clone()).filter(|(due, seen)| due != seen).count();
-            flips = flips + flipped;
-            decisions = decisions + seen.len();
-
-            let follows = |(scores, chosen): (&[f32], &[f32])| {
-                routing.choose(scores).into_iter().eq(chosen.iter().map(|&expert| expert as usize))
+            // Scores whose noise is not known cannot tell a near tie from a wrong choice.
+            let Some(bounds) = bounds else { continue };
+            findings.ran(Check::Routing);
+            let layer = Layer {
+                routing,
+                due: Decisions::read(&due, index)?,
+                seen: Decisions::read(&seen, index)?,
             };
-            let gaps = score_gaps(&scores[0], &scores[1]);
-            let bounds = comparison
-                .rounding
-                .as_ref()
-                .and_then(|it| it.score_bounds(&name))
-                .unwrap_or_default();
-            let problem = if !scores[1].chunks(routing.experts).zip(seen.clone()).all(follows) {
-                "the candidate's choices are not those of its own scores".into()
-            } else if let Some(index) = (0..2).find(|&index| gaps[index] > bounds[index]) {
-                format!(
-                    "the scores that choose experts are {:.1e} apart, where rounding explains {:.1e}, \
-                     and {flipped} of {} tokens go elsewhere",
-                    gaps[index],
-                    bounds[index],
-                    seen.len()
-                )
-            } else {
-                continue;
-            };
-            judgement.fail(
-                Rank::Routing,
-                Some(step),
-                None,
-                format!("layer {layer}, step {step}: {problem}"),
-            );
-            return Ok(());
+            if let Some(problem) = layer.problem(bounds) {
+                let message = format!("layer {index}, step {step}: {problem}");
+                findings.fail(Stage::Routing, Some(step), None, message);
+                return Ok(());
+            }
+            flips += layer.flips();
+            tokens += layer.tokens();
         }
         if flips > 0 {
-            judgement.note(format!(
-                "at step {step}, {flips} of {decisions} choices of experts flipped on near ties, \
-                 so gradients were compared with the candidate's routing pinned"
+            findings.note(format!(
+                "at step {step}, {flips} of {tokens} choices of experts flipped on near ties, so \
+                 gradients were compared with the candidate's routing pinned"
             ));
         }
     }
     Ok(())
+}
+
+impl Decisions {
+    fn read(tensors: &TensorSet, layer: usize) -> Result<Self, SpecError> {
+        Ok(Self {
+            scores: tensors.read(&format!("{layer}.scores"))?.values,
+            choices: tensors.read(&format!("{layer}.choices"))?.values,
+        })
+    }
+}
+
+impl Layer {
+    fn tokens(&self) -> usize {
+        self.seen.choices.len() / self.routing.per_token
+    }
+
+    /// The tokens that go to other experts in the candidate.
+    fn flips(&self) -> usize {
+        let due = self.due.choices.chunks(self.routing.per_token);
+        let seen = self.seen.choices.chunks(self.routing.per_token);
+        due.zip(seen).filter(|(due, seen)| due != seen).count()
+    }
+
+    fn follows_its_scores(&self) -> bool {
+        let scores = self.seen.scores.chunks(self.routing.experts);
+        let choices = self.seen.choices.chunks(self.routing.per_token);
+        scores.zip(choices).all(|(scores, chosen)| {
+            let chosen = chosen.iter().map(|&expert| expert as usize);
+            self.routing.choose(scores).into_iter().eq(chosen)
+        })
+    }
+
+    fn problem(&self, bounds: ScoreGaps) -> Option<String> {
+        if !self.follows_its_scores() {
+            return Some("the candidate's choices are not those of its own scores".into());
+        }
+        let gaps = ScoreGaps::between(&self.due.scores, &self.seen.scores);
+        let measures =
+            [(gaps.root_mean_square, bounds.root_mean_square), (gaps.largest, bounds.largest)];
+        let (gap, bound) = measures.into_iter().find(|(gap, bound)| gap > bound)?;
+        Some(format!(
+            "the scores that choose experts are {gap:.1e} apart, where rounding explains \
+             {bound:.1e}, and {} of {} tokens go elsewhere",
+            self.flips(),
+            self.tokens()
+        ))
+    }
 }

@@ -2,50 +2,51 @@
 
 use std::collections::BTreeSet;
 
-use parity_schema::result::{Check, TensorGap};
+use parity_schema::record::{ArmRecord, Probe};
+use parity_schema::result::TensorGap;
+use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
 use super::causes;
-use crate::pair::{Judgement, Rank};
+use crate::case::Case;
+use crate::findings::{Findings, Stage};
+use crate::noise::TensorBound;
 use crate::tensors::{Distance, sort_backward};
-use crate::{Arm, Comparison, Pair, Rounding, Subject};
-use parity_schema::words::{counted, listed};
+use crate::{Comparison, Rounding, Standard, Subject};
 
+/// One wrong gradient spoils all that backward meets after it, and the first few say where.
 const MOST_FINDINGS: usize = 8;
 /// A bound above this would miss most wrong scales.
 const WIDE_BOUND: f64 = 0.25;
 
 /// A tensor that is outside its bound.
-pub(super) struct Off<'a> {
+pub(super) struct Outlier<'a> {
     pub(super) name: &'a str,
     pub(super) distance: Distance,
     pub(super) bound: f64,
 }
 
-pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecError> {
-    let ops = pair.baseline.record.digests.ops.iter().zip(&pair.candidate.record.digests.ops);
-    if let Some(((op, _), step)) =
-        ops.into_iter().find(|(a, b)| a != b).map(|it| it.0).zip(pair.tapped_step)
-    {
-        let message = format!("the bits first part at step {step}, in {op}");
-        judgement.fail(Rank::Gradients, Some(step), None, message);
-    }
-    // Once two arms have parted, what follows from their own weights says nothing new.
-    for comparison in &pair.comparisons {
-        if !compare(pair, comparison, judgement)? {
+pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
+    check_ops(case, findings);
+    for comparison in case.comparisons {
+        if is_told_by_digests(case, comparison, findings) {
+            continue;
+        }
+        // Once two arms have parted, what follows from their own weights says nothing new.
+        if !compare(case, comparison, findings)? {
             break;
         }
     }
-    let has_gradients = |arm: Arm| arm.record.probes.values().any(|it| !it.gradients.is_empty());
-    if pair.comparisons.is_empty()
-        && pair.arms().iter().any(|&(_, arm)| !arm.is_built_in && has_gradients(arm))
-    {
-        judgement.note("recorded gradients were not compared: that takes both arms' at one step, and no tolerance".into());
+    if case.comparisons.is_empty() && case.arms().iter().any(|(_, it)| has_unused_gradients(it)) {
+        findings.note(
+            "recorded gradients were not compared: that takes both arms' at one step, and no \
+             tolerance"
+                .into(),
+        );
     }
-    let bounds =
-        judgement.result.gradients.iter().map(|tensor| tensor.bound).filter(|it| it.is_finite());
-    if bounds.fold(0.0, f64::max) > WIDE_BOUND {
-        judgement.note(
+    let is_wide = |tensor: &TensorGap| tensor.bound.is_finite() && tensor.bound > WIDE_BOUND;
+    if findings.result.gradients.iter().any(is_wide) {
+        findings.note(
             "some gradients are so noisy that a scale error of 25% would pass; fp32 would see more"
                 .into(),
         );
@@ -53,56 +54,74 @@ pub(super) fn check(pair: &Pair, judgement: &mut Judgement) -> Result<(), SpecEr
     Ok(())
 }
 
+fn check_ops(case: &Case, findings: &mut Findings) {
+    let Some(step) = case.candidate.observed.ops_step else { return };
+    let due = &case.baseline.measured.digests.ops;
+    let seen = &case.candidate.measured.digests.ops;
+    if let Some(((op, _), _)) = due.iter().zip(seen).find(|(due, seen)| due != seen) {
+        let message = format!("the bits first part at step {step}, in {op}");
+        findings.fail(Stage::Gradients, Some(step), None, message);
+    }
+}
+
+/// Where equal bits are due and the pair has failed, digests of the weights after every step have
+/// already shown when those parted. Their later values would only hide the gradients.
+fn is_told_by_digests(case: &Case, comparison: &Comparison, findings: &Findings) -> bool {
+    let has_digest = |arm: &ArmRecord| {
+        arm.measured.digests.updated.contains_key(&comparison.step.saturating_sub(1))
+    };
+    comparison.subject == Subject::Weights
+        && matches!(case.standard, Standard::Bitwise)
+        && findings.has_failure()
+        && has_digest(case.baseline)
+        && has_digest(case.candidate)
+}
+
+/// An audited probe has served its audit. Any other was recorded only to be compared.
+fn has_unused_gradients(arm: &ArmRecord) -> bool {
+    let is_unused = |probe: &Probe| !probe.gradients.is_empty() && probe.audit.is_none();
+    arm.measured.probes.values().any(is_unused)
+}
+
 /// Returns whether every tensor held.
 fn compare(
-    pair: &Pair,
+    case: &Case,
     comparison: &Comparison,
-    judgement: &mut Judgement,
+    findings: &mut Findings,
 ) -> Result<bool, SpecError> {
-    let &Comparison { step, subject, .. } = comparison;
-    let Some(probe) = pair.candidate.record.probes.get(&step) else { return Ok(true) };
-    let [baseline, candidate] = [
-        TensorSet::open(subject.files(&comparison.baseline))?,
-        TensorSet::open(subject.files(probe))?,
-    ];
-    let mut names: Vec<&str> =
-        baseline.names().chain(candidate.names()).collect::<BTreeSet<_>>().into_iter().collect();
-    sort_backward(&mut names, pair.table, |name| name);
-    let (check, rank, noun) = match subject {
-        Subject::Gradients => (Check::Gradients, Rank::Gradients, "gradient"),
-        Subject::Weights if step <= 1 => (Check::Inputs, Rank::Inputs, "starting weight"),
-        Subject::Weights => (Check::Update, Rank::State, "weight"),
-    };
+    let Comparison { step, subject, .. } = *comparison;
+    let Some(probe) = case.candidate.measured.probes.get(&step) else { return Ok(true) };
+    let baseline = TensorSet::open(subject.files(&comparison.baseline))?;
+    let candidate = TensorSet::open(subject.files(probe))?;
+    let names: BTreeSet<&str> = baseline.names().chain(candidate.names()).collect();
+    let mut names = Vec::from_iter(names);
+    sort_backward(&mut names, case.table, |name| name);
+    let topic = Topic::of(comparison);
     if !names.is_empty() && !comparison.rounding.as_ref().is_some_and(Rounding::is_zero) {
-        judgement.ran(check);
+        findings.ran(topic.stage.check());
     }
 
-    let mut off = Vec::new();
+    let mut outliers = Vec::new();
     let mut unmatched = Vec::new();
     let mut nonzero = 0;
-    for &name in &names {
-        let Some(distance) = Distance::of(name, [&baseline, &candidate])? else {
+    for name in names {
+        let Some(distance) = Distance::of(name, &baseline, &candidate)? else {
             unmatched.push(name);
             continue;
         };
-        let exactly = (0.0, distance.gap == 0.0);
-        let (bound, passed) =
-            comparison.rounding.as_ref().map_or(exactly, |it| it.hold(name, &distance));
+        let TensorBound { bound, holds } = match &comparison.rounding {
+            Some(rounding) => rounding.hold(name, &distance),
+            None => TensorBound { bound: 0.0, holds: distance.gap == 0.0 },
+        };
         let Distance { gap, scale, .. } = distance;
-        judgement.differs |= gap != 0.0;
-        nonzero += usize::from(distance.norms[0] != 0.0);
+        findings.differs |= gap != 0.0;
+        nonzero += usize::from(distance.baseline.norm != 0.0);
         if subject == Subject::Gradients {
-            judgement.result.gradients.push(TensorGap {
-                step,
-                tensor: name.into(),
-                gap,
-                bound,
-                scale,
-                passed,
-            });
+            let row = TensorGap { step, tensor: name.into(), gap, bound, scale, passed: holds };
+            findings.result.gradients.push(row);
         }
-        if !passed {
-            off.push(Off { name, distance, bound });
+        if !holds {
+            outliers.push(Outlier { name, distance, bound });
         }
     }
 
@@ -114,33 +133,57 @@ fn compare(
             (Some(_), None) => "is missing from the candidate".into(),
             (None, _) => "is missing from the baseline".into(),
         };
-        judgement.fail(
-            rank,
-            Some(step),
-            Some(name),
-            format!("at step {step} the {noun} of {name} {problem}"),
-        );
+        topic.fail(name, &problem, findings);
     }
-    if let Some(cause) = causes::shared(&off).filter(|_| off.len() == nonzero && nonzero > 1) {
-        let message = format!("at step {step} every {noun} {cause}");
-        judgement.fail(rank, Some(step), Some(off[0].name), message);
-        return Ok(false);
-    }
-    for (index, tensor) in off.iter().enumerate().take(MOST_FINDINGS) {
-        let mut message =
-            format!("at step {step} the {noun} of {} {}", tensor.name, causes::describe(tensor));
-        if index == 0 && off.len() > 1 {
-            message += &format!(
-                "; it is the first in backward order of {} that are off",
-                counted(off.len(), "tensor")
-            );
+    let all_are_off = outliers.len() == nonzero && nonzero > 1;
+    match causes::shared(&outliers) {
+        Some(cause) if all_are_off => {
+            let message = format!("at step {step} every {} {cause}", topic.noun);
+            findings.fail(topic.stage, Some(step), Some(outliers[0].name), message);
         }
-        if index + 1 == MOST_FINDINGS && off.len() > MOST_FINDINGS {
+        _ => report_each(&outliers, &topic, findings),
+    }
+    Ok(outliers.is_empty() && unmatched.is_empty())
+}
+
+fn report_each(outliers: &[Outlier], topic: &Topic, findings: &mut Findings) {
+    for (index, outlier) in outliers.iter().enumerate().take(MOST_FINDINGS) {
+        let mut problem = causes::describe(outlier);
+        if index == 0 && outliers.len() > 1 {
+            let all = counted(outliers.len(), "tensor");
+            problem += &format!("; it is the first in backward order of {all} that are off");
+        }
+        if index + 1 == MOST_FINDINGS && outliers.len() > MOST_FINDINGS {
             let rest: Vec<String> =
-                off[MOST_FINDINGS..].iter().map(|it| it.name.to_owned()).collect();
-            message += &format!("; also off: {}", listed(&rest));
+                outliers[MOST_FINDINGS..].iter().map(|it| it.name.to_owned()).collect();
+            problem += &format!("; also off: {}", listed(&rest));
         }
-        judgement.fail(rank, Some(step), Some(tensor.name), message);
+        topic.fail(outlier.name, &problem, findings);
     }
-    Ok(off.is_empty() && unmatched.is_empty())
+}
+
+/// What the findings of one comparison are about.
+struct Topic {
+    step: i64,
+    stage: Stage,
+    noun: &'static str,
+}
+
+impl Topic {
+    fn of(comparison: &Comparison) -> Self {
+        let step = comparison.step;
+        match comparison.subject {
+            Subject::Gradients => Self { step, stage: Stage::Gradients, noun: "gradient" },
+            Subject::Weights if step <= 1 => {
+                Self { step, stage: Stage::Inputs, noun: "starting weight" }
+            }
+            Subject::Weights => Self { step, stage: Stage::State, noun: "weight" },
+        }
+    }
+
+    fn fail(&self, tensor: &str, problem: &str, findings: &mut Findings) {
+        let Self { step, stage, noun } = *self;
+        let message = format!("at step {step} the {noun} of {tensor} {problem}");
+        findings.fail(stage, Some(step), Some(tensor), message);
+    }
 }

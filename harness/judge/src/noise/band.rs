@@ -1,10 +1,13 @@
 //! The gap that honest rounding explains at each step, in the loss and the gradient norm.
 
 use parity_schema::arm::Precision;
+use parity_schema::float;
 use parity_schema::record::Curve;
+use serde::{Deserialize, Serialize};
 
-use super::floors;
+use crate::precision;
 
+/// The band is this many times the honest gap: a few runs are few samples of a long-tailed drift.
 const FACTOR: f64 = 8.0;
 /// Gaps grow in bursts, and two runs seldom have theirs at the same step.
 const LOOKAHEAD_STEPS: i64 = 10;
@@ -13,12 +16,22 @@ const FIRST_STEP_WIDENING: f64 = 4.0;
 /// How far a flipped token moves a run varies more than rounding does.
 const FLIP_WIDENING: f64 = 2.0;
 
-#[derive(Clone, Debug)]
+/// How far two honest curves may be apart, step by step.
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Band {
     steps: Vec<i64>,
-    /// The norm's is relative, and `None` if the runs that were measured have no norm.
-    widths: Vec<(f64, Option<f64>)>,
+    widths: Vec<Width>,
     is_zero: bool,
+}
+
+/// A gap in each of the two curves, at one step.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Width {
+    #[serde(with = "float")]
+    pub(crate) loss: f64,
+    /// Relative, and `None` if the runs that were measured have no norm.
+    #[serde(with = "float")]
+    pub(crate) grad_norm: Option<f64>,
 }
 
 /// How many times larger the larger of two norms is, less 1.
@@ -26,40 +39,47 @@ pub(crate) fn norm_gap(a: f64, b: f64) -> f64 {
     if a == b { 0.0 } else { (a - b).abs() / a.abs().min(b.abs()) }
 }
 
+/// A value that is not finite is no measure of rounding, and widens nothing.
+fn widen(peak: f64, gap: f64) -> f64 {
+    if gap.is_finite() { peak.max(gap) } else { peak }
+}
+
 impl Band {
-    /// From a baseline and its honest variants. It covers the steps that all of them have. A value
-    /// that is not finite is no measure of rounding, and widens nothing.
+    /// From a baseline and its honest variants. It covers the steps that all of them have.
     pub fn measure(baseline: &Curve, variants: &[&Curve], precision: Precision) -> Self {
         let mut steps = Vec::new();
+        // The largest gaps up to each of those steps.
         let mut peaks = Vec::new();
-        let mut loss_peak = 0.0;
-        let mut norm_peak = None;
-        let widen = |peak: f64, gap: f64| if gap.is_finite() { peak.max(gap) } else { peak };
+        let mut peak = Width::default();
         for &step in &baseline.steps {
             let others: Option<Vec<_>> = variants.iter().map(|curve| curve.at(step)).collect();
-            let Some(((loss, norm), others)) = baseline.at(step).zip(others) else { continue };
+            let (Some((loss, norm)), Some(others)) = (baseline.at(step), others) else { continue };
             for (other_loss, other_norm) in others {
-                loss_peak = widen(loss_peak, (loss - other_loss).abs());
-                if let Some((a, b)) = norm.zip(other_norm) {
-                    norm_peak = Some(widen(norm_peak.unwrap_or(0.0), norm_gap(a, b)));
+                peak.loss = widen(peak.loss, (loss - other_loss).abs());
+                if let (Some(norm), Some(other_norm)) = (norm, other_norm) {
+                    let so_far = peak.grad_norm.unwrap_or(0.0);
+                    peak.grad_norm = Some(widen(so_far, norm_gap(norm, other_norm)));
                 }
             }
             steps.push(step);
-            peaks.push((loss_peak, norm_peak));
+            peaks.push(peak);
         }
-        let floors = floors(precision);
-        let width = |index: usize| {
-            let step = steps[index];
-            let (own_loss, own_norm) = peaks[index];
-            let (loss, norm) =
-                peaks[steps.partition_point(|&it| it <= step.saturating_add(LOOKAHEAD_STEPS)) - 1];
+
+        let floors = &precision::row(precision).floors;
+        let mut widths = Vec::new();
+        for (index, (&step, own)) in steps.iter().zip(&peaks).enumerate() {
+            let horizon = step.saturating_add(LOOKAHEAD_STEPS);
+            let ahead = peaks[steps.partition_point(|&later| later <= horizon) - 1];
             let most = if index == 0 && step <= 1 { FIRST_STEP_WIDENING } else { f64::INFINITY };
             let width =
                 |ahead: f64, own: f64, floor| FACTOR * ahead.max(floor).min(most * own.max(floor));
-            let norm = norm.map(|norm| width(norm, own_norm.unwrap_or(norm), floors.grad_norm));
-            (width(loss, own_loss, floors.loss), norm)
-        };
-        Self { widths: (0..steps.len()).map(width).collect(), is_zero: loss_peak == 0.0, steps }
+            let norm_width = |ahead| width(ahead, own.grad_norm.unwrap_or(ahead), floors.grad_norm);
+            widths.push(Width {
+                loss: width(ahead.loss, own.loss, floors.loss),
+                grad_norm: ahead.grad_norm.map(norm_width),
+            });
+        }
+        Self { steps, widths, is_zero: peak.loss == 0.0 }
     }
 
     /// Whether no variant's loss ever differed, so that nothing was measured.
@@ -69,19 +89,20 @@ impl Band {
 
     /// From `step` on, allows for tokens that go to other experts, as in the runs of `flipping`.
     pub fn widened_from(mut self, step: i64, flipping: &Self) -> Self {
-        for (&at, (loss, norm)) in
-            self.steps.iter().zip(&mut self.widths).filter(|it| *it.0 >= step)
-        {
-            if let Some((wide_loss, wide_norm)) = flipping.at(at) {
-                *loss = loss.max(wide_loss);
-                *norm = norm.zip(wide_norm).map(|(own, wide)| own.max(FLIP_WIDENING * wide));
+        for (&at, width) in self.steps.iter().zip(&mut self.widths) {
+            if at < step {
+                continue;
             }
+            let Some(wide) = flipping.at(at) else { continue };
+            width.loss = width.loss.max(wide.loss);
+            let norms = width.grad_norm.zip(wide.grad_norm);
+            width.grad_norm = norms.map(|(own, wide)| own.max(FLIP_WIDENING * wide));
         }
         self
     }
 
     /// A step that was not measured takes the next one's width. `None` past the last.
-    pub(crate) fn at(&self, step: i64) -> Option<(f64, Option<f64>)> {
+    pub(crate) fn at(&self, step: i64) -> Option<Width> {
         self.widths.get(self.steps.partition_point(|&at| at < step)).copied()
     }
 }
@@ -97,7 +118,7 @@ mod tests {
             grad_norm: Vec::new(),
         };
         let band = Band::measure(&curve([5.0, 4.0, 3.0]), &[&curve(variant)], Precision::Fp32);
-        band.widths.iter().map(|width| width.0).collect()
+        band.widths.iter().map(|width| width.loss).collect()
     }
 
     #[test]

@@ -1,26 +1,187 @@
-//! Turns honest runs into bounds: a `Rounding` for the tensors of one step, and a `Band` for the
-//! curves. docs/verdicts.md gives the method, and how its constants were chosen.
+//! Turns honest runs into bounds: a [`Band`] for the curves, and a [`Rounding`] for the tensors of
+//! each probe. The judge says which runs it needs, and its caller makes them. docs/verdicts.md
+//! gives the method, and how its constants were chosen.
 
 mod band;
+mod from_reference;
+mod from_variants;
 mod rounding;
 
 use parity_schema::arm::Precision;
+use parity_schema::record::{Probe, Record};
+use parity_spec::SpecError;
+use serde::{Deserialize, Serialize};
 
 pub use self::band::Band;
-pub(crate) use self::band::norm_gap;
+pub(crate) use self::band::{Width, norm_gap};
+pub use self::from_reference::{Reference, Replayer};
+pub use self::from_variants::BaselineRerun;
 pub use self::rounding::Rounding;
-pub(crate) use self::rounding::score_gaps;
+pub(crate) use self::rounding::{ScoreGaps, TensorBound};
+use crate::standard::WAYS_TO_NOISE;
+use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, length, precision};
 
-/// The least noise that a precision is granted.
-struct Floors {
-    tensor: f64,
-    loss: f64,
-    grad_norm: f64,
+/// Why a run that the judge asked for could not be made.
+pub type RerunError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Where a pair's honest runs come from.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum NoiseSource<'a> {
+    /// Variants of the baseline that the user vouches for.
+    Variants(&'a [&'a Record]),
+    /// Another implementation of the same training, which is known to be honest.
+    Reference(&'a dyn Reference),
+    /// The baseline itself, run again.
+    Baseline(&'a dyn BaselineRerun),
 }
 
-fn floors(precision: Precision) -> Floors {
-    match precision {
-        Precision::Bf16 => Floors { tensor: 2e-3, loss: 5e-4, grad_norm: 2.5e-3 },
-        Precision::Fp32 | Precision::Fp64 => Floors { tensor: 1e-7, loss: 1e-6, grad_norm: 2e-6 },
+/// Why a pair's noise is not known.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum NoiseError {
+    /// Every honest run had the baseline's losses, so they measure nothing.
+    #[error(
+        "no noise could be measured, because no variant's loss differs from the baseline's: \
+         {WAYS_TO_NOISE}{}",
+        .finer_run.as_ref().map(|failure| format!("\n{failure}")).unwrap_or_default()
+    )]
+    NoneSeen {
+        /// How the run in a finer precision failed, if it did. It might have differed.
+        finer_run: Option<String>,
+    },
+    /// An honest run could not be made.
+    #[error(transparent)]
+    Rerun(RerunError),
+    /// The records allow no verdict, with noise or without.
+    #[error(transparent)]
+    Records(#[from] JudgeError),
+}
+
+impl From<SpecError> for NoiseError {
+    fn from(error: SpecError) -> Self {
+        Self::Records(error.into())
+    }
+}
+
+/// Moves each starting weight up or down by `relative` of its size.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Perturbation {
+    /// Draws each weight's direction.
+    pub seed: u64,
+    /// As a share of the weight.
+    pub relative: f64,
+}
+
+impl Perturbation {
+    /// The changes that stand for a precision's rounding. One alone may stay close by chance.
+    fn of_rounding(precision: Precision) -> [Self; 2] {
+        let relative = precision::row(precision).roundoff;
+        [1, 2].map(|seed| Self { seed, relative })
+    }
+}
+
+/// How far honest rounding moves one pair's numbers. With it, that pair is judged with no training.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Noise {
+    band: Band,
+    /// In order of steps.
+    probes: Vec<ProbeNoise>,
+    /// What could not be measured.
+    notes: Vec<String>,
+}
+
+/// What some of the candidate's tensors at one step are held to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct ProbeNoise {
+    step: i64,
+    subject: Subject,
+    /// The baseline's step from the candidate's weights. `None` stands for the baseline's own.
+    replay: Option<Probe>,
+    /// `None` asks for equal bits.
+    rounding: Option<Rounding>,
+}
+
+impl ProbeNoise {
+    /// For whatever both records hold at the same steps, with no rounding allowed yet.
+    fn direct(baseline: &Record, candidate: &Record) -> Vec<Self> {
+        let unbounded =
+            |Comparison { step, subject, .. }| Self { step, subject, replay: None, rounding: None };
+        Comparison::direct(baseline, candidate).into_iter().map(unbounded).collect()
+    }
+}
+
+impl Noise {
+    /// Adds a note for the result, such as where the honest runs came from.
+    pub fn with_note(mut self, note: &str) -> Self {
+        self.notes.push(note.to_owned());
+        self
+    }
+
+    /// The replayed steps. Their tensors are in files, which whoever stores this must keep too.
+    pub fn replays_mut(&mut self) -> impl Iterator<Item = (i64, &mut Probe)> {
+        self.probes.iter_mut().filter_map(|probe| Some((probe.step, probe.replay.as_mut()?)))
+    }
+
+    pub(crate) fn band(&self) -> &Band {
+        &self.band
+    }
+
+    pub(crate) fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    pub(crate) fn comparisons(&self, baseline: &Record) -> Vec<Comparison> {
+        let comparison = |probe: &ProbeNoise| {
+            let due = probe.replay.as_ref().or(baseline.probes.get(&probe.step));
+            Comparison {
+                step: probe.step,
+                subject: probe.subject,
+                baseline: due.cloned().unwrap_or_default(),
+                rounding: probe.rounding.clone(),
+            }
+        };
+        self.probes.iter().map(comparison).collect()
+    }
+}
+
+/// A pair that has been trained, and whose noise is wanted.
+struct Trained<'a> {
+    baseline: &'a Record,
+    candidate: &'a Record,
+    plan: &'a PairPlan,
+    /// The coarser of the two that the arms compute in.
+    precision: Precision,
+    /// As `precision`, counting those of their reductions too.
+    coarsest: Precision,
+}
+
+/// Measures what honest rounding does to the pair in `evidence`, which `plan` describes.
+pub fn measure_noise(
+    evidence: &Evidence,
+    plan: &PairPlan,
+    source: NoiseSource,
+) -> Result<Noise, NoiseError> {
+    // No run is spent on records that are too short to judge.
+    length::check(evidence)?;
+    let Some(baseline) = evidence.baseline else {
+        let problem = "a pair with no baseline has no noise";
+        return Err(JudgeError::NothingToCompare(problem.into()).into());
+    };
+    let one = plan.baseline.strategy;
+    let other = plan.candidate.strategy;
+    let precision = precision::coarser(one.precision, other.precision);
+    let reductions = precision::coarser(one.reduce_precision, other.reduce_precision);
+    let pair = Trained {
+        baseline: &baseline.measured,
+        candidate: &evidence.candidate.measured,
+        plan,
+        precision,
+        coarsest: precision::coarser(precision, reductions),
+    };
+    match source {
+        NoiseSource::Variants(variants) => from_variants::given(&pair, variants),
+        NoiseSource::Baseline(rerun) => from_variants::by_rerunning(&pair, rerun),
+        NoiseSource::Reference(reference) => from_reference::measure(&pair, reference),
     }
 }

@@ -3,37 +3,65 @@
 use std::collections::BTreeMap;
 
 use parity_schema::arm::Precision;
+use parity_schema::float;
 use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
+use serde::{Deserialize, Serialize};
 
-use super::floors;
-use crate::Subject;
 use crate::tensors::Distance;
+use crate::{Subject, precision};
 
-/// A tensor may be this many times its own error against a finer step. One step is one sample of
-/// that error, and fp32 can afford the long tail of a tensor that few tokens reach.
-const BF16_FACTOR: f64 = 5.0;
-const FP32_FACTOR: f64 = 40.0;
-/// In bf16, the allowance for that tail in a model with experts.
-const EXPERT_WIDENING: f64 = 1.5;
-/// Variants share much of their rounding with the baseline, and drift has a long tail.
-const VARIANT_FACTOR: f64 = 20.0;
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
 const SCALE_SHARE: f64 = 0.8;
 /// A gradient below this share of the global norm is what rounding leaves of a true zero.
 const NEGLIGIBLE: f64 = f32::EPSILON as f64;
 /// Catches a first gradient that is zero or doubled, in any precision.
 const UNMEASURED_BOUND: f64 = 0.9;
+/// Routers score in this, whatever the rest of the model computes in.
+const SCORE_PRECISION: Precision = Precision::Fp32;
 
-#[derive(Clone, Debug, Default)]
+/// The bound of each tensor of one step.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Rounding {
+    /// Each tensor's honest error, in relative L2.
+    #[serde(with = "float")]
     errors: BTreeMap<String, f64>,
     /// No tensor is taken to be quieter than this.
+    #[serde(with = "float")]
     least: f64,
+    /// Turns an error into a bound.
     factor: f64,
+    #[serde(with = "float")]
     negligible_norm: f64,
-    /// By the name of a layer's scores: their root-mean-square error and their largest.
-    scores: BTreeMap<String, [f64; 2]>,
+    /// The honest error of each layer's scores, by their name.
+    scores: BTreeMap<String, ScoreGaps>,
+}
+
+/// One tensor against its bound.
+pub(crate) struct TensorBound {
+    /// The largest gap that rounding explains.
+    pub(crate) bound: f64,
+    pub(crate) holds: bool,
+}
+
+/// How far apart two layers' routing scores are. One wrong score shows only in the largest gap.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct ScoreGaps {
+    #[serde(with = "float")]
+    pub(crate) root_mean_square: f64,
+    #[serde(with = "float")]
+    pub(crate) largest: f64,
+}
+
+impl ScoreGaps {
+    pub(crate) fn between(one: &[f32], other: &[f32]) -> Self {
+        let gaps = || one.iter().zip(other).map(|(a, b)| f64::from(a - b).abs());
+        let squares: f64 = gaps().map(|gap| gap * gap).sum();
+        Self {
+            root_mean_square: (squares / one.len() as f64).sqrt(),
+            largest: gaps().fold(0.0, f64::max),
+        }
+    }
 }
 
 impl Rounding {
@@ -43,21 +71,15 @@ impl Rounding {
         finer: &Probe,
         precision: Precision,
     ) -> Result<Self, SpecError> {
-        let factor = if precision == Precision::Bf16 { BF16_FACTOR } else { FP32_FACTOR };
-        let mut rounding = Self::measure(Subject::Gradients, finer, &[own], precision, factor)?;
-        let [own, finer] = [TensorSet::open(&own.routing)?, TensorSet::open(&finer.routing)?];
-        for name in own.names().filter(|name| name.ends_with(".scores")) {
-            let gaps = score_gaps(&own.read(name)?.values, &finer.read(name)?.values);
-            rounding
-                .scores
-                .insert(name.to_owned(), gaps.map(|gap| gap.max(floors(Precision::Fp32).tensor)));
-        }
-        if precision == Precision::Bf16 && !rounding.scores.is_empty() {
-            rounding
-                .errors
-                .values_mut()
-                .chain([&mut rounding.least])
-                .for_each(|it| *it *= EXPERT_WIDENING);
+        let row = precision::row(precision);
+        let mut rounding = Self { factor: row.finer_factor, ..Self::default() };
+        rounding.measure(Subject::Gradients, finer, &[own], precision)?;
+        let has_experts = !rounding.scores.is_empty();
+        if has_experts {
+            rounding.least *= row.expert_widening;
+            for error in rounding.errors.values_mut() {
+                *error *= row.expert_widening;
+            }
         }
         Ok(rounding)
     }
@@ -69,8 +91,10 @@ impl Rounding {
         variants: &[&Probe],
         precision: Precision,
     ) -> Result<Self, SpecError> {
-        let factor = if precision == Precision::Bf16 { VARIANT_FACTOR } else { FP32_FACTOR };
-        Self::measure(subject, baseline, variants, precision, factor)
+        let mut rounding =
+            Self { factor: precision::row(precision).variant_factor, ..Self::default() };
+        rounding.measure(subject, baseline, variants, precision)?;
+        Ok(rounding)
     }
 
     /// Where nothing was measured. Past step 1, only names, shapes and NaNs are held.
@@ -83,38 +107,68 @@ impl Rounding {
     }
 
     fn measure(
+        &mut self,
         subject: Subject,
         reference: &Probe,
         others: &[&Probe],
         precision: Precision,
-        factor: f64,
-    ) -> Result<Self, SpecError> {
-        let reference = TensorSet::open(subject.files(reference))?;
-        let mut rounding = Self { factor, ..Self::default() };
+    ) -> Result<(), SpecError> {
+        let tensors = TensorSet::open(subject.files(reference))?;
         for other in others {
-            let other = TensorSet::open(subject.files(other))?;
-            let mut distances = Vec::new();
-            for name in reference.names() {
-                distances.extend(Distance::of(name, [&reference, &other])?.map(|it| (name, it)));
-            }
-            let squares =
-                distances.iter().map(|(_, it)| it.norms[0].powi(2)).filter(|it| it.is_finite());
+            self.measure_tensors(subject, &tensors, &TensorSet::open(subject.files(other))?)?;
             if subject == Subject::Gradients {
-                rounding.negligible_norm =
-                    rounding.negligible_norm.max(NEGLIGIBLE * squares.sum::<f64>().sqrt());
-            }
-            for (name, distance) in distances {
-                let is_measure = distance.gap.is_finite() && !rounding.is_negligible(&distance);
-                let error = rounding.errors.entry(name.to_owned()).or_insert(0.0);
-                *error = error.max(if is_measure { distance.gap } else { 0.0 });
+                self.measure_scores(reference, other)?;
             }
         }
-        let mut moved: Vec<f64> =
-            rounding.errors.values().copied().filter(|&error| error > 0.0).collect();
+        let mut moved: Vec<f64> = self.errors.values().copied().filter(|&it| it > 0.0).collect();
         moved.sort_by(f64::total_cmp);
-        rounding.least =
-            moved.get(moved.len() / 2).map_or(0.0, |median| *median).max(floors(precision).tensor);
-        Ok(rounding)
+        let median = moved.get(moved.len() / 2).copied().unwrap_or(0.0);
+        self.least = median.max(precision::row(precision).floors.tensor);
+        Ok(())
+    }
+
+    fn measure_tensors(
+        &mut self,
+        subject: Subject,
+        reference: &TensorSet,
+        other: &TensorSet,
+    ) -> Result<(), SpecError> {
+        let mut distances = Vec::new();
+        for name in reference.names() {
+            if let Some(distance) = Distance::of(name, reference, other)? {
+                distances.push((name, distance));
+            }
+        }
+        if subject == Subject::Gradients {
+            let squares = distances.iter().map(|(_, distance)| distance.baseline.norm.powi(2));
+            let global_norm = squares.filter(|square| square.is_finite()).sum::<f64>().sqrt();
+            self.negligible_norm = self.negligible_norm.max(NEGLIGIBLE * global_norm);
+        }
+        for (name, distance) in distances {
+            let is_measure = distance.gap.is_finite() && !self.is_negligible(&distance);
+            let error = self.errors.entry(name.to_owned()).or_insert(0.0);
+            if is_measure {
+                *error = error.max(distance.gap);
+            }
+        }
+        Ok(())
+    }
+
+    fn measure_scores(&mut self, reference: &Probe, other: &Probe) -> Result<(), SpecError> {
+        let reference = TensorSet::open(&reference.routing)?;
+        let other = TensorSet::open(&other.routing)?;
+        let floor = precision::row(SCORE_PRECISION).floors.tensor;
+        for name in other.names().filter(|name| name.ends_with(".scores")) {
+            if reference.shape(name) != other.shape(name) {
+                continue;
+            }
+            let gaps = ScoreGaps::between(&other.read(name)?.values, &reference.read(name)?.values);
+            let least = ScoreGaps { root_mean_square: floor, largest: floor };
+            let worst = self.scores.entry(name.to_owned()).or_insert(least);
+            worst.root_mean_square = worst.root_mean_square.max(gaps.root_mean_square);
+            worst.largest = worst.largest.max(gaps.largest);
+        }
+        Ok(())
     }
 
     /// Whether nothing moved, so that nothing was measured.
@@ -124,14 +178,23 @@ impl Rounding {
 
     /// Allows for gradients that `ranks` ranks add up in bf16.
     pub fn with_bf16_sum(self, ranks: usize) -> Self {
-        let least =
-            BF16_FACTOR / self.factor * floors(Precision::Bf16).tensor * (ranks as f64).sqrt();
+        self.with_sum_in(Precision::Bf16, ranks)
+    }
+
+    /// Each addition rounds once, and roundings add up as a random walk does.
+    pub(crate) fn with_sum_in(self, precision: Precision, ranks: usize) -> Self {
+        let row = precision::row(precision);
+        if !row.has_lossy_sums {
+            return self;
+        }
+        let least = row.finer_factor / self.factor * row.floors.tensor * (ranks as f64).sqrt();
         Self { least: self.least.max(least), ..self }
     }
 
-    /// Allows any tensor the noise of the noisiest, as when a token may go to any expert.
+    /// Allows any tensor the noise of the noisiest, as when a token may go to any expert. Later
+    /// layers' scores then follow from other experts, and have no bound.
     pub fn pooled(self) -> Self {
-        Self { least: self.least.max(self.largest()), ..self }
+        Self { least: self.least.max(self.largest()), scores: BTreeMap::new(), ..self }
     }
 
     fn largest(&self) -> f64 {
@@ -139,35 +202,32 @@ impl Rounding {
     }
 
     fn is_negligible(&self, distance: &Distance) -> bool {
-        distance.norms.iter().all(|&norm| norm <= self.negligible_norm)
+        distance.baseline.norm <= self.negligible_norm
+            && distance.candidate.norm <= self.negligible_norm
     }
 
-    /// A tensor's bound, and whether it holds. One that was not measured under this name gets the
-    /// widest.
-    pub(crate) fn hold(&self, tensor: &str, distance: &Distance) -> (f64, bool) {
-        let error = self.errors.get(tensor).map_or_else(|| self.largest(), |error| *error);
+    /// A tensor that was not measured under this name gets the widest bound.
+    pub(crate) fn hold(&self, tensor: &str, distance: &Distance) -> TensorBound {
+        let error = self.errors.get(tensor).copied().unwrap_or_else(|| self.largest());
         let mut bound = self.factor * error.max(self.least);
         // Past 1 the baseline is mostly noise itself, and a gap relative to it can be far larger.
         bound *= bound.max(1.0);
         if self.is_negligible(distance) && distance.gap > bound {
-            return (f64::INFINITY, true);
+            return TensorBound { bound: f64::INFINITY, holds: true };
         }
-        (
-            bound,
-            distance.gap <= bound
-                && ((distance.scale - 1.0).abs() <= SCALE_SHARE * bound || bound.is_infinite()),
-        )
+        let scale_holds =
+            (distance.scale - 1.0).abs() <= SCALE_SHARE * bound || bound.is_infinite();
+        TensorBound { bound, holds: distance.gap <= bound && scale_holds }
     }
 
-    pub(crate) fn score_bounds(&self, name: &str) -> Option<[f64; 2]> {
-        self.scores.get(name).map(|errors| errors.map(|error| self.factor * error))
+    /// `None` if no honest run recorded these scores.
+    pub(crate) fn score_bounds(&self, name: &str) -> Option<ScoreGaps> {
+        let errors = self.scores.get(name)?;
+        Some(ScoreGaps {
+            root_mean_square: self.factor * errors.root_mean_square,
+            largest: self.factor * errors.largest,
+        })
     }
-}
-
-/// The root-mean-square gap and the largest.
-pub(crate) fn score_gaps(a: &[f32], b: &[f32]) -> [f64; 2] {
-    let gaps = || a.iter().zip(b).map(|(a, b)| f64::from(a - b).abs());
-    [(gaps().map(|gap| gap * gap).sum::<f64>() / a.len() as f64).sqrt(), gaps().fold(0.0, f64::max)]
 }
 
 #[cfg(test)]
@@ -175,7 +235,7 @@ mod tests {
     use super::*;
 
     fn holds(rounding: &Rounding, baseline: [f32; 2], candidate: [f32; 2]) -> bool {
-        rounding.hold("w", &Distance::between(&baseline, &candidate)).1
+        rounding.hold("w", &Distance::between(&baseline, &candidate)).holds
     }
 
     #[test]

@@ -1,0 +1,71 @@
+//! The evidence as the checks see it: always two arms, and each bound at hand.
+
+use std::fmt;
+
+use parity_schema::record::ArmRecord;
+use parity_schema::settings::Training;
+use parity_spec::{SpecError, Table};
+
+use crate::{Band, Comparison};
+
+/// Why two records allow no verdict.
+#[derive(Debug, thiserror::Error)]
+pub enum JudgeError {
+    /// One of their files of tensors cannot be read.
+    #[error(transparent)]
+    Unreadable(#[from] SpecError),
+    /// They hold too little, in the way that this says.
+    #[error("{0}")]
+    NothingToCompare(String),
+}
+
+/// A [`Criterion`](crate::Criterion), with the band that was measured for it.
+pub enum Standard {
+    /// Equal bits.
+    Bitwise,
+    /// Equal to the precision that the logs print.
+    Printed,
+    /// The loss within `atol + rtol * |baseline|`.
+    Tolerance {
+        /// In units of the loss.
+        atol: f64,
+        /// As a share of the baseline's loss.
+        rtol: f64,
+    },
+    /// Within what honest runs differ by.
+    Noise(Band),
+}
+
+pub(crate) struct Case<'a> {
+    pub(crate) baseline: &'a ArmRecord,
+    pub(crate) candidate: &'a ArmRecord,
+    pub(crate) standard: &'a Standard,
+    /// In order of steps.
+    pub(crate) comparisons: &'a [Comparison],
+    pub(crate) table: Option<&'a Table>,
+    pub(crate) training: Option<&'a Training>,
+    /// By how many steps one arm may end before the other.
+    pub(crate) slack: i64,
+}
+
+impl<'a> Case<'a> {
+    /// The candidate comes first, and so do its findings.
+    pub(crate) fn arms(&self) -> [(Role, &'a ArmRecord); 2] {
+        [(Role::Candidate, self.candidate), (Role::Baseline, self.baseline)]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Baseline,
+    Candidate,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Baseline => "baseline",
+            Self::Candidate => "candidate",
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! The two curves at their common steps, each gap beside what the standard allows.
+
+use parity_schema::record::Record;
+
+use crate::Standard;
+use crate::case::Case;
+use crate::noise::{Width, norm_gap};
+
+/// Past this, honest norms spike at different steps, and are not compared.
+const MEANINGFUL_NORM_BAND: f64 = 1.0;
+/// In printed units: the finer value must round to the coarser, give or take its own last bit.
+const HALF_A_UNIT: f64 = 0.500_001;
+/// Decimal gaps are inexact in binary, and one that equals the tolerance is within it.
+const DECIMAL_SLACK: f64 = 1.0 + 1e-9;
+
+/// One number at one step, in both arms.
+#[derive(Clone, Copy)]
+pub(super) struct Point {
+    pub(super) step: i64,
+    pub(super) baseline: f64,
+    pub(super) candidate: f64,
+    pub(super) gap: f64,
+    pub(super) allowed: f64,
+}
+
+impl Point {
+    /// A NaN is never within anything.
+    pub(super) fn holds(&self) -> bool {
+        self.gap <= self.allowed
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Points {
+    pub(super) losses: Vec<Point>,
+    /// Only where both arms have a norm. Their gaps are relative.
+    pub(super) norms: Vec<Point>,
+}
+
+/// A number as one arm's record has it.
+#[derive(Clone, Copy)]
+struct Reading {
+    value: f64,
+    /// The unit of the last digit that a log printed, or 0.
+    unit: f64,
+}
+
+fn loss(record: &Record, index: usize) -> Reading {
+    let unit = record.resolution.loss.get(index).copied().unwrap_or(0.0);
+    Reading { value: record.curve.loss[index], unit }
+}
+
+fn norm(record: &Record, index: usize) -> Option<Reading> {
+    let unit = record.resolution.grad_norm.get(index).copied().unwrap_or(0.0);
+    Some(Reading { value: (*record.curve.grad_norm.get(index)?)?, unit })
+}
+
+impl Points {
+    pub(super) fn of(case: &Case) -> Self {
+        let baseline = &case.baseline.measured;
+        let candidate = &case.candidate.measured;
+        let mut points = Self::default();
+        for (index, &step) in baseline.curve.steps.iter().enumerate() {
+            let Ok(other) = candidate.curve.steps.binary_search(&step) else { continue };
+            let bounds = Bounds::at(step, case.standard);
+            points.losses.push(bounds.loss(loss(baseline, index), loss(candidate, other)));
+            if let (Some(due), Some(seen)) = (norm(baseline, index), norm(candidate, other)) {
+                points.norms.push(bounds.norm(due, seen));
+            }
+        }
+        points
+    }
+}
+
+/// The standard at one step.
+struct Bounds<'a> {
+    step: i64,
+    standard: &'a Standard,
+    /// Present where noise is the standard, and was measured this far.
+    width: Option<Width>,
+}
+
+impl<'a> Bounds<'a> {
+    fn at(step: i64, standard: &'a Standard) -> Self {
+        let width = match standard {
+            Standard::Noise(band) => band.at(step),
+            Standard::Bitwise | Standard::Printed | Standard::Tolerance { .. } => None,
+        };
+        Self { step, standard, width }
+    }
+
+    fn loss(&self, baseline: Reading, candidate: Reading) -> Point {
+        let bound = match self.standard {
+            Standard::Tolerance { atol, rtol } => {
+                Some((atol + rtol * baseline.value.abs()) * DECIMAL_SLACK)
+            }
+            _ => self.width.map(|width| width.loss),
+        };
+        Point {
+            step: self.step,
+            baseline: baseline.value,
+            candidate: candidate.value,
+            gap: (baseline.value - candidate.value).abs(),
+            allowed: self.as_printed(bound, baseline, candidate),
+        }
+    }
+
+    fn norm(&self, baseline: Reading, candidate: Reading) -> Point {
+        let size = baseline.value.abs().min(candidate.value.abs()).max(f64::MIN_POSITIVE);
+        let band = self.width.and_then(|width| width.grad_norm);
+        let bound = band.filter(|&band| band <= MEANINGFUL_NORM_BAND).map(|band| band * size);
+        // A scaler's skipped step logs a norm that is not finite, and two such logs agree.
+        let are_nan = baseline.value.is_nan() && candidate.value.is_nan();
+        Point {
+            step: self.step,
+            baseline: baseline.value,
+            candidate: candidate.value,
+            gap: if are_nan { 0.0 } else { norm_gap(baseline.value, candidate.value) },
+            allowed: self.as_printed(bound, baseline, candidate) / size,
+        }
+    }
+
+    /// Makes room in `bound` for the digits that the logs do not print.
+    fn as_printed(&self, bound: Option<f64>, baseline: Reading, candidate: Reading) -> f64 {
+        match self.standard {
+            Standard::Bitwise => 0.0,
+            Standard::Noise(_) => {
+                bound.unwrap_or(f64::INFINITY) + (baseline.unit + candidate.unit) / 2.0
+            }
+            Standard::Printed | Standard::Tolerance { .. } => {
+                bound.unwrap_or(0.0).max(baseline.unit.max(candidate.unit) * HALF_A_UNIT)
+            }
+        }
+    }
+}

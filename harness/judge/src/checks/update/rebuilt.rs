@@ -1,0 +1,153 @@
+//! An arm's recorded weights against AdamW on its own recorded gradients. The moments are rebuilt
+//! from those, so this reaches as far as every step was recorded from the first.
+
+use parity_schema::record::Record;
+use parity_schema::settings::Training;
+use parity_schema::words::{counted, listed};
+use parity_spec::{SpecError, TensorSet};
+
+use crate::case::{Case, Role};
+use crate::findings::{Findings, Stage};
+use crate::tensors::{sort_backward, square_sum};
+
+/// The share of a step's change that it may be off by. Rebuilt moments lack the arm's roundings and
+/// its own clip factor, so a tensor is held as a whole, and more loosely than an audit holds it.
+const CHANGE_TOLERANCE: f64 = 1e-3;
+/// The share of a weight that it may be off by besides: it is rounded in its decay and its change.
+const WEIGHT_TOLERANCE: f64 = 2.0 * f32::EPSILON as f64;
+
+/// One recorded update.
+struct Update {
+    gradients: TensorSet,
+    before: TensorSet,
+    after: TensorSet,
+    /// What clipping multiplies the gradients by.
+    clip: f64,
+}
+
+/// An arm's updates, from its first.
+struct History<'a> {
+    training: &'a Training,
+    updates: Vec<Update>,
+}
+
+/// Ways in which an update may have been made.
+#[derive(Clone, Copy, PartialEq)]
+enum Rule {
+    AsDue,
+    Unclipped,
+    Undecayed,
+}
+
+/// A tensor, and the first of its updates that is not AdamW's.
+struct Miss<'a> {
+    tensor: &'a str,
+    step: usize,
+}
+
+/// Returns whether there was an update to check.
+pub(super) fn check(
+    case: &Case,
+    role: Role,
+    record: &Record,
+    training: &Training,
+    findings: &mut Findings,
+) -> Result<bool, SpecError> {
+    let history = History::open(record, training)?;
+    let Some(first_update) = history.updates.first() else { return Ok(false) };
+    let mut misses = Vec::new();
+    for tensor in first_update.gradients.names() {
+        if let Some(step) = history.first_miss(tensor, Rule::AsDue)? {
+            misses.push(Miss { tensor, step });
+        }
+    }
+    sort_backward(&mut misses, case.table, |miss| miss.tensor);
+    let Some(&Miss { tensor, step }) = misses.iter().min_by_key(|miss| miss.step) else {
+        return Ok(true);
+    };
+
+    let cause = if history.is_explained(&misses, Rule::Unclipped)? {
+        let clip = history.updates[step - 1].clip;
+        format!("from unclipped gradients (clipping by {clip:.2} did not reach them)")
+    } else if history.is_explained(&misses, Rule::Undecayed)? {
+        "without weight decay".into()
+    } else {
+        "otherwise than by AdamW on its own gradients".into()
+    };
+    let names: Vec<String> = misses.iter().map(|miss| miss.tensor.to_owned()).collect();
+    let tensors = counted(names.len(), "tensor");
+    let message =
+        format!("by step {step} the {role} updated {tensors} {cause}: {}", listed(&names));
+    findings.fail(Stage::Update, Some(step as i64), Some(tensor), message);
+    Ok(true)
+}
+
+impl<'a> History<'a> {
+    fn open(record: &Record, training: &'a Training) -> Result<Self, SpecError> {
+        let mut updates = Vec::new();
+        for step in 1..training.steps as i64 {
+            let Some(now) = record.probes.get(&step) else { break };
+            let Some(next) = record.probes.get(&(step + 1)) else { break };
+            if now.gradients.is_empty() || now.weights.is_empty() || next.weights.is_empty() {
+                break;
+            }
+            let gradients = TensorSet::open(&now.gradients)?;
+            let mut squares = 0.0;
+            for name in gradients.names() {
+                squares += square_sum(&gradients.read(name)?.values);
+            }
+            updates.push(Update {
+                gradients,
+                before: TensorSet::open(&now.weights)?,
+                after: TensorSet::open(&next.weights)?,
+                clip: training.clip_factor(squares.sqrt()),
+            });
+        }
+        Ok(Self { training, updates })
+    }
+
+    fn is_explained(&self, misses: &[Miss], rule: Rule) -> Result<bool, SpecError> {
+        for miss in misses {
+            if self.first_miss(miss.tensor, rule)?.is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// The first update of a tensor, counted from 1, that `rule` does not explain.
+    fn first_miss(&self, name: &str, rule: Rule) -> Result<Option<usize>, SpecError> {
+        let shape = self.updates[0].gradients.shape(name);
+        let mut moments = Vec::new();
+        for (step, update) in (1..).zip(&self.updates) {
+            let sets = [&update.gradients, &update.before, &update.after];
+            if sets.iter().any(|set| set.shape(name) != shape) {
+                break;
+            }
+            let gradient = update.gradients.read(name)?.values;
+            let before = update.before.read(name)?.values;
+            let after = update.after.read(name)?.values;
+            let adamw = self.training.adamw(step);
+            let clip = if rule == Rule::Unclipped { 1.0 } else { update.clip };
+            let decay = if rule == Rule::Undecayed { 1.0 } else { adamw.decay };
+
+            moments.resize(gradient.len(), [0.0; 2]);
+            let mut gap_squares = 0.0;
+            let mut change_squares = 0.0;
+            for (index, moments) in moments.iter_mut().enumerate() {
+                *moments = adamw.moments(*moments, clip * f64::from(gradient[index]));
+                let change = adamw.change(*moments);
+                let gap = f64::from(after[index]) + change - decay * f64::from(before[index]);
+                gap_squares += gap * gap;
+                change_squares += change * change;
+            }
+            let allowed = CHANGE_TOLERANCE * change_squares.sqrt()
+                + WEIGHT_TOLERANCE * square_sum(&before).sqrt();
+            let became_nan = gap_squares.is_nan() && allowed.is_finite();
+            if became_nan || gap_squares.sqrt() > allowed {
+                return Ok(Some(step));
+            }
+        }
+        Ok(None)
+    }
+}

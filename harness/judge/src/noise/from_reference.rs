@@ -1,0 +1,196 @@
+//! Noise as a reference implementation shows it on one rank. The baseline has no part in that, so a
+//! bug in the baseline cannot widen its own bounds.
+
+use parity_schema::arm::Precision;
+use parity_schema::record::{Curve, Probe, Record};
+use parity_spec::{Table, TensorSet};
+
+use super::{
+    Band, Noise, NoiseError, Perturbation, ProbeNoise, RerunError, Rounding, Trained, from_variants,
+};
+use crate::tensors::holds_routing;
+use crate::{Subject, precision};
+
+/// One token that goes to another expert moves a run as far as this precision's rounding does.
+const FLIP_PRECISION: Precision = Precision::Bf16;
+/// Where routing was not recorded, it may have flipped as soon as the weights have drifted.
+const FIRST_UNSEEN_FLIP: i64 = 2;
+
+/// An honest implementation of a pair's training, on one rank. The tensors of its records must last
+/// until the verdict.
+pub trait Reference {
+    /// The parameters of the model.
+    fn table(&self) -> &Table;
+
+    /// The number of tokens in a step.
+    fn tokens_per_step(&self) -> usize;
+
+    /// Whether the baseline is this very run, so that it need not be made again.
+    fn is_baseline(&self, precision: Precision) -> bool;
+
+    /// Whether the baseline can run a step from given weights and routing.
+    fn can_replay_baseline(&self) -> bool;
+
+    /// The whole run, with weights and gradients kept at `probes`.
+    fn train(
+        &self,
+        precision: Precision,
+        perturbation: Option<Perturbation>,
+        probes: &[i64],
+    ) -> Result<Record, RerunError>;
+
+    /// One step, from the weights of `start` or at step 1 from the seed, and with the routing of
+    /// `start` pinned.
+    fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError>;
+}
+
+/// Who runs a step again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Replayer {
+    /// The pair's baseline, in its own layout and precision.
+    Baseline,
+    /// The reference, in this precision.
+    Reference(Precision),
+}
+
+pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise, NoiseError> {
+    let mut measurement = Measurement { pair, reference, notes: Vec::new() };
+    let band = measurement.band()?;
+
+    let mut probes = Vec::new();
+    let mut drifted = ProbeNoise::direct(pair.baseline, pair.candidate);
+    for (&step, probe) in &pair.candidate.probes {
+        if !measurement.can_isolate(step, probe)? {
+            continue;
+        }
+        drifted.retain(|direct| direct.step != step);
+        // Nothing can be learnt from a step that starts after the run has blown up.
+        let has_blown_up = pair.candidate.curve.at(step).is_some_and(|(loss, _)| !loss.is_finite());
+        if step == 1 || !has_blown_up {
+            probes.push(measurement.isolated_step(step, probe)?);
+        }
+    }
+    if !drifted.is_empty() {
+        measurement.bound_drift(&mut drifted)?;
+        probes.extend(drifted);
+        probes.sort_by_key(|probe| probe.step);
+    }
+    Ok(Noise { band, probes, notes: measurement.notes })
+}
+
+struct Measurement<'a> {
+    pair: &'a Trained<'a>,
+    reference: &'a dyn Reference,
+    notes: Vec<String>,
+}
+
+impl Measurement<'_> {
+    fn train(&self, moved: Option<Perturbation>, probes: &[i64]) -> Result<Record, NoiseError> {
+        self.reference.train(self.pair.precision, moved, probes).map_err(NoiseError::Rerun)
+    }
+
+    /// The runs whose starting weights are one rounding of `like` away.
+    fn perturbed(&self, like: Precision, probes: &[i64]) -> Result<Vec<Record>, NoiseError> {
+        let perturbations = Perturbation::of_rounding(like).into_iter();
+        perturbations.map(|perturbation| self.train(Some(perturbation), probes)).collect()
+    }
+
+    fn band(&self) -> Result<Band, NoiseError> {
+        let plain = if self.reference.is_baseline(self.pair.precision) {
+            self.pair.baseline.curve.clone()
+        } else {
+            self.train(None, &[])?.curve
+        };
+        let band_like = |precision| -> Result<Band, NoiseError> {
+            let runs = self.perturbed(precision, &[])?;
+            let curves: Vec<&Curve> = runs.iter().map(|run| &run.curve).collect();
+            Ok(Band::measure(&plain, &curves, precision))
+        };
+        let band = band_like(self.pair.coarsest)?;
+        match self.first_flip() {
+            Some(step) => Ok(band.widened_from(step, &band_like(FLIP_PRECISION)?)),
+            None => Ok(band),
+        }
+    }
+
+    /// The first step at which the arms may have sent a token to different experts.
+    fn first_flip(&self) -> Option<i64> {
+        let due = &self.pair.baseline.digests.routing;
+        let seen = &self.pair.candidate.digests.routing;
+        if due.is_empty() || seen.is_empty() {
+            return self.reference.table().routing().map(|_| FIRST_UNSEEN_FLIP);
+        }
+        due.iter().find(|(step, digest)| seen.get(step) != Some(digest)).map(|(step, _)| *step)
+    }
+
+    /// The baseline's own probe at step 1, which starts from the candidate's weights as it is.
+    fn baseline_first_step(&self) -> Option<&Probe> {
+        self.pair.baseline.probes.get(&1).filter(|probe| !probe.gradients.is_empty())
+    }
+
+    /// Whether the baseline's gradients can be had from the weights that the candidate had.
+    fn can_isolate(&self, step: i64, probe: &Probe) -> Result<bool, NoiseError> {
+        if probe.gradients.is_empty() || step < 1 {
+            return Ok(false);
+        }
+        if step == 1 {
+            return Ok(self.baseline_first_step().is_some());
+        }
+        let weights = TensorSet::open(&probe.weights)?;
+        let mut params = self.reference.table().params.iter();
+        let are_whole = params.all(|param| weights.shape(&param.name) == Some(&param.shape));
+        Ok(are_whole && self.reference.can_replay_baseline())
+    }
+
+    /// Bounds one step's gradients by that step's own rounding, with no drift in them.
+    fn isolated_step(&mut self, step: i64, probe: &Probe) -> Result<ProbeNoise, NoiseError> {
+        let reference = self.reference;
+        let has_routing = |probe: &Probe| {
+            holds_routing(probe, reference.table(), Some(reference.tokens_per_step()))
+        };
+        let mut start = probe.clone();
+        let can_pin = has_routing(probe)?;
+        if !can_pin {
+            start.routing.clear();
+        }
+        let replay = |replayer| reference.replay(replayer, step, &start).map_err(NoiseError::Rerun);
+
+        let routes_alike = self.pair.baseline.digests.routing.get(&step)
+            == self.pair.candidate.digests.routing.get(&step);
+        let must_pin = can_pin && !routes_alike && reference.can_replay_baseline();
+        let baseline_replay =
+            if step > 1 || must_pin { Some(replay(Replayer::Baseline)?) } else { None };
+        let baseline_is_pinned = match self.baseline_first_step() {
+            Some(own) if baseline_replay.is_none() => routes_alike && has_routing(own)?,
+            _ => true,
+        };
+
+        let precision = self.pair.precision;
+        let coarse = replay(Replayer::Reference(precision))?;
+        let fine = replay(Replayer::Reference(precision::row(precision).finer))?;
+        let mut rounding = Rounding::against_finer(&coarse, &fine, precision)?;
+        for arm in [&self.pair.plan.baseline, &self.pair.plan.candidate] {
+            rounding = rounding.with_sum_in(arm.strategy.reduce_precision, arm.ranks());
+        }
+        if reference.table().routing().is_some() && !(can_pin && baseline_is_pinned) {
+            rounding = rounding.pooled();
+            self.notes.push(
+                "an outside arm's routing cannot be pinned, so every gradient has the widest bound"
+                    .into(),
+            );
+        }
+        let subject = Subject::Gradients;
+        Ok(ProbeNoise { step, subject, replay: baseline_replay, rounding: Some(rounding) })
+    }
+
+    /// Where no step can be replayed, tensors are compared as they are, drift and all.
+    fn bound_drift(&mut self, drifted: &mut [ProbeNoise]) -> Result<(), NoiseError> {
+        let steps: Vec<i64> = drifted.iter().map(|probe| probe.step.max(1)).collect();
+        let plain = self.train(None, &steps)?;
+        let variants = self.perturbed(self.pair.coarsest, &steps)?;
+        let variants: Vec<&Record> = variants.iter().collect();
+        let notes = from_variants::bound(drifted, &plain, &variants, self.pair.coarsest)?;
+        self.notes.extend(notes);
+        Ok(())
+    }
+}

@@ -1,0 +1,202 @@
+//! A whole [`ArmRecord`] on disk.
+//!
+//! The files that any trainer may write keep their places, and `parity-record.json` holds the
+//! rest. No number is stored twice, so what is read back is what the files say, also after an edit.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::arm::Declared;
+use crate::collective::Trace;
+use crate::record::{ArmRecord, Audit, Observed, Probe, Record, Resolution};
+use crate::writer::{RecordWriter, unwritten};
+use crate::{FORMAT, StoredError, float, stored};
+
+/// A line for each step, with its loss and gradient norm.
+pub const METRICS: &str = "metrics.jsonl";
+/// The record's [`Digests`](crate::record::Digests).
+pub const DIGESTS: &str = "digests.json";
+/// Its [`ReplicaMismatch`](crate::record::ReplicaMismatch)es, if copies were watched.
+pub const REPLICAS: &str = "replicas.json";
+/// Its [`Details`].
+pub const DETAILS: &str = "parity-record.json";
+/// The record folder of its repeat.
+pub const REPEAT: &str = "repeat";
+
+/// What a probe keeps tensors of. Each kind has a folder of `step-N.safetensors` files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum TensorKind {
+    /// Before clipping.
+    Gradients,
+    /// What the step started from.
+    Weights,
+    /// The router's scores and choices.
+    Routing,
+}
+
+impl TensorKind {
+    /// Every kind.
+    pub const ALL: &[Self] = &[Self::Gradients, Self::Weights, Self::Routing];
+
+    /// Its folder in a record folder.
+    pub fn folder(self) -> &'static str {
+        match self {
+            Self::Gradients => "grads",
+            Self::Weights => "weights",
+            Self::Routing => "routing",
+        }
+    }
+
+    /// A probe's files of this kind.
+    pub fn files(self, probe: &mut Probe) -> &mut Vec<PathBuf> {
+        match self {
+            Self::Gradients => &mut probe.gradients,
+            Self::Weights => &mut probe.weights,
+            Self::Routing => &mut probe.routing,
+        }
+    }
+}
+
+/// `parity-record.json`. Values go by step, so that none moves if lines leave the metrics.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Details {
+    format: u32,
+    /// Names the run as it was stored. A stored pair knows its arms by it.
+    pub id: String,
+    declared: Option<Declared>,
+    observed: Observed,
+    loss_resolution: BTreeMap<i64, f64>,
+    grad_norm_resolution: BTreeMap<i64, f64>,
+    #[serde(with = "float")]
+    token_means: BTreeMap<i64, f64>,
+    audits: BTreeMap<i64, Audit>,
+    traces: Vec<Trace>,
+    lost_in_resume: Option<Vec<String>>,
+    #[serde(with = "float")]
+    median_step_seconds: Option<f64>,
+}
+
+impl Details {
+    /// Refuses a newer format.
+    pub fn from_json(text: &str) -> Result<Self, StoredError> {
+        stored::from_json(text)
+    }
+
+    /// Makes a whole record of what the folder's other files gave.
+    pub fn complete(self, mut measured: Record) -> ArmRecord {
+        let in_order = |values: &BTreeMap<i64, f64>| -> Vec<f64> {
+            measured.curve.steps.iter().map_while(|step| values.get(step).copied()).collect()
+        };
+        measured.resolution = Resolution {
+            loss: in_order(&self.loss_resolution),
+            grad_norm: in_order(&self.grad_norm_resolution),
+        };
+        measured.token_means = in_order(&self.token_means);
+        for (step, audit) in self.audits {
+            measured.probes.entry(step).or_default().audit = Some(audit);
+        }
+        measured.traces = self.traces;
+        measured.lost_in_resume = self.lost_in_resume;
+        measured.median_step_seconds = self.median_step_seconds;
+        ArmRecord { measured, observed: self.observed, declared: self.declared, repeat: None }
+    }
+}
+
+/// Stores `arm` in `folder`, in place of any record that is there. Its tensors are copied.
+pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
+    // With every field named, a new one cannot be left out unnoticed.
+    let ArmRecord { measured, observed, declared, repeat } = arm;
+    let Record {
+        curve,
+        resolution,
+        digests,
+        probes,
+        replicas,
+        traces,
+        token_means,
+        lost_in_resume,
+        median_step_seconds,
+    } = measured;
+    clear(folder)?;
+
+    let mut metrics = RecordWriter::create(folder)?;
+    for (index, (&step, &loss)) in curve.steps.iter().zip(&curve.loss).enumerate() {
+        metrics.step(step, loss, curve.grad_norm.get(index).copied().flatten())?;
+    }
+    write_json(&folder.join(DIGESTS), digests)?;
+    if let Some(replicas) = replicas {
+        write_json(&folder.join(REPLICAS), replicas)?;
+    }
+    let mut audits = BTreeMap::new();
+    for (&step, probe) in probes {
+        copy_probe(probe, step, folder)?;
+        if let Some(audit) = &probe.audit {
+            audits.insert(step, audit.clone());
+        }
+    }
+    if let Some(repeat) = repeat {
+        write(&ArmRecord::new(repeat.clone()), id, &folder.join(REPEAT))?;
+    }
+
+    let by_step = |values: &[f64]| curve.steps.iter().copied().zip(values.to_vec()).collect();
+    let details = Details {
+        format: FORMAT,
+        id: id.to_owned(),
+        declared: *declared,
+        observed: observed.clone(),
+        loss_resolution: by_step(&resolution.loss),
+        grad_norm_resolution: by_step(&resolution.grad_norm),
+        token_means: by_step(token_means),
+        audits,
+        traces: traces.clone(),
+        lost_in_resume: lost_in_resume.clone(),
+        median_step_seconds: *median_step_seconds,
+    };
+    // Last, so that a folder whose writing was cut off is never taken for a whole record.
+    write_json(&folder.join(DETAILS), &details)
+}
+
+/// Copies a probe's tensors into `folder`. Returns the probe with the copies' paths from there.
+pub fn copy_probe(probe: &Probe, step: i64, folder: &Path) -> io::Result<Probe> {
+    let mut copied = probe.clone();
+    for kind in TensorKind::ALL {
+        let files = kind.files(&mut copied);
+        let has_parts = files.len() > 1;
+        for (index, file) in files.iter_mut().enumerate() {
+            let part = if has_parts { format!(".part{index:05}") } else { String::new() };
+            let name = Path::new(kind.folder()).join(format!("step-{step}{part}.safetensors"));
+            let copy = folder.join(&name);
+            std::fs::create_dir_all(folder.join(kind.folder())).map_err(unwritten(&copy))?;
+            std::fs::copy(&file, &copy).map_err(unwritten(&copy))?;
+            *file = name;
+        }
+    }
+    Ok(copied)
+}
+
+/// Removes an earlier record, whose probes may be at other steps. Other files stay.
+fn clear(folder: &Path) -> io::Result<()> {
+    let mut stale: Vec<PathBuf> =
+        [DETAILS, METRICS, DIGESTS, REPLICAS].iter().map(|name| folder.join(name)).collect();
+    for kind in TensorKind::ALL {
+        for entry in folder.join(kind.folder()).read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with("step-") {
+                stale.push(entry.path());
+            }
+        }
+    }
+    for path in stale.iter().filter(|path| path.exists()) {
+        std::fs::remove_file(path).map_err(unwritten(path))?;
+    }
+    let repeat = folder.join(REPEAT);
+    if repeat.is_dir() { clear(&repeat) } else { Ok(()) }
+}
+
+fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    let text = serde_json::to_string_pretty(value)?;
+    std::fs::write(path, text + "\n").map_err(unwritten(path))
+}
