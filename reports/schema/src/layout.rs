@@ -7,22 +7,30 @@ use serde::{Deserialize, Serialize};
 
 /// The most ranks that a layout may declare.
 const MAX_RANKS: usize = 1 << 20;
+/// In the order of [`Layout::degrees`].
 const TERMS: [&str; 6] = ["ddp", "fsdp", "tp", "cp", "pp", "ep"];
 
 /// Written as `single`, or as terms such as `fsdp2+tp2`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Layout {
+    /// Replicas, which split the batch and hold the same weights.
     pub ddp: usize,
+    /// Ranks that split the batch, and shard the weights, the gradients and the optimizer.
     pub fsdp: usize,
+    /// Ranks that split heads, feed-forward columns and the vocabulary.
     pub tp: usize,
+    /// Ranks that split each sequence.
     pub cp: usize,
+    /// Ranks that split the layers into pipeline stages.
     pub pp: usize,
-    /// Adds no ranks: it takes them from `tp`, then `cp`, then `fsdp`.
+    /// Ranks that split the experts. Adds no ranks: it takes them from `tp`, then `cp`, then
+    /// `fsdp`.
     pub ep: usize,
 }
 
 impl Layout {
+    /// One rank, with nothing split.
     pub const SINGLE: Self = Self::from_degrees([1; 6]);
 
     /// From degrees in the order ddp, fsdp, tp, cp, pp, ep.
@@ -35,6 +43,7 @@ impl Layout {
         [self.ddp, self.fsdp, self.tp, self.cp, self.pp, self.ep]
     }
 
+    /// The world size: the product of every degree but `ep`.
     pub fn ranks(self) -> usize {
         self.ddp * self.fsdp * self.cp * self.tp * self.pp
     }
@@ -59,15 +68,15 @@ impl FromStr for Layout {
         }
         let mut degrees = [None; 6];
         for term in text.split('+').map(str::trim) {
-            let (axis, degree) =
-                term.split_at(term.trim_end_matches(|c: char| c.is_ascii_digit()).len());
+            let axis = term.trim_end_matches(|c: char| c.is_ascii_digit());
+            let digits = &term[axis.len()..];
             let Some(index) = TERMS.iter().position(|name| *name == axis) else {
                 return Err(format!(
                     "`{term}` is not a layout term: write `single`, or join ddpN, fsdpN, tpN, \
                      cpN, ppN and epN with `+`, as in `fsdp2+tp2`"
                 ));
             };
-            let degree = degree.parse().ok().filter(|n| (1..=MAX_RANKS).contains(n));
+            let degree = digits.parse().ok().filter(|n| (1..=MAX_RANKS).contains(n));
             let degree = degree.ok_or_else(|| {
                 format!("`{term}` needs a number of ranks from 1 to {MAX_RANKS}, as in `{axis}2`")
             })?;

@@ -11,8 +11,10 @@ macro_rules! named_enum {
         }
 
         impl $name {
+            /// Every variant, in the order that they sort in.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
+            /// Its one spelling in files, messages and flags.
             pub const fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $text),+

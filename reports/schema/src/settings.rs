@@ -8,32 +8,49 @@ use crate::names::named_enum;
 named_enum! {
     /// How the learning rate falls after warm-up.
     Decay {
+        /// It stays at its peak.
         None = "none",
+        /// In a straight line towards 0 at the end of the schedule.
         Linear = "linear",
+        /// Along half a cosine towards 0 at the end of the schedule.
         Cosine = "cosine",
     }
 }
 
 named_enum! {
+    /// How the sums that a layout may split are added up.
     Arithmetic {
+        /// In floats, so that their bits depend on where a layout cuts them.
         Native = "native",
+        /// As integers, piece by piece, so that every layout of one precision has the same bits.
         Exact = "exact",
     }
 }
 
+/// What a scenario's `[data]` and `[train]` say about the maths of a step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Training {
+    /// Tokens in a sequence.
     pub seq_len: usize,
+    /// Sequences in a step, over all ranks.
     pub global_batch: usize,
+    /// Targets with this id do not count towards the loss.
     pub ignore_id: Option<i64>,
     /// The length of the learning-rate schedule. A run may be cut shorter.
     pub steps: usize,
+    /// The peak learning rate, which warm-up ends at.
     pub lr: f64,
+    /// For this many steps, the rate rises in a straight line.
     pub warmup_steps: usize,
+    /// What the rate does after warm-up.
     pub decay: Decay,
+    /// How much of its running mean, and of its running square, AdamW keeps in a step.
     pub betas: [f64; 2],
+    /// What AdamW adds to the root of the running square before it divides by it.
     pub eps: f64,
+    /// Decoupled from the gradient, and applied to every parameter.
     pub weight_decay: f64,
+    /// Gradients are scaled down to this global L2 norm. Infinity turns clipping off.
     #[serde(with = "float")]
     pub clip_norm: f64,
     /// How far a routing bias moves in a step.
@@ -90,6 +107,7 @@ impl Training {
         (self.clip_norm / (grad_norm + 1e-6)).clamp(0.0, 1.0)
     }
 
+    /// The update of `step`, counted from 1, with its learning rate and bias corrections.
     pub fn adamw(&self, step: usize) -> AdamRule {
         let lr = self.learning_rate(step);
         let &Self { betas, eps, .. } = self;
