@@ -10,8 +10,10 @@ pub(crate) const LOGIT_LIMIT: f32 = (1 << 20) as f32;
 /// Each of the two limbs of a sum of squares holds this many bits of one square.
 pub(crate) const LIMB: f64 = (1 << 26) as f64;
 
+/// How elements are combined, between two tensors or across ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reduce {
+    /// Rounded for floats, and exact for integers and on a grid.
     Sum,
     /// For integers only.
     Max,
@@ -24,15 +26,20 @@ pub struct Rotation {
     pub head_dim: usize,
     /// Pairs neighbours, and not the two halves.
     pub interleaved: bool,
+    /// Turns the other way, which is RoPE's backward.
     pub inverse: bool,
 }
 
 /// Causal attention over a batch of sequences.
 #[derive(Clone)]
 pub struct Attention {
+    /// How many are stacked in the rows of each operand, all of one length.
     pub sequences: usize,
+    /// Query heads, side by side in a row.
     pub heads: usize,
+    /// Key and value heads. Each serves `heads / kv_heads` neighbouring query heads.
     pub kv_heads: usize,
+    /// Multiplies each score before the softmax.
     pub scale: f64,
     /// Where each of a sequence's queries stands among its keys. They must rise.
     pub positions: Tensor,
@@ -61,10 +68,15 @@ impl Attention {
 /// One step of PyTorch's AdamW.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamW {
+    /// Counted from 1, for the bias corrections.
     pub step: usize,
+    /// This step's learning rate, with the schedule applied.
     pub lr: f64,
+    /// How much of the running mean, and of the running square, is kept.
     pub betas: [f64; 2],
+    /// Added to the root of the corrected running square before the division.
     pub eps: f64,
+    /// Decoupled: a weight is first multiplied by `1 - lr * weight_decay`.
     pub weight_decay: f64,
     /// Multiplies the gradient first.
     pub clip: f64,

@@ -7,18 +7,23 @@ use half::bf16;
 use crate::backend::Kernels;
 use crate::{DType, Tensor, cpu, cuda};
 
+/// A device that is missing or has failed, explained in words for the user.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct DeviceError(pub(crate) String);
 
+/// A handle on the CPU or on one GPU. Its clones share one record of overflow.
 #[derive(Clone)]
 pub struct Device(pub(crate) Arc<dyn Kernels>);
 
 impl Device {
+    /// The host's cores, which every build can use.
     pub fn cpu() -> Self {
         Self(Arc::new(cpu::Cpu::default()))
     }
 
+    /// The visible GPU of this index. The error says what is missing, such as the driver or the
+    /// `cuda` feature.
     pub fn cuda(index: usize) -> Result<Self, DeviceError> {
         cuda::open(index).map(Self)
     }
@@ -33,6 +38,7 @@ impl Device {
         Tensor::new(self.clone(), self.0.allocate(shape[0] * shape[1], dtype), shape, dtype)
     }
 
+    /// A `[rows, cols]` tensor that sums can be added to.
     pub fn zeros(&self, shape: [usize; 2], dtype: DType) -> Tensor {
         Tensor::new(self.clone(), self.0.zeros(shape[0] * shape[1], dtype), shape, dtype)
     }
@@ -43,6 +49,7 @@ impl Device {
         Tensor::new(self.clone(), self.0.upload(bytes, dtype), shape, dtype)
     }
 
+    /// An fp32 tensor of `values`, which are row-major and must fill `shape`.
     pub fn from_f32(&self, values: &[f32], shape: [usize; 2]) -> Tensor {
         self.from_bytes(bytemuck::cast_slice(values), shape, DType::F32)
     }

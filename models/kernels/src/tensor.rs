@@ -7,19 +7,26 @@ use half::bf16;
 
 use crate::{Device, DeviceError};
 
+/// How a tensor's elements are stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
+    /// bfloat16. Arithmetic on it is done in fp32.
     Bf16,
+    /// IEEE single precision, never TF32.
     F32,
+    /// IEEE double precision, for reference runs.
     F64,
+    /// Plain integers, such as positions, targets and counts.
     I64,
     /// A 64-bit integer count of `2^-bits`. Adding these is exact, and so has no order.
     Grid {
+        /// How many of the 64 bits lie after the binary point.
         bits: u8,
     },
 }
 
 impl DType {
+    /// Bytes in one element.
     pub fn size(self) -> usize {
         self.burn().size()
     }
@@ -98,30 +105,37 @@ impl Tensor {
         Self { device, storage, offset: 0, shape, dtype, capacity: shape[0] * shape[1] }
     }
 
+    /// Where its storage is, and where ops on it run.
     pub fn device(&self) -> &Device {
         &self.device
     }
 
+    /// How its elements are stored.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// `[rows, cols]`.
     pub fn shape(&self) -> [usize; 2] {
         self.shape
     }
 
+    /// The length of the outer axis, which in an activation counts tokens.
     pub fn rows(&self) -> usize {
         self.shape[0]
     }
 
+    /// The length of a row, whose elements are adjacent in storage.
     pub fn cols(&self) -> usize {
         self.shape[1]
     }
 
+    /// The number of elements in this window. [`Self::held_bytes`] counts the whole storage.
     pub fn len(&self) -> usize {
         self.rows() * self.cols()
     }
 
+    /// Whether it has no rows or no columns, as a rank's shard may.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }
@@ -137,15 +151,18 @@ impl Tensor {
         Self { offset: self.offset + at, shape, ..self.clone() }
     }
 
+    /// The same elements in another shape. Shares storage.
     pub fn reshape(&self, shape: [usize; 2]) -> Self {
         assert_eq!(shape[0] * shape[1], self.len());
         self.window(0, shape)
     }
 
+    /// A window on consecutive rows. Shares storage.
     pub fn row_range(&self, rows: Range<usize>) -> Self {
         self.window(rows.start * self.cols(), [rows.len(), self.cols()])
     }
 
+    /// As [`Self::window`], for writing. Shared storage is copied first.
     pub fn window_mut(&mut self, at: usize, shape: [usize; 2]) -> Out<'_> {
         assert!(at + shape[0] * shape[1] <= self.len());
         if self.storage.is_shared() {
@@ -154,6 +171,7 @@ impl Tensor {
         Out { storage: &mut self.storage, offset: self.offset + at, shape, dtype: self.dtype }
     }
 
+    /// The whole tensor, for writing. Shared storage is copied first.
     pub fn out(&mut self) -> Out<'_> {
         self.window_mut(0, self.shape)
     }
@@ -171,6 +189,7 @@ impl Tensor {
         }
     }
 
+    /// Waits for the device, and copies the elements to the host. A float loses nothing.
     pub fn to_f64(&self) -> Result<Vec<f64>, DeviceError> {
         match self.dtype {
             DType::Bf16 | DType::F32 => Ok(self.to_f32()?.into_iter().map(f64::from).collect()),
@@ -178,6 +197,8 @@ impl Tensor {
         }
     }
 
+    /// Waits for the device, and copies the elements to the host. Panics unless they are
+    /// [`DType::I64`].
     pub fn to_i64(&self) -> Result<Vec<i64>, DeviceError> {
         assert_eq!(self.dtype, DType::I64);
         self.download()

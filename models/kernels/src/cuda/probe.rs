@@ -7,13 +7,16 @@ use cudarc::driver::result as driver;
 use super::raw;
 use crate::DeviceError;
 
+/// The NVIDIA GPUs that this process can see, and the software that drives them.
 #[derive(Clone, Debug)]
 pub struct Gpus {
+    /// Each one's model, in the order of their indices.
     pub names: Vec<String>,
     /// The first one's, in bytes.
     pub memory: usize,
     /// The newest CUDA that the driver supports.
     pub driver: String,
+    /// The version of NVRTC, which compiles the kernels at first use.
     pub nvrtc: String,
 }
 

@@ -81,6 +81,7 @@ impl Nccl {
         probe::nccl_library()
     }
 
+    /// Makes this GPU's context current on the calling thread, with a stream for NCCL's calls.
     pub fn open(gpu: usize) -> Result<Self, DeviceError> {
         // SAFETY: this only tries to load NVIDIA's library.
         if !unsafe { sys::is_culib_present() } {
@@ -99,6 +100,7 @@ impl Nccl {
         Ok(Self { stream: stream.map_err(failed("creating a stream"))? })
     }
 
+    /// The loaded library's, as `major.minor.patch`.
     pub fn version(&self) -> Result<String, DeviceError> {
         let code = nccl::get_nccl_version().map_err(failed("ncclGetVersion"))?;
         Ok(format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100))
@@ -142,6 +144,8 @@ type Outcome = Result<nccl::NcclStatus, nccl::NcclError>;
 // SAFETY, for each call below: `run` passes live buffers of the shapes given to it, and keeps them
 // until the stream is idle. No count reaches past those shapes.
 impl Communicator {
+    /// Every member's input, combined element by element. Like each call here, it blocks until it
+    /// is done.
     pub fn all_reduce(&self, input: &Tensor, reduce: Reduce) -> Result<Tensor, DeviceError> {
         let op = match reduce {
             Reduce::Sum => sys::ncclRedOp_t::ncclSum,
@@ -152,12 +156,14 @@ impl Communicator {
         })
     }
 
+    /// Every member's rows, stacked in the order of the members.
     pub fn all_gather(&self, input: &Tensor) -> Result<Tensor, DeviceError> {
         self.run(input, input.rows() * self.size, |from, to, dtype| unsafe {
             nccl::all_gather(from, to, input.len(), dtype, self.comm, self.stream)
         })
     }
 
+    /// This member's rows of the sum. The number of members must divide the rows.
     pub fn reduce_scatter(&self, input: &Tensor) -> Result<Tensor, DeviceError> {
         assert!(input.rows().is_multiple_of(self.size));
         self.run(input, input.rows() / self.size, |from, to, dtype| unsafe {
@@ -174,6 +180,7 @@ impl Communicator {
         })
     }
 
+    /// The input of member `root`. The others' inputs give only the shape and type.
     pub fn broadcast(&self, input: &Tensor, root: usize) -> Result<Tensor, DeviceError> {
         self.run(input, input.rows(), |from, to, dtype| unsafe {
             nccl::broadcast(from, to, input.len(), dtype, root as i32, self.comm, self.stream)

@@ -44,10 +44,12 @@ impl Operand<'_> {
 }
 
 impl Tensor {
+    /// This matrix as it stands, as a factor of a product.
     pub fn plain(&self) -> Operand<'_> {
         Operand { tensor: self, transposed: false }
     }
 
+    /// Its transpose as a factor of a product. Nothing is copied.
     pub fn transposed(&self) -> Operand<'_> {
         Operand { tensor: self, transposed: true }
     }

@@ -18,6 +18,7 @@ impl Tensor {
         self.produce(self.shape(), dtype, |kernels, out| kernels.convert(out, self, 1.0))
     }
 
+    /// Each element times `factor`, rounded to this type.
     pub fn scaled(&self, factor: f64) -> Self {
         self.produce(self.shape(), self.dtype(), |kernels, out| kernels.convert(out, self, factor))
     }
@@ -31,6 +32,7 @@ impl Tensor {
         })
     }
 
+    /// The sum of two tensors of one shape and type. Nothing is broadcast.
     pub fn plus(&self, other: &Self) -> Self {
         self.combine(other, Reduce::Sum)
     }
@@ -40,6 +42,7 @@ impl Tensor {
         self.produce(self.shape(), self.dtype(), |_, out| self.copy_to(out))
     }
 
+    /// Overwrites `out`, which may have any shape of the same length and type.
     pub fn copy_to(&self, mut out: Out) {
         assert_eq!((out.len(), out.dtype), (self.len(), self.dtype()));
         if !self.is_empty() {
@@ -48,6 +51,7 @@ impl Tensor {
         }
     }
 
+    /// These columns of every row: a copy, unless they are all of them.
     pub fn columns(&self, columns: Range<usize>) -> Self {
         assert!(columns.end <= self.cols());
         if columns.len() == self.cols() {

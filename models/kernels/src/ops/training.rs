@@ -69,6 +69,7 @@ impl SquareSum {
         Self { scale: 2f64.powi(-exponent) }
     }
 
+    /// The high and the low limb of these tensors' squares. Limbs add exactly across ranks.
     pub fn limbs(self, tensors: &[Tensor]) -> Result<[i64; 2], DeviceError> {
         let tensors = filled(tensors);
         tensors.first().map_or(Ok([0; 2]), |first| first.device.0.square_sum(&tensors, self.scale))
