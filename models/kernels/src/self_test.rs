@@ -50,7 +50,8 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
     let mut keep =
         |name, tensors: &[Tensor]| results.extend(tensors.iter().map(|it| (name, it.clone())));
 
-    let [x, y] = [(); 2].map(|()| draw([71, 90], dtype).row_range(1..71));
+    let x = draw([71, 90], dtype).row_range(1..71);
+    let y = draw([71, 90], dtype).row_range(1..71);
     let long = draw([1100, 21], dtype);
     let weight = draw([1, 90], dtype);
     let rows: Vec<i64> =
@@ -79,8 +80,10 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
 
     let positions = device.from_i64(&(35..105).collect::<Vec<_>>());
     let attention = Attention { sequences: 2, heads: 4, kv_heads: 2, scale: 0.4, positions };
-    let [queries, keys, values, grad] =
-        [[140, 40], [280, 20], [280, 12], [140, 24]].map(|shape| draw(shape, dtype));
+    let queries = draw([140, 40], dtype);
+    let keys = draw([280, 20], dtype);
+    let values = draw([280, 12], dtype);
+    let grad = draw([140, 24], dtype);
     let attended = attention.forward([&queries, &keys, &values]);
     keep("attention", &attended);
     for accumulator in if dtype == DType::F64 { vec![compute] } else { vec![compute, GRID] } {
@@ -102,7 +105,8 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
     }
 
     // Widths that tensor cores take, with lengths that fill no tile.
-    let [wide, deep] = [[150, 264], [1100, 264]].map(|shape| draw(shape, dtype));
+    let wide = draw([150, 264], dtype);
+    let deep = draw([1100, 264], dtype);
     let products = [
         wide.plain().times(deep.transposed(), dtype),
         wide.plain().times(deep.row_range(3..267).plain(), dtype),
@@ -112,8 +116,10 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
     keep("large matmul", &products);
     let positions = device.from_i64(&(10..80).chain(90..160).collect::<Vec<_>>());
     let attention = Attention { positions, scale: 0.2, ..attention };
-    let [queries, keys, values, grad] =
-        [[280, 128], [340, 64], [340, 32], [280, 64]].map(|shape| draw(shape, dtype));
+    let queries = draw([280, 128], dtype);
+    let keys = draw([340, 64], dtype);
+    let values = draw([340, 32], dtype);
+    let grad = draw([280, 64], dtype);
     let attended = attention.forward([&queries, &keys, &values]);
     keep("wide attention", &attended);
     keep(

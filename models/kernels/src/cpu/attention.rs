@@ -308,7 +308,12 @@ pub(super) fn backward<R: Real, A: Accumulator<R>, const M: usize>(
     let Heads { queries: length, keys, key_dim, value_dim } = problem.sizes;
     let group = problem.group;
     let [output, log_sums, grad] = saved.map(read::<R>);
-    let dividing = (1..=LANES).rev().find(|&size| piece.is_multiple_of(size)).filter(|_| A::EXACT);
+    // On a grid, no tile of queries may cross a multiple of `piece`.
+    let queries_per_tile = if A::EXACT {
+        (1..=LANES).rev().find(|&size| piece.is_multiple_of(size)).unwrap_or(LANES)
+    } else {
+        LANES
+    };
     let padded_keys = keys.next_multiple_of(M);
     let dtype = key_out.dtype;
 
@@ -340,7 +345,7 @@ pub(super) fn backward<R: Real, A: Accumulator<R>, const M: usize>(
                 let grad_head = head(&grad, value_dim);
                 let output_head = head(&output, value_dim);
                 let log_sum_head = head(&log_sums, 1);
-                for queries in tiles(length, dividing.unwrap_or(LANES)) {
+                for queries in tiles(length, queries_per_tile) {
                     let visible = problem.visible(&queries).next_multiple_of(M);
                     let chances = &mut chances[..visible];
                     let slopes = &mut slopes[..visible];

@@ -87,6 +87,7 @@ pub(super) fn rope<R: Real>(
     let table = slice::<R>(table);
     let positions = slice::<i64>(positions);
     let sign = if rotation.inverse { -R::ONE } else { R::ONE };
+    // This many columns at the start of each head do not turn.
     let still = rotation.head_dim - 2 * pairs;
     write([out], |outs: [&mut [R]; 1]| {
         over_rows(
@@ -97,10 +98,14 @@ pub(super) fn rope<R: Real>(
             |first, [out]| {
                 out.copy_from_slice(&values[first * width..][..out.len()]);
                 for (row, &position) in out.chunks_mut(width).zip(&positions[first..]) {
-                    let (cosines, sines) =
-                        table[position as usize * 2 * pairs..][..2 * pairs].split_at(pairs);
+                    let table_row = &table[position as usize * 2 * pairs..][..2 * pairs];
+                    let (cosines, sines) = table_row.split_at(pairs);
                     let turn = |a: &mut R, b: &mut R, cos: R, sin: R| {
-                        (*a, *b) = (*a * cos - *b * (sign * sin), *b * cos + *a * (sign * sin));
+                        // Both read the pair as it was, so neither is stored until both are known.
+                        let turned_a = *a * cos - *b * (sign * sin);
+                        let turned_b = *b * cos + *a * (sign * sin);
+                        *a = turned_a;
+                        *b = turned_b;
                     };
                     for head in row.chunks_mut(rotation.head_dim) {
                         let angles = cosines.iter().zip(sines);

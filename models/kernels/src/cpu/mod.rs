@@ -92,11 +92,10 @@ impl Kernels for Cpu {
 
     fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, _add: bool) {
         // A tile's height changes no bit.
-        match wide::is_available() {
-            true => in_accumulator!(out.dtype, 8, matmul::matmul(out, a, b, piece, &self.overflow)),
-            false => {
-                in_accumulator!(out.dtype, 6, matmul::matmul(out, a, b, piece, &self.overflow))
-            }
+        if wide::is_available() {
+            in_accumulator!(out.dtype, 8, matmul::matmul(out, a, b, piece, &self.overflow))
+        } else {
+            in_accumulator!(out.dtype, 6, matmul::matmul(out, a, b, piece, &self.overflow))
         }
     }
 

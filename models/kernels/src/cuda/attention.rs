@@ -144,7 +144,8 @@ pub(super) fn forward<E: Float, C: Float>(
     let mut staged_keys = SharedMemory::<C>::new_aligned(STAGE * key_dim, 16usize);
     let mut staged_values = SharedMemory::<C>::new_aligned(STAGE * value_dim, 16usize);
     let own = own_query(positions, sizes);
-    let (query, scale) = (load::<E, C>(queries, own.row, key_dim), C::cast_from(sizes.scale));
+    let query = load::<E, C>(queries, own.row, key_dim);
+    let scale = C::cast_from(sizes.scale);
     let mut mixed = zeros::<C>(value_dim);
     let mut peak = C::new(-1e30);
     let mut total = C::from_int(0);
@@ -199,8 +200,8 @@ pub(super) fn backward_queries<E: Float, C: Float>(
     let mut staged_keys = SharedMemory::<C>::new_aligned(STAGE * key_dim, 16usize);
     let mut staged_values = SharedMemory::<C>::new_aligned(STAGE * value_dim, 16usize);
     let own = own_query(positions, sizes);
-    let (query, upstream) =
-        (load::<E, C>(queries, own.row, key_dim), load::<E, C>(grad, own.row, value_dim));
+    let query = load::<E, C>(queries, own.row, key_dim);
+    let upstream = load::<E, C>(grad, own.row, value_dim);
     let log_sum = log_sums[own.row];
     let mean_slope = mean_slopes[own.row];
     let scale = C::cast_from(sizes.scale);
@@ -273,8 +274,8 @@ pub(super) fn backward_keys<E: Float, C: Float, A: Numeric>(
     let first_key = CUBE_POS_Y as usize * THREADS;
     let key = first_key + UNIT_POS as usize;
     let row = (sequence * sizes.keys + usize::min(key, sizes.keys - 1)) * sizes.kv_heads + kv_head;
-    let (own_key, own_value) =
-        (load::<E, C>(keys, row, key_dim), load::<E, C>(values, row, value_dim));
+    let own_key = load::<E, C>(keys, row, key_dim);
+    let own_value = load::<E, C>(values, row, value_dim);
     let group = sizes.heads / sizes.kv_heads;
     let scale = C::cast_from(sizes.scale);
     let mut key_piece = zeros::<C>(key_dim);

@@ -133,12 +133,12 @@ impl Cuda {
 
     fn read_bytes(&self, handle: Handle) -> Result<Bytes, DeviceError> {
         let bytes = self.client.read_one(handle).map_err(raw::failed("a GPU kernel"))?;
-        match KERNEL_LOST.load(Ordering::SeqCst) {
-            true => Err(DeviceError(
+        if KERNEL_LOST.load(Ordering::SeqCst) {
+            return Err(DeviceError(
                 "a GPU kernel did not run, or memory ran out; see the message above".into(),
-            )),
-            false => Ok(bytes),
+            ));
         }
+        Ok(bytes)
     }
 
     fn read<T: bytemuck::Pod>(&self, handle: Handle) -> Result<Vec<T>, DeviceError> {

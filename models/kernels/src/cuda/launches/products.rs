@@ -36,27 +36,29 @@ impl Cuda {
         let exact = out.dtype.is_grid();
         // A layout changes a product's rows and columns. Under exact arithmetic that must not
         // change its kernel, and only sums over tokens, which go on a grid there, may ask.
-        let is_large = match a.transposed {
-            true => rows * cols * depth >= LARGE_PRODUCT,
-            false => depth >= LARGE_DEPTH,
-        };
+        let is_large =
+            if a.transposed { rows * cols * depth >= LARGE_PRODUCT } else { depth >= LARGE_DEPTH };
         let on_cores = self.has_tensor_cores && dtype == DType::Bf16 && !exact && is_large;
-        let (sum, piece) =
-            if exact { (out.dtype, piece) } else { (dtype.compute(), matmul::FLOAT_PIECE) };
+        let sum = if exact { out.dtype } else { dtype.compute() };
+        let piece = if exact { piece } else { matmul::FLOAT_PIECE };
         let tile = if on_cores { tensor_core::matmul::TILE } else { matmul::TILE };
-        let [down, across] = [rows, cols].map(|size| size.div_ceil(tile));
+        let down = rows.div_ceil(tile);
+        let across = cols.div_ceil(tile);
+        let has_few_blocks = down * across < BUSY_BLOCKS;
         // On tensor cores sharing changes the bits, so likewise only sums over tokens are shared.
-        let span = match (down * across < BUSY_BLOCKS, on_cores) {
-            (true, false) => piece * (matmul::FLOAT_PIECE / piece).max(1),
-            (true, true) if a.transposed => {
-                (depth * down * across / BUSY_BLOCKS).max(1).next_multiple_of(piece)
-            }
-            _ => depth,
+        let span = if has_few_blocks && !on_cores {
+            piece * (matmul::FLOAT_PIECE / piece).max(1)
+        } else if has_few_blocks && a.transposed {
+            (depth * down * across / BUSY_BLOCKS).max(1).next_multiple_of(piece)
+        } else {
+            depth
         };
         let parts = depth.div_ceil(span);
         let count = || CubeCount::Static(down as u32, across as u32, parts as u32);
-        let [a_stride, b_stride] = [a, b].map(|it| it.tensor.cols());
-        let [a_by_lines, b_by_lines] = [!a.transposed, b.transposed];
+        let a_stride = a.tensor.cols();
+        let b_stride = b.tensor.cols();
+        let a_by_lines = !a.transposed;
+        let b_by_lines = b.transposed;
         let multiply = |into: ArrayArg<Runtime>, stored: DType, add: bool| {
             let a_array = input(a.tensor);
             let b_array = input(b.tensor);
@@ -189,7 +191,8 @@ impl Cuda {
         let mean_slopes = out.reshape(by_head).row_dots(&grad.reshape(by_head));
         let arrays =
             || [qkv[0], qkv[1], qkv[2], grad, log_sums, &mean_slopes, &spec.positions].map(input);
-        let [heads, kv_heads] = [spec.heads, spec.kv_heads].map(|it| it * spec.sequences);
+        let heads = spec.heads * spec.sequences;
+        let kv_heads = spec.kv_heads * spec.sequences;
         let owned = tensor_core::attention::OWNED;
         let on_cores = self.attends_on_cores(grad.dtype(), sizes);
 

@@ -38,6 +38,7 @@ fn fetch<N: Size>(
 ) {
     let across = comptime!(staged_width(by_lines) / CHUNK);
     let size = operand.vector_size().comptime();
+    // In memory, the operand's rows are its lines or its terms, and its columns are the others.
     let (first_row, rows) = if by_lines { (first_line, lines) } else { (first_term, terms) };
     let (first_col, cols) = if by_lines { (first_term, terms) } else { (first_line, lines) };
     #[unroll]
