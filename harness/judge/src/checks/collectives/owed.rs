@@ -7,8 +7,23 @@ use parity_schema::collective::Kind::{
 };
 use parity_schema::collective::Phase::{Backward, Clip, Forward, Metrics, Optimizer};
 use parity_schema::collective::{Axis, Dtype, Kind, Payload, Phase};
+use parity_schema::layout::Layout;
 use parity_schema::settings::Training;
 use parity_spec::{Placement, Site, Table};
+
+/// The gradient norm reduces the largest magnitude, and then the squares on the scale that it sets.
+const NORM_ALL_REDUCES: usize = 2;
+/// A softmax over a split vocabulary reduces each token's largest logit, and then its sum.
+const SOFTMAX_ALL_REDUCES: usize = 2;
+/// Context parallelism gathers a block's keys in one call, and its values in another.
+const KEY_AND_VALUE_GATHERS: usize = 2;
+
+/// The unit of a call that no part of the model issues.
+const NO_UNIT: &str = "";
+/// The embedding, the final norm and the head, as a trace names them.
+const ROOT: &str = "root";
+/// A tied embedding is a unit of its own where the first and the last stage each hold a copy.
+const TIED_EMBEDDING: &str = "tied embedding";
 
 /// What a call is, but for its dtype.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,31 +35,6 @@ pub(super) struct Key {
     pub(super) payload: Payload,
 }
 
-/// One call for an activation in forward, and the one that answers it in backward.
-struct Exchange {
-    axis: Axis,
-    forward: Option<(Kind, Dtype)>,
-    backward: Option<(Kind, Dtype)>,
-}
-
-struct Ledger<'a> {
-    table: &'a Table,
-    strategy: Strategy,
-    /// The types of an activation, of a share of a sum of them, and of a gradient that is reduced.
-    plain: Dtype,
-    partial: Dtype,
-    reduced: Dtype,
-    calls: Vec<(Key, Dtype)>,
-}
-
-fn dtype(precision: Precision) -> Dtype {
-    match precision {
-        Precision::Bf16 => Dtype::Bf16,
-        Precision::Fp32 => Dtype::Fp32,
-        Precision::Fp64 => Dtype::Fp64,
-    }
-}
-
 /// Within a unit, the calls for weights and gradients are in the order that they are due.
 pub(super) fn owed(
     table: &Table,
@@ -53,210 +43,352 @@ pub(super) fn owed(
     rank: usize,
 ) -> Vec<(Key, Dtype)> {
     let layout = strategy.layout;
-    let plain = dtype(strategy.precision);
-    let (partial, reduced) = match training.pieces {
-        Some(_) => (Dtype::Int64, Dtype::Int64),
-        None => (plain, dtype(strategy.reduce_precision)),
-    };
-    let mut ledger = Ledger { table, strategy, plain, partial, reduced, calls: Vec::new() };
-    let place = rank / (layout.ranks() / layout.pp);
-    ledger.root(place == 0, place + 1 == layout.pp);
+    // pp is the outermost axis of the mesh.
+    let pipeline_rank = rank / (layout.ranks() / layout.pp);
+    let has_embedding = pipeline_rank == 0;
+    let has_head = pipeline_rank + 1 == layout.pp;
+
+    let dtypes = Dtypes::new(training, strategy);
+    let mut due = OwedCalls { table, strategy, dtypes, calls: Vec::new() };
+    due.root(has_embedding, has_head);
     let mut has_experts = false;
-    for stage in (place..strategy.stages()).step_by(layout.pp) {
+    for stage in (pipeline_rank..strategy.stages()).step_by(layout.pp) {
         for layer in strategy.stage_layers(stage, table.blocks.len()) {
-            ledger.block(layer);
+            due.block(layer);
             has_experts |= table.blocks[layer].routing.is_some();
         }
-        let before = [(stage > 0, Recv, Send), (stage + 1 < strategy.stages(), Send, Recv)];
-        let messages =
-            before.into_iter().filter(|it| it.0).map(|(_, forward, backward)| Exchange {
-                axis: Axis::Pp,
-                forward: Some((forward, plain)),
-                backward: Some((backward, plain)),
-            });
-        ledger.exchanges("", messages.collect(), false);
+        due.stage_boundaries(stage);
     }
-
-    let mut statistics = |phase, kind, axes: &[Axis], times| {
-        for &axis in axes {
-            ledger.owe("", (phase, kind, axis), Payload::Statistics, Dtype::Int64, times);
-        }
-    };
-    statistics(Clip, AllReduce, &[Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp], 2);
-    statistics(
-        Metrics,
-        AllReduce,
-        &[Axis::Fsdp, Axis::Ddp],
-        1 + usize::from(training.ignore_id.is_some()),
-    );
-    statistics(Metrics, AllReduce, &[Axis::Cp], 1);
-    statistics(Metrics, Broadcast, &[Axis::Pp], 1);
-    let balances = has_experts && training.load_balance_rate as f32 != 0.0;
-    statistics(Optimizer, AllReduce, &[Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp], balances.into());
-    ledger.calls
+    due.gradient_norm();
+    due.loss(training);
+    // Routing biases are fp32, so a rate that rounds to 0 there moves none.
+    if has_experts && training.load_balance_rate as f32 != 0.0 {
+        due.expert_loads();
+    }
+    due.calls
 }
 
-impl Ledger<'_> {
-    fn owe(
-        &mut self,
-        unit: &str,
-        (phase, kind, axis): (Phase, Kind, Axis),
-        payload: Payload,
-        dtype: Dtype,
-        times: usize,
-    ) {
-        let layout = self.strategy.layout;
-        let size = match axis {
-            Axis::Ddp => layout.ddp,
-            Axis::Fsdp => layout.fsdp,
-            Axis::Tp => layout.tp,
-            Axis::Cp => layout.cp,
-            Axis::Pp => layout.pp,
-            Axis::Ep => layout.ep,
-            Axis::ExpertFsdp => layout.expert_fsdp(),
-            Axis::World | Axis::Unknown => layout.ranks(),
-        };
-        let call = (Key { unit: unit.into(), phase, kind, axis, payload }, dtype);
-        self.calls.extend(std::iter::repeat_n(call, if size > 1 { times } else { 0 }));
+/// The types that tensors travel in.
+#[derive(Clone, Copy)]
+struct Dtypes {
+    /// Of a gathered weight, and of a whole activation.
+    compute: Dtype,
+    /// Of one rank's partial sum of an activation, or of an activation's gradient.
+    partial: Dtype,
+    /// Of a weight's gradient, as it is reduced.
+    reduce: Dtype,
+}
+
+impl Dtypes {
+    fn new(training: &Training, strategy: Strategy) -> Self {
+        let compute = dtype_of(strategy.precision);
+        let is_exact = training.pieces.is_some();
+        if is_exact {
+            Self { compute, partial: Dtype::Int64, reduce: Dtype::Int64 }
+        } else {
+            Self { compute, partial: compute, reduce: dtype_of(strategy.reduce_precision) }
+        }
+    }
+}
+
+fn dtype_of(precision: Precision) -> Dtype {
+    match precision {
+        Precision::Bf16 => Dtype::Bf16,
+        Precision::Fp32 => Dtype::Fp32,
+        Precision::Fp64 => Dtype::Fp64,
+    }
+}
+
+fn group_size(layout: Layout, axis: Axis) -> usize {
+    match axis {
+        Axis::Ddp => layout.ddp,
+        Axis::Fsdp => layout.fsdp,
+        Axis::Tp => layout.tp,
+        Axis::Cp => layout.cp,
+        Axis::Pp => layout.pp,
+        Axis::Ep => layout.ep,
+        Axis::ExpertFsdp => layout.expert_fsdp(),
+        Axis::World | Axis::Unknown => layout.ranks(),
+    }
+}
+
+/// One call for an activation in forward, and the one that answers it in backward.
+#[derive(Clone, Copy)]
+struct Exchange {
+    axis: Axis,
+    forward: Option<(Kind, Dtype)>,
+    backward: Option<(Kind, Dtype)>,
+}
+
+impl Exchange {
+    /// With no call yet in either pass.
+    fn over(axis: Axis) -> Self {
+        Self { axis, forward: None, backward: None }
     }
 
-    /// A unit's weights and gradients. `tp_sums` counts its kinds of parameter that tp ranks apply
-    /// to different tokens.
-    fn unit(&mut self, unit: &str, sharded_over: Axis, reshards: bool, tp_sums: usize) {
-        let plain = self.plain;
-        let reduced = self.reduced;
-        let microbatches = self.strategy.microbatches;
-        let gathers = if reshards { [microbatches; 2] } else { [1, 0] };
-        self.owe(unit, (Forward, AllGather, sharded_over), Payload::Weights, plain, gathers[0]);
-        self.owe(unit, (Backward, AllGather, sharded_over), Payload::Weights, plain, gathers[1]);
-        for (kind, axis, times) in [
-            (AllReduce, Axis::Tp, tp_sums),
-            (ReduceScatter, sharded_over, 1),
-            (AllReduce, Axis::Ddp, 1),
-            (AllReduce, Axis::Cp, usize::from(sharded_over == Axis::Fsdp)),
-        ] {
-            self.owe(unit, (Backward, kind, axis), Payload::Gradients, reduced, times);
+    fn forward(self, kind: Kind, dtype: Dtype) -> Self {
+        Self { forward: Some((kind, dtype)), ..self }
+    }
+
+    fn backward(self, kind: Kind, dtype: Dtype) -> Self {
+        Self { backward: Some((kind, dtype)), ..self }
+    }
+}
+
+/// Weights that are gathered together, and whose gradients are reduced together.
+struct FsdpUnit<'a> {
+    name: &'a str,
+    sharded_over: Axis,
+    reshard_after_forward: bool,
+    /// One for each kind of replicated parameter that tp ranks apply to different tokens.
+    tp_all_reduces: usize,
+}
+
+/// The calls that are owed so far, and what decides the rest.
+struct OwedCalls<'a> {
+    table: &'a Table,
+    strategy: Strategy,
+    dtypes: Dtypes,
+    calls: Vec<(Key, Dtype)>,
+}
+
+impl OwedCalls<'_> {
+    /// A group of one rank makes no call.
+    fn owe(&mut self, key: Key, dtype: Dtype, times: usize) {
+        if group_size(self.strategy.layout, key.axis) > 1 {
+            self.calls.extend(std::iter::repeat_n((key, dtype), times));
         }
     }
 
-    fn exchanges(&mut self, unit: &str, exchanges: Vec<Exchange>, recomputed: bool) {
-        for Exchange { axis, forward, backward } in exchanges {
-            let payload = if axis == Axis::Ep { Payload::Tokens } else { Payload::Activations };
-            for (phase, call) in [
-                (Forward, forward),
-                (Backward, forward.filter(|_| recomputed)),
-                (Backward, backward),
-            ] {
-                if let Some((kind, dtype)) = call {
-                    self.owe(unit, (phase, kind, axis), payload, dtype, self.strategy.microbatches);
-                }
-            }
+    fn root(&mut self, has_embedding: bool, has_head: bool) {
+        let is_tied = self.table.params[0].site == Site::Tied;
+        let is_tied_across_stages = is_tied && has_embedding != has_head;
+        if is_tied_across_stages {
+            self.tied_embedding();
         }
-    }
+        if has_head || (has_embedding && !is_tied_across_stages) {
+            // Under sequence parallelism, the final norm sees only this rank's tokens.
+            let tp_all_reduces = usize::from(has_head && self.strategy.sequence_parallel);
+            self.fsdp_unit(FsdpUnit {
+                name: ROOT,
+                sharded_over: Axis::Fsdp,
+                reshard_after_forward: false,
+                tp_all_reduces,
+            });
+        }
 
-    fn over_tp(forward: Option<(Kind, Dtype)>, backward: Option<(Kind, Dtype)>) -> Exchange {
-        Exchange { axis: Axis::Tp, forward, backward }
-    }
-
-    /// Into colwise layers.
-    fn share(&self) -> Exchange {
-        match self.strategy.sequence_parallel {
-            true => {
-                Self::over_tp(Some((AllGather, self.plain)), Some((ReduceScatter, self.partial)))
-            }
-            false => Self::over_tp(None, Some((AllReduce, self.partial))),
-        }
-    }
-
-    /// Out of a rowwise layer.
-    fn sum(&self, dtype: Dtype) -> Exchange {
-        match self.strategy.sequence_parallel {
-            true => Self::over_tp(Some((ReduceScatter, dtype)), Some((AllGather, self.plain))),
-            false => Self::over_tp(Some((AllReduce, dtype)), None),
-        }
-    }
-
-    fn root(&mut self, embeds: bool, predicts: bool) {
-        let is_tied_across = self.table.params[0].site == Site::Tied && embeds != predicts;
-        if is_tied_across {
-            self.unit("tied embedding", Axis::Fsdp, false, 0);
-            for kind in [Send, Recv] {
-                self.owe(
-                    "tied embedding",
-                    (Backward, kind, Axis::Pp),
-                    Payload::Gradients,
-                    self.reduced,
-                    1,
-                );
-            }
-        }
-        if predicts || embeds && !is_tied_across {
-            self.unit(
-                "root",
-                Axis::Fsdp,
-                false,
-                usize::from(predicts && self.strategy.sequence_parallel),
-            );
-        }
         let mut exchanges = Vec::new();
-        if embeds {
-            exchanges.push(self.sum(self.plain));
+        if has_embedding {
+            // Only one rank holds each token's row, so this sum is exact in any type.
+            exchanges.push(self.rowwise_output(self.dtypes.compute));
         }
-        if predicts {
-            let loss = match self.strategy.loss_parallel {
-                true => vec![(AllReduce, Dtype::Int64); 2],
-                false => vec![(AllGather, self.plain)],
-            };
-            exchanges.push(self.share());
-            exchanges.extend(loss.into_iter().map(|call| Self::over_tp(Some(call), None)));
+        if has_head {
+            exchanges.push(self.colwise_input());
+            exchanges.extend(self.logits());
         }
-        self.exchanges("root", exchanges, false);
+        self.activations(ROOT, &exchanges, false);
+    }
+
+    /// The two stages that hold a copy swap their gradients of it.
+    fn tied_embedding(&mut self) {
+        self.fsdp_unit(FsdpUnit {
+            name: TIED_EMBEDDING,
+            sharded_over: Axis::Fsdp,
+            reshard_after_forward: false,
+            tp_all_reduces: 0,
+        });
+        for kind in [Send, Recv] {
+            self.gradients(TIED_EMBEDDING, kind, Axis::Pp, 1);
+        }
     }
 
     fn block(&mut self, layer: usize) {
         let table = self.table;
-        let strategy = self.strategy;
-        let plain = self.plain;
-        let partial = self.partial;
-        let unit = format!("layer {layer}");
+        let Strategy { layout, reshard_after_forward, sequence_parallel, recompute, .. } =
+            self.strategy;
+        let Dtypes { compute, partial, .. } = self.dtypes;
+        let name = format!("layer {layer}");
         let block = &table.blocks[layer];
-        let under_ep = block.routing.is_some() && strategy.layout.ep > 1;
-        let tp_sums = usize::from(strategy.sequence_parallel) + usize::from(under_ep);
-        self.unit(&unit, Axis::Fsdp, strategy.reshard_after_forward, tp_sums);
+        let under_ep = block.routing.is_some() && layout.ep > 1;
+
+        // The norms see only this rank's tokens under sequence parallelism, as the router does
+        // under ep.
+        let tp_all_reduces = usize::from(sequence_parallel) + usize::from(under_ep);
+        self.fsdp_unit(FsdpUnit {
+            name: &name,
+            sharded_over: Axis::Fsdp,
+            reshard_after_forward,
+            tp_all_reduces,
+        });
         if under_ep {
-            self.unit(
-                &format!("{unit} experts"),
-                Axis::ExpertFsdp,
-                strategy.reshard_after_forward,
-                0,
-            );
+            self.fsdp_unit(FsdpUnit {
+                name: &format!("{name} experts"),
+                sharded_over: Axis::ExpertFsdp,
+                reshard_after_forward,
+                tp_all_reduces: 0,
+            });
         }
 
-        let dense =
-            table.params.iter().filter(|it| it.site == Site::Block(layer) && it.expert.is_none());
-        let rowwise = dense.filter(|param| matches!(param.placement, Placement::Rowwise { .. }));
-        let mut exchanges: Vec<Exchange> = rowwise.map(|_| self.sum(partial)).collect();
-        exchanges.extend(block.colwise_inputs.iter().map(|_| self.share()));
-        for _keys_then_values in 0..2 {
-            let forward = Some((AllGather, plain));
-            let backward = Some((ReduceScatter, partial));
-            exchanges.push(Exchange { axis: Axis::Cp, forward, backward });
+        let mut exchanges = Vec::new();
+        for param in &table.params {
+            let is_dense = param.site == Site::Block(layer) && param.expert.is_none();
+            if is_dense && matches!(param.placement, Placement::Rowwise { .. }) {
+                exchanges.push(self.rowwise_output(partial));
+            }
         }
+        exchanges.extend(std::iter::repeat_n(self.colwise_input(), block.colwise_inputs.len()));
+        let whole_sequence =
+            Exchange::over(Axis::Cp).forward(AllGather, compute).backward(ReduceScatter, partial);
+        exchanges.extend([whole_sequence; KEY_AND_VALUE_GATHERS]);
         if block.routing.is_some() {
-            // The router takes its own tokens under ep, and every token otherwise.
-            if under_ep != strategy.sequence_parallel {
-                exchanges.push(Self::over_tp(Some((AllGather, plain)), Some((AllGather, plain))));
-            }
-            let tokens = Some((AllToAll, plain));
-            match under_ep {
-                true => exchanges.extend(
-                    [(Some((AllToAll, Dtype::Int64)), None), (tokens, tokens), (tokens, tokens)]
-                        .map(|(forward, backward)| Exchange { axis: Axis::Ep, forward, backward }),
-                ),
-                false => exchanges
-                    .push(Self::over_tp(Some((AllReduce, partial)), Some((AllReduce, partial)))),
+            exchanges.extend(self.routed_experts(under_ep));
+        }
+        self.activations(&name, &exchanges, recompute);
+    }
+
+    /// Megatron's `f`: the identity in forward, and an all-reduce in backward. Sequence
+    /// parallelism makes those an all-gather and a reduce-scatter.
+    fn colwise_input(&self) -> Exchange {
+        let Dtypes { compute, partial, .. } = self.dtypes;
+        let over_tp = Exchange::over(Axis::Tp);
+        if self.strategy.sequence_parallel {
+            over_tp.forward(AllGather, compute).backward(ReduceScatter, partial)
+        } else {
+            over_tp.backward(AllReduce, partial)
+        }
+    }
+
+    /// Megatron's `g`: an all-reduce in forward, and the identity in backward. Sequence
+    /// parallelism makes those a reduce-scatter and an all-gather.
+    fn rowwise_output(&self, summed_in: Dtype) -> Exchange {
+        let over_tp = Exchange::over(Axis::Tp);
+        if self.strategy.sequence_parallel {
+            over_tp.forward(ReduceScatter, summed_in).backward(AllGather, self.dtypes.compute)
+        } else {
+            over_tp.forward(AllReduce, summed_in)
+        }
+    }
+
+    /// What the loss needs of logits that are split by vocabulary. Its backward needs no call.
+    fn logits(&self) -> Vec<Exchange> {
+        let over_tp = Exchange::over(Axis::Tp);
+        if self.strategy.loss_parallel {
+            vec![over_tp.forward(AllReduce, Dtype::Int64); SOFTMAX_ALL_REDUCES]
+        } else {
+            vec![over_tp.forward(AllGather, self.dtypes.compute)]
+        }
+    }
+
+    fn routed_experts(&self, under_ep: bool) -> Vec<Exchange> {
+        let Dtypes { compute, partial, .. } = self.dtypes;
+        let over_tp = Exchange::over(Axis::Tp);
+        let over_ep = Exchange::over(Axis::Ep);
+        let mut exchanges = Vec::new();
+        // The router takes its own tokens under ep, and every token otherwise. Where the block
+        // holds them the other way, they are gathered on one side of it and sliced on the other.
+        if under_ep != self.strategy.sequence_parallel {
+            exchanges.push(over_tp.forward(AllGather, compute).backward(AllGather, compute));
+        }
+        if under_ep {
+            let counts = over_ep.forward(AllToAll, Dtype::Int64);
+            let dispatch = over_ep.forward(AllToAll, compute).backward(AllToAll, compute);
+            let combine = dispatch;
+            exchanges.extend([counts, dispatch, combine]);
+        } else {
+            // tp splits every expert: one `f` before them all, and one `g` after.
+            exchanges.push(over_tp.forward(AllReduce, partial).backward(AllReduce, partial));
+        }
+        exchanges
+    }
+
+    /// Activations come from the stage before and go to the stage after, and gradients go back.
+    fn stage_boundaries(&mut self, stage: usize) {
+        let compute = self.dtypes.compute;
+        let over_pp = Exchange::over(Axis::Pp);
+        let mut exchanges = Vec::new();
+        if stage > 0 {
+            exchanges.push(over_pp.forward(Recv, compute).backward(Send, compute));
+        }
+        if stage + 1 < self.strategy.stages() {
+            exchanges.push(over_pp.forward(Send, compute).backward(Recv, compute));
+        }
+        self.activations(NO_UNIT, &exchanges, false);
+    }
+
+    /// Each exchange, once for each microbatch.
+    fn activations(&mut self, unit: &str, exchanges: &[Exchange], recompute: bool) {
+        let microbatches = self.strategy.microbatches;
+        for &Exchange { axis, forward, backward } in exchanges {
+            let payload = if axis == Axis::Ep { Payload::Tokens } else { Payload::Activations };
+            let recomputed = if recompute { forward } else { None };
+            for (phase, call) in [(Forward, forward), (Backward, recomputed), (Backward, backward)]
+            {
+                let Some((kind, dtype)) = call else { continue };
+                let key = Key { unit: unit.into(), phase, kind, axis, payload };
+                self.owe(key, dtype, microbatches);
             }
         }
-        self.exchanges(&unit, exchanges, strategy.recompute);
+    }
+
+    /// A unit's weights are gathered for each pass that finds them sharded. Its gradients add up
+    /// over the microbatches, and are reduced once.
+    fn fsdp_unit(&mut self, unit: FsdpUnit<'_>) {
+        let FsdpUnit { name, sharded_over, reshard_after_forward, tp_all_reduces } = unit;
+        let microbatches = self.strategy.microbatches;
+        if reshard_after_forward {
+            self.weights(name, Forward, sharded_over, microbatches);
+            self.weights(name, Backward, sharded_over, microbatches);
+        } else {
+            self.weights(name, Forward, sharded_over, 1);
+        }
+
+        self.gradients(name, AllReduce, Axis::Tp, tp_all_reduces);
+        self.gradients(name, ReduceScatter, sharded_over, 1);
+        self.gradients(name, AllReduce, Axis::Ddp, 1);
+        // Under ep, the cp ranks are among those that split or shard the experts.
+        if sharded_over == Axis::Fsdp {
+            self.gradients(name, AllReduce, Axis::Cp, 1);
+        }
+    }
+
+    fn weights(&mut self, unit: &str, phase: Phase, axis: Axis, times: usize) {
+        let payload = Payload::Weights;
+        let key = Key { unit: unit.into(), phase, kind: AllGather, axis, payload };
+        self.owe(key, self.dtypes.compute, times);
+    }
+
+    fn gradients(&mut self, unit: &str, kind: Kind, axis: Axis, times: usize) {
+        let payload = Payload::Gradients;
+        let key = Key { unit: unit.into(), phase: Backward, kind, axis, payload };
+        self.owe(key, self.dtypes.reduce, times);
+    }
+
+    fn gradient_norm(&mut self) {
+        for axis in [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp] {
+            self.statistics(Clip, AllReduce, axis, NORM_ALL_REDUCES);
+        }
+    }
+
+    /// The loss is summed over the batch and the sequence, and the last stage tells the others.
+    fn loss(&mut self, training: &Training) {
+        // Where some targets are ignored, the number that count must be summed too.
+        let sums = 1 + usize::from(training.ignore_id.is_some());
+        self.statistics(Metrics, AllReduce, Axis::Fsdp, sums);
+        self.statistics(Metrics, AllReduce, Axis::Ddp, sums);
+        self.statistics(Metrics, AllReduce, Axis::Cp, 1);
+        self.statistics(Metrics, Broadcast, Axis::Pp, 1);
+    }
+
+    /// Load balancing needs each expert's count of tokens over the global batch.
+    fn expert_loads(&mut self) {
+        for axis in [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp] {
+            self.statistics(Optimizer, AllReduce, axis, 1);
+        }
+    }
+
+    /// These travel as integers, so that their sums do not depend on sharding.
+    fn statistics(&mut self, phase: Phase, kind: Kind, axis: Axis, times: usize) {
+        let key = Key { unit: NO_UNIT.into(), phase, kind, axis, payload: Payload::Statistics };
+        self.owe(key, Dtype::Int64, times);
     }
 }
