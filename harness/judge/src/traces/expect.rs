@@ -8,6 +8,10 @@ use parity_schema::result::Finding;
 use super::{finding, shows_phase};
 use parity_schema::words::{call_name, counted, difference, kind_name};
 
+/// Written in place of a phase, to count the whole step.
+const ANY_PHASE: &str = "any";
+
+/// How many calls of one kind a phase, or the whole step, must have. Parsed from `PHASE.KIND=N`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CountExpectation {
     /// `None` counts the whole step.
@@ -24,8 +28,10 @@ impl FromStr for CountExpectation {
         let (call, count) = text.split_once('=').ok_or_else(malformed)?;
         let (phase, kind) = call.split_once('.').ok_or_else(malformed)?;
         let phase = match phase.trim() {
-            "any" => None,
-            name => Some(name.parse::<Phase>().map_err(|error| format!("the phase {error}, any"))?),
+            ANY_PHASE => None,
+            name => Some(
+                name.parse::<Phase>().map_err(|error| format!("the phase {error}, {ANY_PHASE}"))?,
+            ),
         };
         let kind = kind.trim().replace('-', "_");
         let kind = kind.parse::<Kind>().map_err(|error| format!("the kind {error}"))?;
@@ -35,6 +41,7 @@ impl FromStr for CountExpectation {
 }
 
 impl CountExpectation {
+    /// A finding if the trace has another count, or does not show the phase that is to be counted.
     pub fn check(&self, trace: &Trace) -> Option<Finding> {
         let Self { phase, kind, count } = *self;
         let count_in = |phase: Option<Phase>| {
@@ -49,7 +56,7 @@ impl CountExpectation {
             let unplaced = counted(unplaced, &kind_name(kind));
             let message = format!(
                 "{name}: {count} expected, but the trace does not show the phase of {unplaced}; \
-                 annotate the phases, or count the whole step with `any.{kind}=N`"
+                 annotate the phases, or count the whole step with `{ANY_PHASE}.{kind}=N`"
             );
             return Some(finding(trace, message));
         }

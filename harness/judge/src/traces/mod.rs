@@ -8,6 +8,7 @@ mod waits;
 
 use parity_schema::collective::{Phase, Trace};
 use parity_schema::result::{Check, Finding};
+use parity_schema::words::listed;
 
 pub use self::compare::compare;
 pub use self::expect::CountExpectation;
@@ -20,4 +21,9 @@ fn finding(trace: &Trace, message: String) -> Finding {
 
 fn shows_phase(trace: &Trace, phase: Phase) -> bool {
     trace.events.iter().any(|event| event.phase == phase)
+}
+
+/// Such as ` (layer 0, layer 1)`, or nothing if the trace names no unit.
+fn in_parentheses(units: &[String]) -> String {
+    if units.is_empty() { String::new() } else { format!(" ({})", listed(units)) }
 }

@@ -8,6 +8,14 @@ use parity_schema::collective::{Axis, Dtype, Event, Kind, Phase};
 use super::traffic::Traffic;
 use parity_schema::words::{call_name, counted};
 
+/// Calls that are alike in these share a message, and messages come in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct WrongDtype {
+    phase: Phase,
+    kind: Kind,
+    dtype: Dtype,
+}
+
 pub(super) fn mismatches(traffic: &Traffic<'_>, strategy: &Strategy) -> Vec<String> {
     let mut reductions =
         [traffic.reduce_scatters.as_slice(), traffic.all_reduces.as_slice()].concat();
@@ -31,18 +39,20 @@ fn hold(
         Precision::Fp32 => Dtype::Fp32,
         Precision::Fp64 => Dtype::Fp64,
     };
-    let mut counts: BTreeMap<(Phase, Kind, Dtype), usize> = BTreeMap::new();
+    let mut counts: BTreeMap<WrongDtype, usize> = BTreeMap::new();
     for &event in events {
         // FSDP gathers weights of mixed dtypes as bytes, which say nothing of their precision.
         let is_float = matches!(event.dtype, Dtype::Bf16 | Dtype::Fp16 | Dtype::Fp32 | Dtype::Fp64);
         if is_float && event.dtype != due && traffic.is_certain(event) {
-            *counts.entry((event.phase, event.kind, event.dtype)).or_default() += 1;
+            let &Event { phase, kind, dtype, .. } = event;
+            *counts.entry(WrongDtype { phase, kind, dtype }).or_default() += 1;
         }
     }
-    let describe = |((phase, kind, dtype), count): ((Phase, Kind, Dtype), usize)| {
+    let mut messages = Vec::new();
+    for (WrongDtype { phase, kind, dtype }, count) in counts {
         let name = call_name(phase, kind);
         let calls = counted(count, "call");
-        format!("{name}: {calls} with {payload} in {dtype}, but {setting} is {due}")
-    };
-    counts.into_iter().map(describe).collect()
+        messages.push(format!("{name}: {calls} with {payload} in {dtype}, but {setting} is {due}"));
+    }
+    messages
 }

@@ -8,9 +8,24 @@ use parity_schema::arm::Strategy;
 use parity_schema::collective::{Event, Payload, Phase, Trace};
 
 use super::traffic::Traffic;
-use parity_schema::words::{counted, listed, missing};
+use crate::traces::in_parentheses;
+use parity_schema::words::{counted, missing};
 
+/// The call that `reshard_after_forward` adds, as findings name it.
 const BACKWARD_GATHER: &str = "backward all-gather";
+/// The root stays gathered, so a step with no more gathers than this may have no other unit, and
+/// owe none in backward.
+const ROOT_GATHERS: usize = 1;
+/// Where a unit may stay gathered between microbatches, resharding still owes it one backward
+/// gather in the step.
+const FEWEST_BACKWARD_GATHERS: usize = 1;
+
+/// The backward gathers that a trace lacks.
+struct Shortfall {
+    gathers: usize,
+    /// Those that lack them, the worst first. Empty if the trace names no units.
+    units: Vec<String>,
+}
 
 pub(super) fn differences(traffic: &Traffic<'_>, strategy: &Strategy) -> Vec<String> {
     if strategy.layout.fsdp == 1 {
@@ -47,7 +62,7 @@ fn gathering(traffic: &Traffic<'_>, strategy: &Strategy) -> Option<String> {
         // With no phases, the totals still tell: resharding gathers more often than it reduces.
         let gathers = unplaced.len();
         let reductions = traffic.reduce_scatters.len();
-        return (are_weights && 1 < gathers && gathers <= reductions).then(|| {
+        return (are_weights && ROOT_GATHERS < gathers && gathers <= reductions).then(|| {
             format!(
                 "the backward all-gathers are missing: {layout} with reshard_after_forward \
                  gathers each unit but the root twice, and the trace has {gathers} all-gathers \
@@ -57,16 +72,15 @@ fn gathering(traffic: &Traffic<'_>, strategy: &Strategy) -> Option<String> {
     }
     // A pipeline's schedule may keep a unit gathered from one microbatch to the next.
     let every_pass_counts = are_weights && layout.pp == 1;
+    // Each of a rank's stages has a root.
     let roots = strategy.stages() / layout.pp;
-    let (shortfall, units) = if are_named(&traffic.gathers) {
-        shortfall_by_unit(
-            &[forward.as_slice(), unplaced.as_slice()].concat(),
-            &backward,
-            every_pass_counts,
-            roots,
-        )
+    let shortfall = if are_named(&traffic.gathers) {
+        let maybe_forward = [forward.as_slice(), unplaced.as_slice()].concat();
+        shortfall_by_unit(&maybe_forward, &backward, every_pass_counts, roots)
     } else if every_pass_counts {
-        (forward.len().saturating_sub(passes(traffic.trace) + backward.len()), Vec::new())
+        // Each pass gathers the root in forward alone.
+        let gathers = forward.len().saturating_sub(passes(traffic.trace) + backward.len());
+        Shortfall { gathers, units: Vec::new() }
     } else {
         let root_gathers = passes(traffic.trace).max(roots * strategy.microbatches);
         return (backward.is_empty() && forward.len() > root_gathers).then(|| {
@@ -76,38 +90,47 @@ fn gathering(traffic: &Traffic<'_>, strategy: &Strategy) -> Option<String> {
             )
         });
     };
-    (shortfall > 0).then(|| {
-        let place = if units.is_empty() { String::new() } else { format!(" ({})", listed(&units)) };
+    (shortfall.gathers > 0).then(|| {
+        let units = in_parentheses(&shortfall.units);
         format!(
-            "{}{place}: the root stays gathered, so {layout} with reshard_after_forward owes {} \
+            "{}{units}: the root stays gathered, so {layout} with reshard_after_forward owes {} \
              after {} in forward, and the trace has {}",
-            missing(shortfall, BACKWARD_GATHER),
-            backward.len() + shortfall,
+            missing(shortfall.gathers, BACKWARD_GATHER),
+            backward.len() + shortfall.gathers,
             traffic.gathers.len() - backward.len(),
             backward.len()
         )
     })
 }
 
-/// The number of backward gathers that are missing, and the units that lack them.
+/// Lets off the `roots` units that lack the most.
 fn shortfall_by_unit(
     forward: &[&Event],
     backward: &[&Event],
     every_pass_counts: bool,
     roots: usize,
-) -> (usize, Vec<String>) {
+) -> Shortfall {
     let mut seen = BTreeSet::new();
-    let mut short: Vec<(usize, String)> = Vec::new();
-    for first in forward.iter().filter(|event| seen.insert(event.unit.clone())) {
-        let count = |events: &[&Event]| events.iter().filter(|it| it.unit == first.unit).count();
-        let due = if every_pass_counts { count(forward) } else { 1 };
-        short.push((due.saturating_sub(count(backward)), first.unit.clone()));
+    let mut lacking_by_unit: Vec<(&str, usize)> = Vec::new();
+    for event in forward {
+        let unit = event.unit.as_str();
+        let is_first_gather = seen.insert(unit);
+        if is_first_gather {
+            let count = |events: &[&Event]| events.iter().filter(|it| it.unit == unit).count();
+            let due = if every_pass_counts { count(forward) } else { FEWEST_BACKWARD_GATHERS };
+            lacking_by_unit.push((unit, due.saturating_sub(count(backward))));
+        }
     }
     // A trainer may keep its head gathered in place of the root, so the name does not matter.
-    short.sort_by_key(|&(shortfall, _)| Reverse(shortfall));
-    let owing: Vec<(usize, String)> =
-        short.into_iter().skip(roots).filter(|&(shortfall, _)| shortfall > 0).collect();
-    (owing.iter().map(|it| it.0).sum(), owing.into_iter().map(|it| it.1).collect())
+    lacking_by_unit.sort_by_key(|&(_, lacking)| Reverse(lacking));
+    let mut shortfall = Shortfall { gathers: 0, units: Vec::new() };
+    for (unit, lacking) in lacking_by_unit.into_iter().skip(roots) {
+        if lacking > 0 {
+            shortfall.gathers += lacking;
+            shortfall.units.push(unit.to_owned());
+        }
+    }
+    shortfall
 }
 
 /// The number of forward passes, as under gradient accumulation.
@@ -129,6 +152,7 @@ fn reducing(traffic: &Traffic<'_>) -> Option<String> {
     let units = if are_named(&traffic.gathers) {
         units_in(&traffic.gathers)
     } else if layout.pp == 1 && traffic.gathers.iter().all(|it| it.payload == Payload::Weights) {
+        // A trace that shows no phases counts as one pass.
         gathers_in(traffic, Phase::Forward).len() / passes(traffic.trace).max(1)
     } else {
         return None;
@@ -141,10 +165,15 @@ fn reducing(traffic: &Traffic<'_>) -> Option<String> {
             format!("{gap}: {layout} gathers {units}, and the trace reduces {reduced}")
         })
     };
+    if let Some(message) = lacking(&traffic.reduce_scatters, "backward reduce-scatter") {
+        return Some(message);
+    }
     let reduces_replicas_by_unit = layout.ddp > 1 && are_named(&traffic.all_reduces);
-    lacking(&traffic.reduce_scatters, "backward reduce-scatter").or_else(|| {
-        lacking(&traffic.all_reduces, "backward all-reduce").filter(|_| reduces_replicas_by_unit)
-    })
+    if reduces_replicas_by_unit {
+        lacking(&traffic.all_reduces, "backward all-reduce")
+    } else {
+        None
+    }
 }
 
 fn are_named(events: &[&Event]) -> bool {

@@ -8,18 +8,29 @@ use parity_schema::layout::Layout;
 use super::traffic::{Traffic, is_bulk, is_incidental};
 use parity_schema::words::{call_name, counted};
 
+/// Calls that are alike in these share a message, and messages come in this order.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct StrayCall {
+    phase: Phase,
+    kind: Kind,
+    axis: Axis,
+}
+
 pub(super) fn unexplained(traffic: &Traffic<'_>) -> Vec<String> {
     let layout = traffic.layout;
-    let mut counts: BTreeMap<(Phase, Kind, Axis), usize> = BTreeMap::new();
+    let mut counts: BTreeMap<StrayCall, usize> = BTreeMap::new();
     for event in traffic.trace.events.iter().filter(|event| !is_explained(event, layout)) {
-        *counts.entry((event.phase, event.kind, event.axis)).or_default() += 1;
+        let &Event { phase, kind, axis, .. } = event;
+        *counts.entry(StrayCall { phase, kind, axis }).or_default() += 1;
     }
-    let describe = |((phase, kind, axis), count): ((Phase, Kind, Axis), usize)| {
-        let over = if axis == Axis::Unknown { String::new() } else { format!(" over {axis}") };
+    let mut messages = Vec::new();
+    for (StrayCall { phase, kind, axis }, count) in counts {
+        let name = call_name(phase, kind);
         let calls = counted(count, "call");
-        format!("{}: {calls}{over} that {layout} cannot explain", call_name(phase, kind))
-    };
-    counts.into_iter().map(describe).collect()
+        let over = if axis == Axis::Unknown { String::new() } else { format!(" over {axis}") };
+        messages.push(format!("{name}: {calls}{over} that {layout} cannot explain"));
+    }
+    messages
 }
 
 fn is_explained(event: &Event, layout: Layout) -> bool {

@@ -2,7 +2,7 @@
 
 use parity_schema::collective::{Axis, Event, Kind, Payload, Phase};
 
-use super::traffic::{Traffic, is_bulk, is_incidental};
+use super::traffic::{Traffic, UNKNOWN_SIZE, is_bulk, is_incidental};
 use crate::traces::shows_phase;
 use parity_schema::words::kind_name;
 
@@ -53,7 +53,8 @@ fn gradient_reduction(traffic: &Traffic<'_>) -> Option<String> {
     } else {
         true
     };
-    let is_unsized = |event: &Event| event.kind == Kind::AllReduce && event.elements == 0;
+    let is_unsized =
+        |event: &Event| event.kind == Kind::AllReduce && event.elements == UNKNOWN_SIZE;
     let advice = if traffic.trace.events.iter().any(is_unsized) {
         " (an all-reduce of unknown size may be something else: profile with `record_shapes=True`)"
     } else {

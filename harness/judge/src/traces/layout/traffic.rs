@@ -5,9 +5,13 @@ use std::collections::BTreeSet;
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Trace};
 use parity_schema::layout::Layout;
 
-/// A loss, a norm or a handful of metrics.
+/// What a trace gives as a call's size when it has none, as on gloo without `record_shapes`.
+pub(super) const UNKNOWN_SIZE: u64 = 0;
+/// An unlabelled call of up to this many elements is bookkeeping. It leaves room for a loss, a
+/// norm or a handful of metrics, and no more, since a small weight must not pass for one.
 const MOST_SCALARS: u64 = 16;
-/// Clipping sharded gradients reduces a vector with one norm for each parameter.
+/// The same limit where statistics may come as a vector. Clipping sharded gradients reduces one
+/// norm for each parameter, so it leaves room for a model of a few thousand tensors.
 const MOST_NORMS: u64 = 4096;
 
 pub(super) struct Traffic<'a> {
@@ -55,9 +59,10 @@ pub(super) fn is_incidental(event: &Event) -> bool {
         Payload::Statistics => true,
         Payload::Weights | Payload::Gradients | Payload::Activations => false,
         Payload::Tokens | Payload::Unknown => {
+            let is_small = event.elements != UNKNOWN_SIZE && event.elements <= MOST_SCALARS;
             matches!(event.dtype, Dtype::Int32 | Dtype::Int64)
                 || matches!(event.phase, Phase::Clip | Phase::Metrics)
-                || (1..=MOST_SCALARS).contains(&event.elements)
+                || is_small
         }
     }
 }
