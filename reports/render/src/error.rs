@@ -5,10 +5,22 @@ use std::path::PathBuf;
 /// Why a report was not written.
 #[derive(Debug, thiserror::Error)]
 pub enum RenderError {
+    /// The file system refused a file. Any older file of that name is still whole.
     #[error("cannot write {}: {cause}", .path.display())]
-    Write { path: PathBuf, cause: io::Error },
+    Write {
+        /// The file, with the output folder before it.
+        path: PathBuf,
+        /// What the operating system said.
+        cause: io::Error,
+    },
+    /// A result could not be put into one of the formats.
     #[error("cannot render {format}: {cause}")]
-    Encode { format: &'static str, cause: String },
+    Encode {
+        /// As the message names it, such as `CSV` or `a plot`.
+        format: &'static str,
+        /// What that format's encoder said.
+        cause: String,
+    },
 }
 
 impl RenderError {

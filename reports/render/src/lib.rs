@@ -25,6 +25,7 @@ use parity_schema::result::RunResult;
 
 pub use chrome::chrome_trace;
 pub use collectives::collectives_table;
+pub use columns::text_table;
 pub use error::RenderError;
 pub use files::{file_stem, write_atomically};
 pub use history::history_summary;

@@ -1,12 +1,13 @@
 //! `summary.md`, which also goes to `$GITHUB_STEP_SUMMARY`.
 
 use parity_schema::result::{PairResult, RunResult};
+use parity_schema::words::counted;
 
 use crate::outcome::{
     FIGURE_HEADINGS, Outcome, checks_not_run, closing_line, failures_first, figures, grouped,
     left_out, problems,
 };
-use crate::text::{counted, printable, printable_lines, shorten};
+use crate::text::{printable, printable_lines, shorten};
 
 /// GitHub drops a summary of more than 1 MiB.
 const MAX_BYTES: usize = 900_000;

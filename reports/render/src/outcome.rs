@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use parity_schema::result::{
     ArmResult, Check, Finding, PairResult, RunResult, Status, TensorGap, Verdict,
 };
+use parity_schema::words::counted;
 
 use crate::numbers::{brief, nan_as_infinite, or_dash, percent};
-use crate::text::counted;
 
 /// Ordered by how soon a reader wants to see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

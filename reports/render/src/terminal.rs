@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use anstyle::{AnsiColor, Style};
 use parity_schema::result::{Check, PairResult, RunResult};
+use parity_schema::words::counted;
 
 use crate::columns::aligned;
 use crate::outcome::{
     FIGURE_HEADINGS, Outcome, by_scenario, checks_not_run, closing_line, figures, grouped,
     left_out, problems, remarks,
 };
-use crate::text::{counted, printable, printable_lines};
+use crate::text::{printable, printable_lines};
 
 const FINDINGS_SHOWN: usize = 3;
 const LAYOUTS_SHOWN: usize = 8;

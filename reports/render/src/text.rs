@@ -30,11 +30,6 @@ pub(crate) fn shorten(text: &str, limit: usize) -> String {
     text.chars().take(kept).chain(['…']).chain(text.chars().skip(length - kept)).collect()
 }
 
-/// `1 pair`, `2 pairs`.
-pub(crate) fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

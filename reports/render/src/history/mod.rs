@@ -3,10 +3,10 @@
 mod formats;
 
 use parity_schema::result::{Check, PairResult, RunResult};
+use parity_schema::words::counted;
 
 use crate::outcome::{Outcome, arms, describe, grouped};
 use crate::steps::first_difference;
-use crate::text::counted;
 
 /// Each pair's latest verdicts and the night it first changed, for runs given oldest first.
 /// Coloured with ANSI escapes.

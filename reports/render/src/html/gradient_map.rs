@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use parity_schema::result::{PairResult, TensorGap};
+use parity_schema::words::counted;
 
 use super::table::{Cell, Section, Table};
 use crate::numbers::{brief, nan_as_infinite, percent, rounded};
 use crate::outcome::{grouped, share_used};
-use crate::text::counted;
 
 const MAX_ROWS: usize = 80;
 const MAX_COLUMNS: usize = 130;

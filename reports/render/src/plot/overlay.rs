@@ -1,6 +1,7 @@
 //! Many candidates against the one control that they share.
 
 use parity_schema::result::PairResult;
+use parity_schema::words::counted;
 
 use super::figure::{Figure, Swatch};
 use super::pair::series;
@@ -9,7 +10,6 @@ use super::panel::{Panel, Scale, Series};
 use crate::numbers::nan_as_infinite;
 use crate::outcome::{Outcome, arm_label, grouped};
 use crate::steps::{StepRow, first_difference, step_rows};
-use crate::text::counted;
 
 const FEWEST_PAIRS: usize = 3;
 
