@@ -14,7 +14,7 @@ pub fn chrome_trace(traces: &[Trace]) -> String {
         for event in &trace.events {
             let start = finite(event.start_us);
             let duration = finite(event.duration_us).max(0.0);
-            let lane = lanes.place(start, start + duration);
+            let lane = lanes.assign(start, start + duration);
             events.push(json!({
                 "ph": "X",
                 "cat": "parity",
@@ -55,7 +55,7 @@ struct Lanes {
 }
 
 impl Lanes {
-    fn place(&mut self, start: f64, end: f64) -> usize {
+    fn assign(&mut self, start: f64, end: f64) -> usize {
         if let Some(lane) = self.busy_until.iter().position(|&until| until <= start) {
             self.busy_until[lane] = end;
             return lane;

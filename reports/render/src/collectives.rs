@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use parity_schema::collective::Count;
+use parity_schema::collective::{Axis, Count, Dtype, Kind, Phase};
 
 use crate::columns::aligned;
 use crate::text::printable;
@@ -22,14 +22,24 @@ pub(crate) struct MergedRow {
     pub(crate) totals: Vec<Total>,
 }
 
+/// Rows sort as these variants are declared, and not by their names.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct RowOrder {
+    phase: Phase,
+    kind: Kind,
+    axis: Axis,
+    dtype: Dtype,
+}
+
 /// A row for each phase, kind, axis and dtype that any of the tables has.
 pub(crate) fn merge(tables: &[&[Count]]) -> Vec<MergedRow> {
     let mut rows = BTreeMap::new();
     for (column, &table) in tables.iter().enumerate() {
         for it in table {
+            let &Count { phase, kind, axis, dtype, .. } = it;
             let row =
-                rows.entry((it.phase, it.kind, it.axis, it.dtype)).or_insert_with(|| MergedRow {
-                    key: [it.phase.name(), it.kind.name(), it.axis.name(), it.dtype.name()],
+                rows.entry(RowOrder { phase, kind, axis, dtype }).or_insert_with(|| MergedRow {
+                    key: [phase.name(), kind.name(), axis.name(), dtype.name()],
                     totals: vec![Total::default(); tables.len()],
                 });
             let total = &mut row.totals[column];
@@ -52,6 +62,7 @@ pub fn collectives_table(columns: &[(&str, &[Count])]) -> String {
     if merged.is_empty() {
         return "no collectives\n".to_owned();
     }
+    // A count and its size share one column, so that a name can stand over both.
     let cell = |count: &str, elements: &str| format!("{count:>7} {elements:>12}");
 
     let mut names = vec![String::new(); KEY_HEADINGS.len()];
@@ -70,8 +81,6 @@ pub fn collectives_table(columns: &[(&str, &[Count])]) -> String {
 
 #[cfg(test)]
 mod tests {
-    use parity_schema::collective::{Axis, Dtype, Kind, Phase};
-
     use super::*;
 
     #[test]

@@ -148,7 +148,7 @@ pub(crate) fn remarks(pair: &PairResult) -> Vec<String> {
     lines
 }
 
-/// The pairs with their places in the run, failures on top.
+/// The pairs with their indices in the run, failures on top.
 pub(crate) fn failures_first(result: &RunResult) -> Vec<(usize, &PairResult)> {
     let mut pairs: Vec<_> = result.pairs.iter().enumerate().collect();
     pairs.sort_by_key(|(_, pair)| Outcome::of(pair));
@@ -159,11 +159,11 @@ pub(crate) fn failures_first(result: &RunResult) -> Vec<(usize, &PairResult)> {
 pub(crate) fn grouped<K: Ord + Clone, T>(
     items: impl IntoIterator<Item = (K, T)>,
 ) -> Vec<(K, Vec<T>)> {
-    let mut places = BTreeMap::new();
+    let mut indices = BTreeMap::new();
     let mut groups: Vec<(K, Vec<T>)> = Vec::new();
     for (key, item) in items {
-        let place = *places.entry(key.clone()).or_insert(groups.len());
-        match groups.get_mut(place) {
+        let index = *indices.entry(key.clone()).or_insert(groups.len());
+        match groups.get_mut(index) {
             Some((_, group)) => group.push(item),
             None => groups.push((key, vec![item])),
         }

@@ -27,6 +27,13 @@ struct Timeline<'a> {
     changes: Vec<Change>,
 }
 
+/// A pair as one night's run had it.
+#[derive(Clone, Copy)]
+struct Sighting<'a> {
+    night: usize,
+    pair: &'a PairResult,
+}
+
 /// How a pair differs from the last night that had it.
 struct Change {
     night: usize,
@@ -40,12 +47,15 @@ impl<'a> History<'a> {
     pub(crate) fn new(runs: &'a [(String, RunResult)]) -> Self {
         let mut sightings = Vec::new();
         for (night, (_, run)) in runs.iter().enumerate() {
-            sightings.extend(run.pairs.iter().map(|it| ((&it.scenario, &it.name), (night, it))));
+            for pair in &run.pairs {
+                let key = (&pair.scenario, &pair.name);
+                sightings.push((key, Sighting { night, pair }));
+            }
         }
         let mut timelines = Vec::new();
         for ((scenario, name), seen) in grouped(sightings) {
             let mut nights = vec![None; runs.len()];
-            for &(night, pair) in &seen {
+            for &Sighting { night, pair } in &seen {
                 nights[night] = Some(pair);
             }
             let changes = seen.windows(2).filter_map(|two| change(two[0], two[1])).collect();
@@ -90,10 +100,9 @@ impl<'a> History<'a> {
     }
 }
 
-fn change(
-    (previous_night, before): (usize, &PairResult),
-    (night, after): (usize, &PairResult),
-) -> Option<Change> {
+fn change(earlier: Sighting<'_>, later: Sighting<'_>) -> Option<Change> {
+    let before = earlier.pair;
+    let after = later.pair;
     let mut differences = Vec::new();
     // Accepting a golden turns a verdict, and changes nothing that was trained.
     let was_accepted = after.passed
@@ -120,5 +129,5 @@ fn change(
         return None;
     }
     let explanation = after.findings.first().map(describe).or_else(|| after.reason.clone());
-    Some(Change { night, previous_night, differences, explanation })
+    Some(Change { night: later.night, previous_night: earlier.night, differences, explanation })
 }

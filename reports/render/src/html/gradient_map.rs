@@ -12,8 +12,14 @@ use crate::outcome::{grouped, share_used};
 const MAX_ROWS: usize = 80;
 const MAX_COLUMNS: usize = 130;
 
-/// A tensor's kind, which is its name without its layer or expert, and its layer.
-type Place = (String, Option<u32>);
+/// The cell of the map that a tensor falls in. A layer's experts share one.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct MapCell {
+    /// The row: the tensor's name without its layer or expert.
+    kind: String,
+    /// The column.
+    layer: Option<u32>,
+}
 
 /// A map for each probe step. Where every tensor held, one map of the worst says enough.
 pub(super) fn gradient_maps(pair: &PairResult) -> Vec<Section> {
@@ -32,11 +38,11 @@ pub(super) fn gradient_maps(pair: &PairResult) -> Vec<Section> {
 
 fn map(heading: String, tensors: &[&TensorGap]) -> Section {
     // Tensors come in backward order, and a model reads better forward.
-    let places = grouped(tensors.iter().rev().map(|&tensor| (place(&tensor.tensor), tensor)));
-    let mut worst: Vec<(&Place, &TensorGap)> = Vec::new();
-    for (place, sharers) in &places {
+    let by_cell = grouped(tensors.iter().rev().map(|&tensor| (locate(&tensor.tensor), tensor)));
+    let mut worst: Vec<(&MapCell, &TensorGap)> = Vec::new();
+    for (map_cell, sharers) in &by_cell {
         let tensor = sharers.iter().copied().max_by_key(|tensor| severity(tensor));
-        worst.extend(tensor.map(|tensor| (place, tensor)));
+        worst.extend(tensor.map(|tensor| (map_cell, tensor)));
     }
 
     // Rows and columns go to the worst tensors first, in case there is no room for all.
@@ -44,7 +50,7 @@ fn map(heading: String, tensors: &[&TensorGap]) -> Section {
     let mut kinds: BTreeMap<&str, BTreeMap<Option<u32>, &TensorGap>> = BTreeMap::new();
     let mut layers = BTreeSet::new();
     let mut hidden = 0;
-    for ((kind, layer), tensor) in worst {
+    for (MapCell { kind, layer }, tensor) in worst {
         let has_row = kinds.len() < MAX_ROWS || kinds.contains_key(kind.as_str());
         if has_row && (layers.len() < MAX_COLUMNS || layers.contains(layer)) {
             kinds.entry(kind.as_str()).or_default().insert(*layer, tensor);
@@ -60,7 +66,7 @@ fn map(heading: String, tensors: &[&TensorGap]) -> Section {
         None => Cell::new("none"),
     }));
     let mut rows = Vec::new();
-    for ((kind, _), _) in &places {
+    for (MapCell { kind, .. }, _) in &by_cell {
         let Some(by_layer) = kinds.remove(kind.as_str()) else { continue };
         let mut row = vec![Cell::new(kind)];
         row.extend(layers.iter().map(|it| by_layer.get(it).copied().map(cell).unwrap_or_default()));
@@ -83,7 +89,7 @@ fn caption(tensors: &[&TensorGap], hidden: usize) -> String {
 }
 
 /// The first number in a name is its layer, unless it numbers an expert.
-fn place(name: &str) -> Place {
+fn locate(name: &str) -> MapCell {
     let mut layer = None;
     let mut kind = String::new();
     let mut after_experts = false;
@@ -101,7 +107,7 @@ fn place(name: &str) -> Place {
         kind.push_str(&part[word.len()..]);
         after_experts = word.contains("expert");
     }
-    (kind, layer)
+    MapCell { kind, layer }
 }
 
 /// Failures rank highest. Floats that are not negative are ordered as their bits are.
@@ -136,7 +142,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn any_name_has_a_place() {
+    fn any_name_has_a_cell() {
         let cases = [
             (
                 "model.layers.12.mlp.experts.7.up.weight",
@@ -149,7 +155,7 @@ mod tests {
             ("", "", None),
         ];
         for (name, kind, layer) in cases {
-            assert_eq!(place(name), (kind.to_owned(), layer));
+            assert_eq!(locate(name), MapCell { kind: kind.to_owned(), layer });
         }
     }
 }

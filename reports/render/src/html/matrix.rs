@@ -10,7 +10,9 @@ use crate::text::shorten;
 pub(super) fn verdict_matrix(result: &RunResult) -> Table {
     let names_scenarios = by_scenario(result).len() > 1;
     let mut headings = vec![Cell::new("result"), Cell::new("pair")];
-    headings.extend(names_scenarios.then(|| Cell::new("scenario")));
+    if names_scenarios {
+        headings.push(Cell::new("scenario"));
+    }
     headings.extend(FIGURE_HEADINGS.map(Cell::new));
     headings.extend(Check::ALL.iter().map(|check| Cell::new(check.name()).class("upright")));
 
@@ -18,7 +20,9 @@ pub(super) fn verdict_matrix(result: &RunResult) -> Table {
     for (index, pair) in failures_first(result) {
         let name = Cell::new(&pair.name).class("name").link(anchor(index));
         let mut row = vec![Cell::outcome(Outcome::of(pair)), name];
-        row.extend(names_scenarios.then(|| Cell::new(&pair.scenario)));
+        if names_scenarios {
+            row.push(Cell::new(&pair.scenario));
+        }
         row.extend(figures(pair).map(Cell::new));
         row.extend(Check::ALL.iter().map(|&check| check_cell(pair, check)));
         rows.push(row);

@@ -40,10 +40,11 @@ pub(crate) fn report(
     overlays: &[String],
 ) -> Result<String, RenderError> {
     let mut pairs = Vec::new();
-    for (rank, (index, pair)) in failures_first(result).into_iter().enumerate() {
+    for (position, (index, pair)) in failures_first(result).into_iter().enumerate() {
         let is_wanted = !pair.passed || result.pairs.len() <= PAIRS_UNFOLDED;
         let plot = plots.get(index).map_or("", String::as_str);
-        pairs.push(PairView::new(pair, anchor(index), plot, is_wanted && rank < PAIRS_UNFOLDED));
+        let unfolded = is_wanted && position < PAIRS_UNFOLDED;
+        pairs.push(PairView::new(pair, anchor(index), plot, unfolded));
     }
     let outcome = Outcome::of_run(result);
     let page = ReportPage {

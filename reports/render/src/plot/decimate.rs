@@ -6,22 +6,22 @@ use super::drawing::Point;
 ///
 /// A point with no height is not finite. The curve breaks at a column that has only such points.
 pub(super) fn decimate(points: &[(i32, Option<i32>)]) -> Vec<Vec<Point>> {
-    let mut pieces: Vec<Vec<Point>> = Vec::new();
-    let mut piece: Vec<Point> = Vec::new();
+    let mut segments: Vec<Vec<Point>> = Vec::new();
+    let mut segment: Vec<Point> = Vec::new();
     for column in points.chunk_by(|one, next| one.0 == next.0) {
         let heights = || column.iter().filter_map(|&(x, y)| Some((x, y?)));
         let kept = [heights().next(), heights().min(), heights().max(), heights().next_back()];
         if kept[0].is_none() {
-            pieces.push(std::mem::take(&mut piece));
+            segments.push(std::mem::take(&mut segment));
         }
-        piece.extend(kept.into_iter().flatten());
+        segment.extend(kept.into_iter().flatten());
     }
-    pieces.push(piece);
-    pieces.retain(|piece| !piece.is_empty());
-    for piece in &mut pieces {
-        piece.dedup();
+    segments.push(segment);
+    segments.retain(|segment| !segment.is_empty());
+    for segment in &mut segments {
+        segment.dedup();
     }
-    pieces
+    segments
 }
 
 #[cfg(test)]
@@ -33,10 +33,10 @@ mod tests {
         let mut points: Vec<(i32, Option<i32>)> =
             (0..100_000).map(|step| (step / 250, Some(100 + step % 3))).collect();
         points[61_803].1 = Some(4);
-        let pieces = decimate(&points);
-        assert_eq!(pieces.len(), 1);
-        assert!(pieces[0].len() <= 4 * 400);
-        assert!(pieces[0].contains(&(61_803 / 250, 4)));
+        let segments = decimate(&points);
+        assert_eq!(segments.len(), 1);
+        assert!(segments[0].len() <= 4 * 400);
+        assert!(segments[0].contains(&(61_803 / 250, 4)));
     }
 
     #[test]

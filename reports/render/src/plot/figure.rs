@@ -78,7 +78,7 @@ impl Figure {
             let width = 28 + CHARACTER_WIDTH * text.chars().count() as i32;
             if x + width > WIDTH - MARGIN {
                 x = MARGIN;
-                y = y + LEGEND_LINE;
+                y += LEGEND_LINE;
             }
             draw_swatch(drawing, swatch, (x, y));
             drawing.label((x + 28, y), &text, MUTED, HPos::Left);

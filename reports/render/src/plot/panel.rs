@@ -67,12 +67,12 @@ impl Panel {
         };
         let x = |step: i64| frame.x(steps.fraction(step as f64));
         let y = |value: f64| value.is_finite().then(|| frame.y(axis.fraction(value)));
-        let place = |points: &[(i64, f64)]| -> Vec<(i32, Option<i32>)> {
+        let to_pixels = |points: &[(i64, f64)]| -> Vec<(i32, Option<i32>)> {
             points.iter().map(|&(step, value)| (x(step), y(value))).collect()
         };
 
-        for piece in decimate(&place(&self.band)) {
-            draw_band(drawing, frame, &piece);
+        for segment in decimate(&to_pixels(&self.band)) {
+            draw_band(drawing, frame, &segment);
         }
         draw_axes(drawing, frame, steps, axis);
         drawing.label((frame.left, frame.top - 14), self.heading, INK, HPos::Left);
@@ -80,7 +80,7 @@ impl Panel {
             drawing.vertical_dashes(x(step), frame.top, frame.bottom, MARKER);
         }
         for series in &self.series {
-            draw_series(drawing, frame, series, &place(&series.points));
+            draw_series(drawing, frame, series, &to_pixels(&series.points));
         }
         if let Some(remark) = self.remark() {
             drawing.label((frame.x(0.5), frame.y(0.5)), remark, MUTED, HPos::Center);
@@ -120,8 +120,8 @@ fn draw_axes(drawing: &mut Drawing, frame: Frame, steps: Axis, values: Axis) {
     drawing.line(outline, FRAME);
 }
 
-fn draw_band(drawing: &mut Drawing, frame: Frame, piece: &[Point]) {
-    let columns = piece.chunk_by(|one, next| one.0 == next.0);
+fn draw_band(drawing: &mut Drawing, frame: Frame, segment: &[Point]) {
+    let columns = segment.chunk_by(|one, next| one.0 == next.0);
     let mut edge: Vec<Point> = columns.filter_map(|column| column.iter().copied().min()).collect();
     if let [(x, y)] = edge[..] {
         edge = vec![(x - 6, y), (x + 6, y)];
@@ -140,10 +140,10 @@ fn draw_series(
     placed: &[(i32, Option<i32>)],
 ) {
     let Pen { colour, width } = series.pen;
-    for piece in decimate(placed) {
-        match piece[..] {
+    for segment in decimate(placed) {
+        match segment[..] {
             [at] => drawing.shapes.push(Shape::Dot { at, radius: width / 2 + 2, colour }),
-            _ => drawing.line(piece, series.pen),
+            _ => drawing.line(segment, series.pen),
         }
     }
 
