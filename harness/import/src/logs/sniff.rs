@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use super::cells::{self, WHITESPACE};
+use super::cells::{Splitter, WHITESPACE};
 use super::error::{LogErrorKind, Problem};
 use super::json::{self, JsonError};
 use super::names::{self, HEADERLESS_LOSS, Role};
@@ -27,7 +27,10 @@ pub(super) enum Format {
 }
 
 /// A line that is not blank, and its number.
-type Numbered = (u32, Vec<u8>);
+struct Numbered {
+    number: u32,
+    text: Vec<u8>,
+}
 
 pub(super) fn format(head: &[u8]) -> Result<Format, Problem> {
     if events::starts_a_record(head) {
@@ -38,12 +41,12 @@ pub(super) fn format(head: &[u8]) -> Result<Format, Problem> {
     let mut top: Vec<Numbered> = Vec::new();
     lines::for_each_line(head, |line| {
         if top.len() < 1000 && (line.ended || whole) && !line.text.trim_ascii().is_empty() {
-            top.push((line.number, line.text.to_vec()));
+            top.push(Numbered { number: line.number, text: line.text.to_vec() });
         }
         Ok(())
     })?;
     let content =
-        || top.iter().map(|(_, text)| text.as_slice()).filter(|text| !lines::is_comment(text));
+        || top.iter().map(|line| line.text.as_slice()).filter(|text| !lines::is_comment(text));
     let objects = content().filter(|text| opens_object(text)).count();
     let mostly_objects = objects > 0 && objects * 2 >= content().count();
 
@@ -69,25 +72,32 @@ pub(super) fn format(head: &[u8]) -> Result<Format, Problem> {
     if mostly_objects {
         return Ok(Format::JsonLines);
     }
-    let top = join_broken_rows(&top);
-    Ok(with_header(&top).or_else(|| without_header(&top)).map_or(Format::Text, Format::Table))
+    let mut splitters: Vec<Splitter> = DELIMITERS.iter().copied().map(Splitter::new).collect();
+    let top = join_broken_rows(&top, &mut splitters);
+    if let Some(layout) = with_header(&top, &mut splitters) {
+        return Ok(Format::Table(layout));
+    }
+    let layout = splitters.iter_mut().find_map(|splitter| without_header(&top, splitter));
+    Ok(layout.map_or(Format::Text, Format::Table))
 }
 
 /// Makes one line of a row with line breaks inside quotes. It has the number of its last line.
-fn join_broken_rows(mut lines: &[Numbered]) -> Vec<Numbered> {
-    let has_odd_quotes = |text: &[u8]| memchr::memchr_iter(b'"', text).count() % 2 == 1;
+fn join_broken_rows(mut lines: &[Numbered], splitters: &mut [Splitter]) -> Vec<Numbered> {
     let mut joined = Vec::new();
-    while let [(_, text), rest @ ..] = lines {
-        let is_open = has_odd_quotes(text)
-            && DELIMITERS.iter().any(|&delimiter| !cells::split(text, delimiter, &mut Vec::new()));
-        let closing =
-            if is_open { rest.iter().position(|(_, text)| has_odd_quotes(text)) } else { None };
+    while let [first, rest @ ..] = lines {
+        let is_open = has_odd_quotes(first)
+            && splitters.iter_mut().any(|splitter| !splitter.split(&first.text, &mut Vec::new()));
+        let closing = if is_open { rest.iter().position(has_odd_quotes) } else { None };
         let (row, after) = lines.split_at(closing.map_or(1, |index| index + 2));
-        let parts: Vec<&[u8]> = row.iter().map(|(_, text)| text.as_slice()).collect();
-        joined.push((row[row.len() - 1].0, parts.join(&b' ')));
+        let parts: Vec<&[u8]> = row.iter().map(|line| line.text.as_slice()).collect();
+        joined.push(Numbered { number: row[row.len() - 1].number, text: parts.join(&b' ') });
         lines = after;
     }
     joined
+}
+
+fn has_odd_quotes(line: &Numbered) -> bool {
+    memchr::memchr_iter(b'"', &line.text).count() % 2 == 1
 }
 
 fn refuse_foreign(head: &[u8]) -> Result<(), Problem> {
@@ -125,47 +135,69 @@ fn is_number(cell: &[u8]) -> bool {
         && Decimal::Point.value(cell).or_else(|| Decimal::Comma.value(cell)).is_some()
 }
 
-fn rows(lines: &[Numbered], delimiter: u8) -> impl Iterator<Item = Vec<&[u8]>> {
-    let content = lines.iter().filter(|(_, text)| !lines::is_comment(text));
-    let split = content.map(move |(_, text)| cells::of(text, delimiter));
+fn rows<'a>(lines: &'a [Numbered], splitter: &mut Splitter) -> impl Iterator<Item = Vec<&'a [u8]>> {
+    let content = lines.iter().filter(|line| !lines::is_comment(&line.text));
+    let split = content.map(move |line| splitter.cells(&line.text));
     split.filter(|row| row.iter().any(|cell| !cell.is_empty()))
 }
 
+fn header_names(text: &[u8], splitter: &mut Splitter) -> Vec<String> {
+    splitter.cells(text).into_iter().map(table::header_name).collect()
+}
+
+/// How much a line looks like a header. The fields are compared in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct HeaderScore {
+    names_step: bool,
+    names_loss: bool,
+    columns: usize,
+}
+
+/// A line that may be the header.
+struct Candidate {
+    score: HeaderScore,
+    layout: Layout,
+    /// Which of the splitters has the layout's delimiter.
+    splitter_index: usize,
+}
+
 /// Of the lines above the first numbers, the one that looks most like a header.
-fn with_header(top: &[Numbered]) -> Option<Layout> {
-    let mut best: Option<(Merit, Layout)> = None;
-    for (index, (_, text)) in top.iter().enumerate().take(TITLE_LINES) {
-        if let Some((_, layout)) = &best
-            && cells::of(text, layout.delimiter).into_iter().any(is_number)
+fn with_header(top: &[Numbered], splitters: &mut [Splitter]) -> Option<Layout> {
+    let mut best: Option<Candidate> = None;
+    for (index, line) in top.iter().enumerate().take(TITLE_LINES) {
+        let text = line.text.as_slice();
+        if let Some(best) = &best
+            && splitters[best.splitter_index].cells(text).into_iter().any(is_number)
         {
             break;
         }
-        let text = text.trim_ascii_start().strip_prefix(b"#").unwrap_or(text.as_slice());
-        for &delimiter in DELIMITERS {
-            let header: Vec<String> =
-                cells::of(text, delimiter).into_iter().map(table::header_name).collect();
-            let below = &top[index + 1..];
-            if let Some(merit) = merit(&header, below, delimiter)
-                && best.as_ref().is_none_or(|(known, _)| merit > *known)
-            {
-                // Remarks may have outnumbered the rows under an earlier copy of this header.
-                let is_copy =
-                    |line: &Numbered| table::is_header(cells::of(&line.1, delimiter), &header);
-                let first = top[..index].iter().position(is_copy).unwrap_or(index);
-                let first_line = top[first].0 + 1;
-                let below = &top[first + 1..];
-                best = Some((merit, layout(header, first_line, below, delimiter)));
+        let text = text.trim_ascii_start().strip_prefix(b"#").unwrap_or(text);
+        for (splitter_index, splitter) in splitters.iter_mut().enumerate() {
+            let header = header_names(text, splitter);
+            let Some(score) = header_score(&header, &top[index + 1..], splitter) else { continue };
+            if best.as_ref().is_some_and(|best| score <= best.score) {
+                continue;
             }
+            // Remarks may have outnumbered the rows under an earlier copy of this header.
+            let first_copy = top[..index]
+                .iter()
+                .position(|line| table::is_header(splitter.cells(&line.text), &header))
+                .unwrap_or(index);
+            let first_line = top[first_copy].number + 1;
+            let layout = layout(header, first_line, &top[first_copy + 1..], splitter);
+            best = Some(Candidate { score, layout, splitter_index });
         }
     }
-    best.map(|(_, layout)| layout)
+    best.map(|best| best.layout)
 }
 
-/// Whether a header names a step, whether it names a loss, and how many columns it has.
-type Merit = (bool, bool, usize);
-
 /// `None` unless the lines below have numbers under the header's step, or else under its loss.
-fn merit(header: &[String], below: &[Numbered], delimiter: u8) -> Option<Merit> {
+fn header_score(
+    header: &[String],
+    below: &[Numbered],
+    splitter: &mut Splitter,
+) -> Option<HeaderScore> {
+    let delimiter = splitter.delimiter();
     let roles: Vec<Role> = header.iter().map(|name| names::role(name)).collect();
     let steps = roles.iter().enumerate().filter_map(|(index, role)| match role {
         Role::Step(key) => Some((*key, index)),
@@ -191,7 +223,7 @@ fn merit(header: &[String], below: &[Numbered], delimiter: u8) -> Option<Merit> 
         }
     };
     // A script that appends writes its header again, which says nothing against the first.
-    let trial: Vec<bool> = rows(below, delimiter)
+    let trial: Vec<bool> = rows(below, splitter)
         .filter(|row| !table::is_header(row.iter().copied(), header))
         .take(TRIAL_ROWS)
         .map(|row| fits(&row))
@@ -199,51 +231,57 @@ fn merit(header: &[String], below: &[Numbered], delimiter: u8) -> Option<Merit> 
     let fitting = trial.iter().filter(|&&fits| fits).count();
     // A title can mention the loss as well, so a header with no step has more to prove.
     let credible = step.is_some() || (delimiter != WHITESPACE && trial.first() == Some(&true));
-    (credible && fitting > 0 && fitting * 2 >= trial.len()).then_some((
-        step.is_some(),
-        loss.is_some(),
-        header.len(),
-    ))
-}
-
-/// Bare numbers, or numbers under a header with no name that we know.
-fn without_header(top: &[Numbered]) -> Option<Layout> {
-    DELIMITERS.iter().find_map(|&delimiter| {
-        let all_numbers = |row: &[&[u8]]| !row.is_empty() && row.iter().all(|cell| is_number(cell));
-        let first = top
-            .iter()
-            .take(TITLE_LINES)
-            .position(|(_, text)| all_numbers(&cells::of(text, delimiter)))?;
-        let below = &top[first..];
-        let first_line = top[first].0;
-        let width = cells::of(&top[first].1, delimiter).len();
-        let trial: Vec<bool> = rows(below, delimiter)
-            .take(TRIAL_ROWS)
-            .map(|row| row.len() == width && all_numbers(&row))
-            .collect();
-        // With one column any delimiter fits, and `1,2` would pass for a decimal comma.
-        if trial.iter().filter(|&&fits| fits).count() * 2 <= trial.len()
-            || (width == 1 && delimiter != b',')
-        {
-            return None;
-        }
-        let above = top[..first].iter().rfind(|(_, text)| !lines::is_comment(text));
-        let header: Vec<String> = match above.filter(|(number, _)| number + 1 == first_line) {
-            Some((_, text)) => {
-                cells::of(text, delimiter).into_iter().map(table::header_name).collect()
-            }
-            None if width == 1 => vec!["Value".to_owned()],
-            None if width == 2 => vec!["step".to_owned(), HEADERLESS_LOSS.to_owned()],
-            None => ["step".to_owned()]
-                .into_iter()
-                .chain((2..=width).map(|column| format!("column {column}")))
-                .collect(),
-        };
-        (header.len() == width).then(|| layout(header, first_line, below, delimiter))
+    if !credible || fitting == 0 || fitting * 2 < trial.len() {
+        return None;
+    }
+    Some(HeaderScore {
+        names_step: step.is_some(),
+        names_loss: loss.is_some(),
+        columns: header.len(),
     })
 }
 
-fn layout(header: Vec<String>, first_line: u32, below: &[Numbered], delimiter: u8) -> Layout {
+/// Bare numbers, or numbers under a header with no name that we know.
+fn without_header(top: &[Numbered], splitter: &mut Splitter) -> Option<Layout> {
+    let all_numbers = |row: &[&[u8]]| !row.is_empty() && row.iter().all(|cell| is_number(cell));
+    let first =
+        top.iter().take(TITLE_LINES).position(|line| all_numbers(&splitter.cells(&line.text)))?;
+    let below = &top[first..];
+    let first_line = top[first].number;
+    let width = splitter.cells(&top[first].text).len();
+    let trial: Vec<bool> = rows(below, splitter)
+        .take(TRIAL_ROWS)
+        .map(|row| row.len() == width && all_numbers(&row))
+        .collect();
+    // With one column any delimiter fits, and `1,2` would pass for a decimal comma.
+    if trial.iter().filter(|&&fits| fits).count() * 2 <= trial.len()
+        || (width == 1 && splitter.delimiter() != b',')
+    {
+        return None;
+    }
+    let above = top[..first].iter().rfind(|line| !lines::is_comment(&line.text));
+    let header: Vec<String> = match above {
+        Some(line) if line.number + 1 == first_line => header_names(&line.text, splitter),
+        _ if width == 1 => vec!["Value".to_owned()],
+        _ if width == 2 => vec!["step".to_owned(), HEADERLESS_LOSS.to_owned()],
+        _ => ["step".to_owned()]
+            .into_iter()
+            .chain((2..=width).map(|column| format!("column {column}")))
+            .collect(),
+    };
+    if header.len() != width {
+        return None;
+    }
+    Some(layout(header, first_line, below, splitter))
+}
+
+fn layout(
+    header: Vec<String>,
+    first_line: u32,
+    below: &[Numbered],
+    splitter: &mut Splitter,
+) -> Layout {
+    let delimiter = splitter.delimiter();
     let is_step: Vec<bool> =
         header.iter().map(|name| matches!(names::role(name), Role::Step(_))).collect();
     // `2,531` shows a decimal comma only between semicolons, which spreadsheets use for that reason.
@@ -252,7 +290,7 @@ fn layout(header: Vec<String>, first_line: u32, below: &[Numbered], delimiter: u
             && Decimal::Comma.value(cell).is_some()
             && (delimiter == b';' || !number::is_grouped(cell, b','))
     };
-    let comma = rows(below, delimiter)
+    let comma = rows(below, splitter)
         .any(|row| row.iter().zip(&is_step).any(|(cell, is_step)| !is_step && shows_comma(cell)));
     Layout {
         delimiter,

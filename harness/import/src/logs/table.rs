@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::BufRead;
 use std::ops::Range;
 
-use super::cells::{self, WHITESPACE};
+use super::cells::{Splitter, WHITESPACE};
 use super::collector::{self, Collector, Tally};
 use super::error::{LogErrorKind, Problem, counted, excerpt, on_line};
 use super::lines::{self, Line};
@@ -48,14 +48,6 @@ impl Layout {
         }
     }
 
-    /// Whether `text` has a number under the step, or in a table with no step, in its first cell.
-    fn is_like_row(&self, text: &[u8], step_column: usize, least_cells: usize) -> bool {
-        let mut cells = Vec::new();
-        let is_open = !cells::split(text, self.delimiter, &mut cells);
-        let step = cells.get(step_column).and_then(|cell| self.decimal.value(&text[cell.clone()]));
-        step.is_some() && cells.len() + usize::from(is_open) >= least_cells
-    }
-
     /// One name a column, each different where it matters.
     fn names(&self) -> Vec<String> {
         let parity = self.is_parity();
@@ -97,7 +89,9 @@ pub(super) fn read(
     let mut table = Table {
         layout,
         columns,
+        step_column,
         row,
+        splitter: Splitter::new(layout.delimiter),
         cells: Vec::new(),
         notes: Tally::default(),
         totals: Tally::default(),
@@ -116,30 +110,30 @@ pub(super) fn read(
                 return Ok(());
             }
             if line.number < layout.first_line {
-                if layout.is_like_row(line.text, step_column, 1) {
+                if table.is_like_row(line.text, 1) {
                     above_header.add(line.number);
                 }
                 return Ok(());
             }
             opened_at = line.number;
-            if cells::split(line.text, layout.delimiter, &mut table.cells) {
+            if table.split(line.text) {
                 return table.add_row(line, log);
             }
             return lines::carry(&mut open, line.text, line.number);
         }
-        let closing = cells::closing_quote(line.text, 0);
+        let closing = table.splitter.closing_quote(line.text);
         let ends_cell = closing.is_some_and(|at| {
             line.text.get(at + 1).is_none_or(|&next| next == layout.delimiter || next == b' ')
         });
         // A stray quote would swallow every row up to the next one.
         if line.number - opened_at > MOST_LINES_A_ROW
-            || (!ends_cell && layout.is_like_row(line.text, step_column, layout.header.len()))
+            || (!ends_cell && table.is_like_row(line.text, layout.header.len()))
         {
             return Err(unclosed_quote(opened_at));
         }
         open.push(b' ');
         lines::carry(&mut open, line.text, opened_at)?;
-        if closing.is_some() && cells::split(&open, layout.delimiter, &mut table.cells) {
+        if closing.is_some() && table.split(&open) {
             table.add_row(Line { text: &open, number: opened_at, ..line }, log)?;
             open.clear();
         }
@@ -177,7 +171,10 @@ fn unclosed_quote(line: u32) -> Problem {
 struct Table<'a> {
     layout: &'a Layout,
     columns: Vec<usize>,
+    /// The first column if the table has no step.
+    step_column: usize,
     row: Row,
+    splitter: Splitter,
     cells: Vec<Range<usize>>,
     /// Rows of units, remarks and the like.
     notes: Tally,
@@ -189,6 +186,20 @@ struct Table<'a> {
 }
 
 impl Table<'_> {
+    /// Fills `cells`. Returns false if a quote is still open.
+    fn split(&mut self, text: &[u8]) -> bool {
+        self.splitter.split(text, &mut self.cells)
+    }
+
+    /// Whether `text` has a number in the step's column, and at least `least_cells` cells.
+    fn is_like_row(&mut self, text: &[u8], least_cells: usize) -> bool {
+        let mut cells = Vec::new();
+        let is_open = !self.splitter.split(text, &mut cells);
+        let Some(step) = cells.get(self.step_column) else { return false };
+        let has_step = self.layout.decimal.value(&text[step.clone()]).is_some();
+        has_step && cells.len() + usize::from(is_open) >= least_cells
+    }
+
     /// Reads the line that `cells` was split from.
     fn add_row(&mut self, line: Line<'_>, log: &mut Collector) -> Result<(), Problem> {
         let texts = self.cells.iter().map(|cell| &line.text[cell.clone()]);
@@ -251,16 +262,18 @@ impl Table<'_> {
         if found < self.usual_cells.min(self.columns.len()) {
             return true;
         }
+        let Some(cell) = self.cells.last() else { return false };
         // A closing quote shows that the cell is whole.
-        let last = self.cells.last().filter(|cell| cell.end == text.len());
-        last.zip(self.columns.get(found.saturating_sub(1))).is_some_and(|(cell, &column)| {
-            let column = &log.columns[column];
-            let text = &text[cell.clone()];
-            match column.role {
-                Role::Step(key) => key != StepKey::Epoch && self.row.is_earlier_step(text),
-                _ => column.stored && column.looks_cut(&self.row.reading(text)),
-            }
-        })
+        if cell.end < text.len() {
+            return false;
+        }
+        let Some(&column) = self.columns.get(found - 1) else { return false };
+        let column = &log.columns[column];
+        let text = &text[cell.clone()];
+        match column.role {
+            Role::Step(key) => key != StepKey::Epoch && self.row.is_earlier_step(text),
+            _ => column.stored && column.looks_cut(&self.row.reading(text)),
+        }
     }
 }
 

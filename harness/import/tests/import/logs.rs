@@ -78,6 +78,38 @@ fn tables_as_people_save_them_read_like_clean_ones() {
 }
 
 #[test]
+fn quoted_cells_read_the_same_between_any_delimiters() {
+    for content in [
+        "step, note, loss\n1, \"a, b\", 7.25\n2, \"say \"\"c, d\"\"\" , 6.5\n",
+        "step;note;loss\n1;\"a;b\";7,25\n2;\"c\n;d\";6,5\n",
+        "step\tnote\tloss\n1\t\"a\tb\"\t7.25\n2\t\t6.5\n",
+        "step | note | loss\n1 | \"a | b\" | 7.25\n2 | 3\" disk | 6.5\n",
+        "step   note \t loss\n   1   \"a b\"\t7.25\n   2   c      6.5  \n",
+    ] {
+        let log = read(content);
+        assert_eq!(log.curve.steps, [1, 2], "{content}");
+        assert_eq!(log.curve.loss, [7.25, 6.5], "{content}");
+    }
+}
+
+#[test]
+fn digits_after_a_closing_quote_are_not_joined_to_the_number() {
+    assert_refused("step,loss\n1,7.25\n2,\"6.5\"1\n", Malformed, "line 3: `loss` is `\"6.5\"1`");
+}
+
+#[test]
+fn lines_inside_a_quoted_cell_count_towards_line_numbers() {
+    assert_refused("step,note,loss\n1,\"a\n\nb\",7.25\n2,,6.5.1\n", Malformed, "line 5");
+}
+
+#[test]
+fn a_quote_left_open_in_the_last_line_marks_it_as_cut_short() {
+    let log = read("step,loss\n1,7.25\n2,6.5\n3,\"5.7");
+    assert_eq!(log.curve.loss, [7.25, 6.5]);
+    assert_warns(&log, "left out line 4, the last, which is cut short");
+}
+
+#[test]
 fn a_repeated_header_loses_no_row_above_it() {
     for content in [
         "step,loss\n1,7.25\nstep,loss\nstep,loss\nstep,loss\n2,6.5\n",
