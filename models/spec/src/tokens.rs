@@ -8,15 +8,30 @@ use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
 use crate::text::open_file;
-use crate::{SpecError, read_text};
+use crate::{Corpus, SpecError};
 
-const MAX_TEXT_BYTES: u64 = 256 << 20;
 const MAX_NPY_HEADER_BYTES: u32 = 1 << 16;
 /// How often the built-in stream follows its rule, and not chance.
 const PREDICTABLE: f64 = 0.8;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tokens(pub Vec<u32>);
+
+/// Why a file's tokens are refused. The messages leave the file to the caller.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum TokenError {
+    #[error("it holds {dtype}; save it as integers")]
+    NotIntegers { dtype: String },
+    #[error(transparent)]
+    Dtype(#[from] npyz::DTypeError),
+    #[error("it is truncated after {index} of {length} tokens; write it again")]
+    Truncated { index: usize, length: u64 },
+    #[error(
+        "token {id} at index {index} is outside the model's vocabulary of {vocab}; use the \
+         tokenizer that belongs to the model"
+    )]
+    OutsideVocabulary { id: i128, index: usize, vocab: usize },
+}
 
 impl Tokens {
     /// The first `limit` ids of a one-dimensional integer array, each of which must be below `vocab`.
@@ -44,32 +59,21 @@ impl Tokens {
                 (TypeChar::Int, 2) => read_ids::<i16>(file, limit, vocab),
                 (TypeChar::Int, 4) => read_ids::<i32>(file, limit, vocab),
                 (TypeChar::Int, 8) => read_ids::<i64>(file, limit, vocab),
-                _ => Err(format!("it holds {}; save it as integers", dtype.descr())),
+                _ => Err(TokenError::NotIntegers { dtype: dtype.descr() }),
             },
-            _ => Err(format!("it holds {}; save it as integers", dtype.descr())),
+            _ => Err(TokenError::NotIntegers { dtype: dtype.descr() }),
         };
-        ids.map(Self).map_err(refuse)
+        ids.map(Self).map_err(|error| SpecError::new(path, error))
     }
 
-    /// The first `limit` tokens of a text, with no special tokens: by `tokenizer`, else its bytes.
+    /// The tokens of [`Corpus::read`], for a caller with no use for the encoding.
     pub fn read_text(
         path: &Path,
         tokenizer: Option<&Path>,
         vocab: usize,
         limit: usize,
     ) -> Result<Self, SpecError> {
-        let text = read_text(path, MAX_TEXT_BYTES)?;
-        let mut ids = match tokenizer {
-            Some(tokenizer) => tokenize(&text, tokenizer, limit)?,
-            None => text.bytes().take(limit).map(u32::from).collect(),
-        };
-        ids.truncate(limit);
-        match ids.iter().position(|&id| id as usize >= vocab) {
-            Some(index) => {
-                Err(SpecError::new(path, outside_vocabulary(ids[index].into(), index, vocab)))
-            }
-            None => Ok(Self(ids)),
-        }
+        Corpus::read(path, tokenizer, vocab, limit).map(|corpus| corpus.tokens)
     }
 
     /// A stream that a model can learn: most tokens follow from the one before, and the rest are
@@ -128,42 +132,18 @@ fn read_ids<T: npyz::Deserialize + Into<i128>>(
     file: NpyFile<impl std::io::Read>,
     limit: usize,
     vocab: usize,
-) -> Result<Vec<u32>, String> {
+) -> Result<Vec<u32>, TokenError> {
     let length = file.len();
-    let ids = file.data::<T>().map_err(|error| error.to_string())?.take(limit).enumerate();
-    ids.map(|(index, id)| match id.map(Into::into) {
-        Ok(id) if (0..vocab as i128).contains(&id) => Ok(id as u32),
-        Ok(id) => Err(outside_vocabulary(id, index, vocab)),
-        Err(_) => Err(format!("it is truncated after {index} of {length} tokens; write it again")),
-    })
-    .collect()
-}
-
-fn outside_vocabulary(id: i128, index: usize, vocab: usize) -> String {
-    format!(
-        "token {id} at index {index} is outside the model's vocabulary of {vocab}; use the \
-         tokenizer that belongs to the model"
-    )
-}
-
-fn tokenize(text: &str, path: &Path, limit: usize) -> Result<Vec<u32>, SpecError> {
-    let refuse = |error: tokenizers::Error| {
-        SpecError::new(path, format!("this tokenizer cannot be used: {error}"))
-    };
-    let mut tokenizer: tokenizers::Tokenizer =
-        read_text(path, MAX_TEXT_BYTES)?.parse().map_err(refuse)?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(refuse)?;
-    // Tokenizing costs far more memory than the text, so only enough of it is taken. Twice the
-    // tokens needed keeps the cut away from those that are used.
-    let mut bytes = limit.saturating_mul(16).max(1 << 16);
-    loop {
-        let head = &text[..text.floor_char_boundary(bytes)];
-        let encoding = tokenizer.encode_fast(head, false).map_err(refuse)?;
-        if head.len() == text.len() || encoding.len() / 2 > limit {
-            return Ok(encoding.get_ids().to_vec());
+    let mut ids = Vec::new();
+    for (index, id) in file.data::<T>()?.take(limit).enumerate() {
+        let Ok(id) = id else { return Err(TokenError::Truncated { index, length }) };
+        let id: i128 = id.into();
+        if !(0..vocab as i128).contains(&id) {
+            return Err(TokenError::OutsideVocabulary { id, index, vocab });
         }
-        bytes *= 4;
+        ids.push(id as u32);
     }
+    Ok(ids)
 }
 
 #[cfg(test)]

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Take};
 use std::path::Path;
 
-use encoding_rs::{UTF_16BE, UTF_16LE};
+use encoding_rs::UTF_8;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
+use parity_spec::detect_encoding;
 
 use super::error::{LogError, Problem};
 use super::limits;
@@ -34,20 +35,15 @@ fn unpack(mut stream: Stream) -> io::Result<Stream> {
 }
 
 fn decode(mut stream: Stream) -> io::Result<Stream> {
-    let mut start = first_bytes(&mut stream)?;
-    let (encoding, mark_bytes) = match start.as_slice() {
-        [0xef, 0xbb, 0xbf, ..] => (None, 3),
-        [0xff, 0xfe, ..] => (Some(UTF_16LE), 2),
-        [0xfe, 0xff, ..] => (Some(UTF_16BE), 2),
-        [1..=0x7f, 0, 1..=0x7f, 0] => (Some(UTF_16LE), 0),
-        [0, 1..=0x7f, 0, 1..=0x7f] => (Some(UTF_16BE), 0),
-        _ => (None, 0),
-    };
-    let stream = Cursor::new(start.split_off(mark_bytes)).chain(stream);
-    if encoding.is_none() {
-        return Ok(Box::new(stream));
-    }
-    Ok(Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).build(stream)))
+    let start = first_bytes(&mut stream)?;
+    // Decoding UTF-8 would replace its invalid bytes, which later steps take for Latin-1.
+    let utf16 = detect_encoding(&start).filter(|&encoding| encoding != UTF_8);
+    let decoder = DecodeReaderBytesBuilder::new()
+        .encoding(utf16)
+        .bom_sniffing(false)
+        .strip_bom(true)
+        .build(Cursor::new(start).chain(stream));
+    Ok(Box::new(decoder))
 }
 
 /// Reads, and does not seek, so that pipes work.

@@ -78,6 +78,22 @@ fn tables_as_people_save_them_read_like_clean_ones() {
 }
 
 #[test]
+fn utf16_needs_no_byte_order_mark() {
+    for text in ["step,loss\n1,7.25\n2,6.5\n", "Résumé\nstep,loss\n1,7.25\n2,6.5\n"] {
+        let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+        assert_eq!(read(little).curve.loss, [7.25, 6.5], "{text}");
+        assert_eq!(read(big).curve.loss, [7.25, 6.5], "{text}");
+    }
+}
+
+#[test]
+fn latin1_after_a_utf8_mark_is_still_latin1() {
+    let log = read(b"\xef\xbb\xbfstep,caf\xe9 - loss\n1,7.25\n2,6.5\n");
+    assert_eq!(log.metric, "café - loss");
+}
+
+#[test]
 fn quoted_cells_read_the_same_between_any_delimiters() {
     for content in [
         "step, note, loss\n1, \"a, b\", 7.25\n2, \"say \"\"c, d\"\"\" , 6.5\n",
