@@ -24,6 +24,15 @@ pub(super) struct Record {
     pub(super) args: Value,
 }
 
+/// Why one event makes a trace unreadable.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum EventError {
+    #[error("in the `args` of a parity event, {0}")]
+    Args(serde_json::Error),
+    #[error("the event `{name}` lacks its `ts` or `dur`")]
+    Untimed { name: String },
+}
+
 /// What a trace says of the job that wrote it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Header {
@@ -34,7 +43,7 @@ pub(super) struct Header {
 /// Hands each event to `sink`, and holds one at a time.
 pub(super) fn stream<F>(text: impl Read, mut sink: F) -> Result<Header, serde_json::Error>
 where
-    F: FnMut(Record) -> Result<(), String>,
+    F: FnMut(Record) -> Result<(), EventError>,
 {
     // serde_json reads byte by byte, which is only fast on a `BufReader` itself.
     let mut json = serde_json::Deserializer::from_reader(BufReader::with_capacity(1 << 16, text));
@@ -49,7 +58,7 @@ pub(super) fn as_usize(value: &Value) -> Option<usize> {
 
 struct Document<'a, F>(&'a mut F);
 
-impl<'de, F: FnMut(Record) -> Result<(), String>> Visitor<'de> for Document<'_, F> {
+impl<'de, F: FnMut(Record) -> Result<(), EventError>> Visitor<'de> for Document<'_, F> {
     type Value = Header;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -89,7 +98,7 @@ impl<'de, F: FnMut(Record) -> Result<(), String>> Visitor<'de> for Document<'_, 
 /// Yields the number of events.
 struct Events<'a, F>(&'a mut F);
 
-impl<'de, F: FnMut(Record) -> Result<(), String>> DeserializeSeed<'de> for Events<'_, F> {
+impl<'de, F: FnMut(Record) -> Result<(), EventError>> DeserializeSeed<'de> for Events<'_, F> {
     type Value = usize;
 
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<usize, D::Error> {
@@ -97,7 +106,7 @@ impl<'de, F: FnMut(Record) -> Result<(), String>> DeserializeSeed<'de> for Event
     }
 }
 
-impl<'de, F: FnMut(Record) -> Result<(), String>> Visitor<'de> for Events<'_, F> {
+impl<'de, F: FnMut(Record) -> Result<(), EventError>> Visitor<'de> for Events<'_, F> {
     type Value = usize;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

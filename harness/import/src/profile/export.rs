@@ -6,7 +6,7 @@ use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Trace,
 use serde::Deserialize;
 
 use super::Profile;
-use super::chrome::Record;
+use super::chrome::{EventError, Record};
 use parity_schema::words::counted;
 
 pub(super) const CATEGORY: &str = "parity";
@@ -34,13 +34,12 @@ pub(super) struct Export {
 }
 
 impl Export {
-    pub(super) fn add(&mut self, record: &Record) -> Result<(), String> {
+    pub(super) fn add(&mut self, record: &Record) -> Result<(), EventError> {
         if record.form != "X" {
             return Ok(());
         }
         let Args { rank, step, phase, kind, axis, dtype, elements, unit, payload, wait } =
-            Args::deserialize(&record.args)
-                .map_err(|error| format!("in the `args` of a parity event, {error}"))?;
+            Args::deserialize(&record.args).map_err(EventError::Args)?;
         let is_new = self.seen.insert((rank, step));
         if self.seen.first() != Some(&(rank, step)) {
             return Ok(());

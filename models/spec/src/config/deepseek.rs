@@ -1,5 +1,6 @@
 //! DeepSeek-V3's settings and placement table.
 
+use super::error::ConfigError;
 use super::fields::Fields;
 use super::routing::Routing;
 use crate::Placement::{Buffer, Colwise, Replicated, Router, Rowwise};
@@ -23,13 +24,13 @@ pub struct DeepSeek {
 }
 
 impl DeepSeek {
-    pub(super) fn read(fields: &Fields) -> Result<Self, String> {
+    pub(super) fn read(fields: &Fields) -> Result<Self, ConfigError> {
         let heads = fields.size("num_attention_heads", None)?;
         fields.require("num_key_value_heads", &[heads.into()])?;
         fields.require("moe_layer_freq", &[1.into()])?;
         let rope_dim = fields.size("qk_rope_head_dim", Some(64))?;
         if !rope_dim.is_multiple_of(2) {
-            return Err(format!("`qk_rope_head_dim` is {rope_dim}, and RoPE needs an even number"));
+            return Err(ConfigError::RopeDim { rope_dim });
         }
         let query_rank = fields.size("q_lora_rank", Some(1536))?;
         Ok(Self {

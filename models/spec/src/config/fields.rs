@@ -2,14 +2,19 @@
 
 use serde_json::{Map, Value};
 
+use super::error::ConfigError;
+
 /// Keeps every product of three sizes within 64 bits.
 const MAX_SIZE: i64 = 1 << 20;
 
 pub(super) struct Fields<'a>(&'a Map<String, Value>);
 
 impl<'a> Fields<'a> {
-    pub(super) fn of(value: &'a Value, name: &str) -> Result<Self, String> {
-        value.as_object().map(Self).ok_or_else(|| format!("{name} must be a JSON object"))
+    pub(super) fn of(value: &'a Value, name: &str) -> Result<Self, ConfigError> {
+        value
+            .as_object()
+            .map(Self)
+            .ok_or_else(|| ConfigError::NotAnObject { name: name.to_owned() })
     }
 
     pub(super) fn keys(&self) -> impl Iterator<Item = &'a str> {
@@ -28,33 +33,39 @@ impl<'a> Fields<'a> {
     fn typed<T>(
         &self,
         key: &str,
-        kind: &str,
+        expected: &str,
         read: impl Fn(&'a Value) -> Option<T>,
-    ) -> Result<Option<T>, String> {
-        let read =
-            |value| read(value).ok_or_else(|| format!("`{key}` must be {kind}, not {value}"));
-        self.get(key).map(read).transpose()
+    ) -> Result<Option<T>, ConfigError> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        match read(value) {
+            Some(typed) => Ok(Some(typed)),
+            None => Err(ConfigError::Invalid {
+                key: key.to_owned(),
+                expected: expected.to_owned(),
+                value: value.to_string(),
+            }),
+        }
     }
 
-    pub(super) fn text(&self, key: &str) -> Result<Option<&'a str>, String> {
+    pub(super) fn text(&self, key: &str) -> Result<Option<&'a str>, ConfigError> {
         self.typed(key, "a string", Value::as_str)
     }
 
-    pub(super) fn integer(&self, key: &str) -> Result<Option<i64>, String> {
+    pub(super) fn integer(&self, key: &str) -> Result<Option<i64>, ConfigError> {
         self.typed(key, "a whole number", Value::as_i64)
     }
 
-    pub(super) fn number(&self, key: &str) -> Result<Option<f64>, String> {
+    pub(super) fn number(&self, key: &str) -> Result<Option<f64>, ConfigError> {
         self.typed(key, "a number", Value::as_f64)
     }
 
     /// As in Python, a null is false.
-    pub(super) fn flag(&self, key: &str, default: bool) -> Result<bool, String> {
+    pub(super) fn flag(&self, key: &str, default: bool) -> Result<bool, ConfigError> {
         let value = self.typed(key, "true or false", Value::as_bool)?;
         Ok(value.unwrap_or(default && !self.is_null(key)))
     }
 
-    pub(super) fn size(&self, key: &str, default: Option<usize>) -> Result<usize, String> {
+    pub(super) fn size(&self, key: &str, default: Option<usize>) -> Result<usize, ConfigError> {
         self.at_least(1, key, default)
     }
 
@@ -63,20 +74,20 @@ impl<'a> Fields<'a> {
         least: i64,
         key: &str,
         default: Option<usize>,
-    ) -> Result<usize, String> {
-        let kind = format!("a whole number from {least} to {MAX_SIZE}");
+    ) -> Result<usize, ConfigError> {
+        let expected = format!("a whole number from {least} to {MAX_SIZE}");
         let read = |value: &Value| value.as_i64().filter(|n| (least..=MAX_SIZE).contains(n));
-        let value = self.typed(key, &kind, read)?.map(|size| size as usize);
-        value.or(default).ok_or_else(|| format!("`{key}` is missing; add it"))
+        let value = self.typed(key, &expected, read)?.map(|size| size as usize);
+        value.or(default).ok_or_else(|| ConfigError::Missing { key: key.to_owned() })
     }
 
-    pub(super) fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, String> {
+    pub(super) fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, ConfigError> {
         let value = self.typed(key, "above 0", |value| value.as_f64().filter(|&n| n > 0.0))?;
-        value.or(default).ok_or_else(|| format!("`{key}` is missing; add it"))
+        value.or(default).ok_or_else(|| ConfigError::Missing { key: key.to_owned() })
     }
 
     /// Refuses a setting unless it is absent or has one of the implemented values.
-    pub(super) fn require(&self, key: &str, implemented: &[Value]) -> Result<(), String> {
+    pub(super) fn require(&self, key: &str, implemented: &[Value]) -> Result<(), ConfigError> {
         let Some(value) = self.get(key) else { return Ok(()) };
         let same = |other: &Value| {
             other == value || (other.is_number() && other.as_f64() == value.as_f64())
@@ -86,9 +97,6 @@ impl<'a> Fields<'a> {
         }
         let fix =
             implemented.first().map_or("remove it".into(), |value| format!("set it to {value}"));
-        Err(format!(
-            "`{key}` = {value} changes the maths and is not implemented: {fix}, or check this \
-             model with a [trainer] arm"
-        ))
+        Err(ConfigError::NotImplemented { key: key.to_owned(), value: value.to_string(), fix })
     }
 }

@@ -1,5 +1,6 @@
 //! Llama's settings and placement table.
 
+use super::error::ConfigError;
 use super::fields::Fields;
 use crate::Placement::{Colwise, Replicated, Rowwise};
 use crate::table::{Block, Rows};
@@ -13,18 +14,16 @@ pub struct Llama {
 }
 
 impl Llama {
-    pub(super) fn read(fields: &Fields, hidden: usize) -> Result<Self, String> {
+    pub(super) fn read(fields: &Fields, hidden: usize) -> Result<Self, ConfigError> {
         fields.require("mlp_bias", &[false.into()])?;
         let heads = fields.size("num_attention_heads", None)?;
         let kv_heads = fields.size("num_key_value_heads", Some(heads))?;
         if !heads.is_multiple_of(kv_heads) {
-            return Err(format!(
-                "`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads})"
-            ));
+            return Err(ConfigError::KvHeads { kv_heads, heads });
         }
         let head_dim = fields.size("head_dim", Some(hidden / heads))?;
         if head_dim == 0 || !head_dim.is_multiple_of(2) {
-            return Err(format!("`head_dim` is {head_dim}, and RoPE needs an even number above 0"));
+            return Err(ConfigError::HeadDim { head_dim });
         }
         Ok(Self {
             heads,

@@ -1,6 +1,7 @@
 //! A Hugging Face `config.json`, read as transformers reads it.
 
 mod deepseek;
+mod error;
 mod fields;
 mod llama;
 mod rope;
@@ -11,6 +12,7 @@ use std::path::Path;
 use serde_json::Value;
 
 pub use self::deepseek::DeepSeek;
+use self::error::ConfigError;
 use self::fields::Fields;
 pub use self::llama::Llama;
 pub use self::rope::Rope;
@@ -25,6 +27,16 @@ const MAX_LAYERS: usize = 1024;
 pub enum Architecture {
     Llama(Llama),
     DeepSeek(DeepSeek),
+}
+
+impl Architecture {
+    /// How many columns of a head RoPE turns.
+    fn rotary_width(&self) -> usize {
+        match self {
+            Self::Llama(llama) => llama.head_dim,
+            Self::DeepSeek(deepseek) => deepseek.rope_dim,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -48,27 +60,23 @@ impl ModelConfig {
         let text = read_text(path, MAX_CONFIG_BYTES)?;
         let json = serde_json::from_str(&text)
             .map_err(|error| SpecError::new(path, format!("this is not valid JSON: {error}")))?;
-        Self::from_json(json).map_err(|problem| SpecError::new(path, problem))
+        Self::parse(json).map_err(|error| SpecError::new(path, error))
     }
 
     pub fn from_json(json: Value) -> Result<Self, String> {
+        Self::parse(json).map_err(|error| error.to_string())
+    }
+
+    fn parse(json: Value) -> Result<Self, ConfigError> {
         let fields = Fields::of(&json, "the config")?;
         let hidden = fields.size("hidden_size", None)?;
-        let (architecture, rotary_width) = match fields.text("model_type")? {
-            Some("llama") => {
-                let llama = Llama::read(&fields, hidden)?;
-                (Architecture::Llama(llama), llama.head_dim)
-            }
-            Some("deepseek_v3") => {
-                let deepseek = DeepSeek::read(&fields)?;
-                (Architecture::DeepSeek(deepseek), deepseek.rope_dim)
-            }
+        let architecture = match fields.text("model_type")? {
+            Some("llama") => Architecture::Llama(Llama::read(&fields, hidden)?),
+            Some("deepseek_v3") => Architecture::DeepSeek(DeepSeek::read(&fields)?),
             other => {
-                return Err(format!(
-                    "`model_type` is `{}`, and the built-in engine implements `llama` and \
-                     `deepseek_v3`; check other models with a [trainer] arm",
-                    other.unwrap_or("missing")
-                ));
+                return Err(ConfigError::ModelType {
+                    found: other.unwrap_or("missing").to_owned(),
+                });
             }
         };
         fields.require("hidden_act", &["silu".into(), "swish".into()])?;
@@ -83,11 +91,15 @@ impl ModelConfig {
         let vocab = fields.size("vocab_size", None)?;
         let layers = fields.size("num_hidden_layers", None)?;
         if layers > MAX_LAYERS {
-            return Err(format!("`num_hidden_layers` is {layers}, and the limit is {MAX_LAYERS}"));
+            return Err(ConfigError::OverLimit {
+                key: "num_hidden_layers",
+                value: layers,
+                limit: MAX_LAYERS,
+            });
         }
         let pad_token = match fields.integer("pad_token_id")? {
             Some(id) if !(-(vocab as i64)..vocab as i64).contains(&id) => {
-                return Err(format!("`pad_token_id` is {id}, outside the vocabulary of {vocab}"));
+                return Err(ConfigError::PadToken { id, vocab });
             }
             id => id.map(|id| id.rem_euclid(vocab as i64) as usize),
         };
@@ -99,7 +111,7 @@ impl ModelConfig {
             tied: fields.flag("tie_word_embeddings", false)?,
             pad_token,
             init_std: fields.positive("initializer_range", Some(0.02))?,
-            rope: Rope::read(&fields, rotary_width)?,
+            rope: Rope::read(&fields, architecture.rotary_width())?,
             architecture,
             json,
         })
@@ -165,6 +177,15 @@ mod tests {
             let problem = changed(preset, json!({ key: value })).unwrap_err();
             assert!(problem.contains(key), "{problem}");
         }
+    }
+
+    #[test]
+    fn a_fault_in_a_nested_setting_names_both_keys() {
+        let scaling = json!({"rope_scaling": {"rope_theta": "high"}});
+        assert_eq!(
+            changed("llama-tiny", scaling).unwrap_err(),
+            "in `rope_scaling`: `rope_theta` must be above 0, not \"high\""
+        );
     }
 
     #[test]

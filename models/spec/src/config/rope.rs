@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use serde_json::{Map, Value};
 
+use super::error::ConfigError;
 use super::fields::Fields;
 
 const COMMON_KEYS: [&str; 4] = ["rope_type", "type", "rope_theta", "partial_rotary_factor"];
@@ -31,17 +32,21 @@ pub struct Rope {
 }
 
 impl Rope {
-    pub(super) fn read(config: &Fields, width: usize) -> Result<Self, String> {
+    pub(super) fn read(config: &Fields, width: usize) -> Result<Self, ConfigError> {
         // Transformers 4 wrote `rope_scaling` beside `rope_theta`, and it wins over the new key.
         let key =
             if config.get("rope_scaling").is_some() { "rope_scaling" } else { "rope_parameters" };
         let empty = Value::Object(Map::new());
         let fields = Fields::of(config.get(key).unwrap_or(&empty), key)?;
         Self::from_parameters(config, &fields, width)
-            .map_err(|problem| format!("in `{key}`: {problem}"))
+            .map_err(|problem| ConfigError::Nested { key, problem: Box::new(problem) })
     }
 
-    fn from_parameters(config: &Fields, fields: &Fields, width: usize) -> Result<Self, String> {
+    fn from_parameters(
+        config: &Fields,
+        fields: &Fields,
+        width: usize,
+    ) -> Result<Self, ConfigError> {
         fields.require("partial_rotary_factor", &[1.into()])?;
         let theta =
             fields.positive("rope_theta", Some(config.positive("rope_theta", Some(10_000.0))?))?;
@@ -67,9 +72,7 @@ impl Rope {
                 YARN_KEYS
             }
             _ => {
-                return Err(format!(
-                    "the type `{kind}` is not implemented; `default`, `llama3` and `yarn` are"
-                ));
+                return Err(ConfigError::RopeType { found: kind.to_owned() });
             }
         };
         for key in fields.keys().filter(|key| !COMMON_KEYS.contains(key) && !known.contains(key)) {
@@ -78,14 +81,16 @@ impl Rope {
         Ok(rope)
     }
 
-    fn scale_as_llama3(&mut self, fields: &Fields, original_length: f64) -> Result<(), String> {
+    fn scale_as_llama3(
+        &mut self,
+        fields: &Fields,
+        original_length: f64,
+    ) -> Result<(), ConfigError> {
         let factor = fields.positive("factor", None)?;
         let low = fields.positive("low_freq_factor", None)?;
         let high = fields.positive("high_freq_factor", None)?;
         if high <= low {
-            return Err(format!(
-                "`high_freq_factor` ({high}) must be above `low_freq_factor` ({low})"
-            ));
+            return Err(ConfigError::FrequencyFactors { low, high });
         }
         for frequency in &mut self.frequencies {
             let turns = original_length * *frequency / TAU;
@@ -100,7 +105,7 @@ impl Rope {
         fields: &Fields,
         original_length: f64,
         theta: f64,
-    ) -> Result<(), String> {
+    ) -> Result<(), ConfigError> {
         let factor = fields.positive("factor", None)?;
         let non_zero = |key| fields.number(key).map(|value| value.filter(|&value| value != 0.0));
         let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();

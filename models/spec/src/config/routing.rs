@@ -1,5 +1,6 @@
 //! The rule by which a token's scores choose its experts.
 
+use super::error::ConfigError;
 use super::fields::Fields;
 
 const MAX_EXPERTS: usize = 1024;
@@ -15,7 +16,7 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub(super) fn read(fields: &Fields) -> Result<Self, String> {
+    pub(super) fn read(fields: &Fields) -> Result<Self, ConfigError> {
         fields.require("scoring_func", &["sigmoid".into()])?;
         fields.require("topk_method", &["noaux_tc".into()])?;
         let experts = fields.size("n_routed_experts", None)?;
@@ -23,23 +24,21 @@ impl Routing {
         let groups = fields.size("n_group", Some(8))?;
         let groups_per_token = fields.size("topk_group", Some(4))?;
         if experts > MAX_EXPERTS {
-            return Err(format!("`n_routed_experts` is {experts}, and the limit is {MAX_EXPERTS}"));
+            return Err(ConfigError::OverLimit {
+                key: "n_routed_experts",
+                value: experts,
+                limit: MAX_EXPERTS,
+            });
         }
         if !experts.is_multiple_of(groups) || experts / groups < 2 {
-            return Err(format!(
-                "`n_group` ({groups}) must divide {experts} experts into groups of 2 or more"
-            ));
+            return Err(ConfigError::ExpertGroups { groups, experts });
         }
         if groups_per_token > groups {
-            return Err(format!(
-                "`topk_group` ({groups_per_token}) must be at most `n_group` ({groups})"
-            ));
+            return Err(ConfigError::GroupsPerToken { groups_per_token, groups });
         }
         let reachable = groups_per_token * (experts / groups);
         if per_token > reachable {
-            return Err(format!(
-                "`num_experts_per_tok` is {per_token}, but a token's groups hold {reachable} experts"
-            ));
+            return Err(ConfigError::ExpertsPerToken { per_token, reachable });
         }
         let normalise = fields.flag("norm_topk_prob", true)?;
         let scale = fields.positive("routed_scaling_factor", Some(2.5))?;

@@ -17,7 +17,7 @@ use self::phases::Timeline;
 use self::scopes::Scopes;
 use self::steps::Step;
 use super::Profile;
-use super::chrome::{Header, Record};
+use super::chrome::{EventError, Header, Record};
 use parity_schema::words::counted;
 
 /// The categories of what ran on the host. The GPU's rows repeat the same names.
@@ -59,7 +59,7 @@ struct Process {
 }
 
 impl Kineto {
-    pub(super) fn add(&mut self, record: &Record) -> Result<(), String> {
+    pub(super) fn add(&mut self, record: &Record) -> Result<(), EventError> {
         let name = record.name.as_str();
         if record.form == "M" && name == "thread_name" {
             if record.args["name"].as_str().is_some_and(|name| name.contains("pt_autograd")) {
@@ -75,7 +75,7 @@ impl Kineto {
         }
         let span = || match (record.start_us, record.duration_us) {
             (Some(start), Some(duration)) => Ok(Span { start, end: start + duration.max(0.0) }),
-            _ => Err(format!("the event `{name}` lacks its `ts` or `dur`")),
+            _ => Err(EventError::Untimed { name: name.to_owned() }),
         };
         if let Some((layer, operation)) = marks::classify(record) {
             let mark = Mark::new(record, span()?, layer, operation);

@@ -1,0 +1,47 @@
+//! Why a config is refused.
+
+/// Each message names the setting, and leaves the file to the caller.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum ConfigError {
+    #[error("{name} must be a JSON object")]
+    NotAnObject { name: String },
+    #[error("`{key}` is missing; add it")]
+    Missing { key: String },
+    #[error("`{key}` must be {expected}, not {value}")]
+    Invalid { key: String, expected: String, value: String },
+    #[error("`{key}` is {value}, and the limit is {limit}")]
+    OverLimit { key: &'static str, value: usize, limit: usize },
+    #[error(
+        "`{key}` = {value} changes the maths and is not implemented: {fix}, or check this model \
+         with a [trainer] arm"
+    )]
+    NotImplemented { key: String, value: String, fix: String },
+    #[error("in `{key}`: {problem}")]
+    Nested { key: &'static str, problem: Box<ConfigError> },
+
+    #[error(
+        "`model_type` is `{found}`, and the built-in engine implements `llama` and `deepseek_v3`; \
+         check other models with a [trainer] arm"
+    )]
+    ModelType { found: String },
+    #[error("`pad_token_id` is {id}, outside the vocabulary of {vocab}")]
+    PadToken { id: i64, vocab: usize },
+    #[error("`num_key_value_heads` ({kv_heads}) must divide `num_attention_heads` ({heads})")]
+    KvHeads { kv_heads: usize, heads: usize },
+    #[error("`head_dim` is {head_dim}, and RoPE needs an even number above 0")]
+    HeadDim { head_dim: usize },
+
+    #[error("`qk_rope_head_dim` is {rope_dim}, and RoPE needs an even number")]
+    RopeDim { rope_dim: usize },
+    #[error("the type `{found}` is not implemented; `default`, `llama3` and `yarn` are")]
+    RopeType { found: String },
+    #[error("`high_freq_factor` ({high}) must be above `low_freq_factor` ({low})")]
+    FrequencyFactors { low: f64, high: f64 },
+
+    #[error("`n_group` ({groups}) must divide {experts} experts into groups of 2 or more")]
+    ExpertGroups { groups: usize, experts: usize },
+    #[error("`topk_group` ({groups_per_token}) must be at most `n_group` ({groups})")]
+    GroupsPerToken { groups_per_token: usize, groups: usize },
+    #[error("`num_experts_per_tok` is {per_token}, but a token's groups hold {reachable} experts")]
+    ExpertsPerToken { per_token: usize, reachable: usize },
+}
