@@ -35,9 +35,9 @@ impl Checkpoint {
                     ));
                 }
                 Some(shape) if shape != param.shape => {
-                    let due = &param.shape;
+                    let expected = &param.shape;
                     return refuse(format!(
-                        "`{name}` has shape {shape:?}, and config.json calls for {due:?}"
+                        "`{name}` has shape {shape:?}, and config.json calls for {expected:?}"
                     ));
                 }
                 Some(_) => weights.check_dtype(name)?,

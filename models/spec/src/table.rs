@@ -119,14 +119,14 @@ impl Table {
     }
 }
 
-/// Collects one block's rows of the table.
-pub(crate) struct Rows<'a> {
+/// Adds parameters to a table, under the current prefix and site.
+pub(crate) struct TableBuilder<'a> {
     pub(crate) params: &'a mut Vec<Param>,
     pub(crate) prefix: String,
     pub(crate) site: Site,
 }
 
-impl Rows<'_> {
+impl TableBuilder<'_> {
     pub(crate) fn add(&mut self, name: &str, shape: &[usize], placement: Placement) -> &mut Param {
         let init = match placement {
             Placement::Buffer => Init::Bias,

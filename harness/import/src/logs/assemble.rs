@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::mem;
 
 use parity_schema::record::{Curve, Resolution};
+use parity_schema::words::counted;
 
-use super::collector::{Collector, Column, Hole};
-use super::error::{LogErrorKind, Problem, counted, on_line};
+use super::collector::{Collector, Column, MissingValue};
+use super::error::{LogErrorKind, Problem, on_line};
 use super::names::StepKey;
 use super::series::Point;
 use super::{Log, choose, precision};
@@ -45,25 +46,28 @@ fn loss_points(
     let points = series.finish(name, warnings)?;
 
     // Another rank's line may stand in for one that was garbled.
-    let is_open = |hole: &&Hole| {
-        hole.step.is_none_or(|step| points.binary_search_by_key(&step, |point| point.step).is_err())
+    let is_unfilled = |missing: &&MissingValue| {
+        missing
+            .step
+            .is_none_or(|step| points.binary_search_by_key(&step, |point| point.step).is_err())
     };
-    if let Some(hole) = column.unreadable.iter().find(is_open) {
-        return Err(hole.refusal(name));
+    if let Some(missing) = column.unreadable.iter().find(is_unfilled) {
+        return Err(missing.refusal(name));
     }
     warn_of_unreadable(column, warnings);
-    if let Some(first) = column.empty.iter().find(is_open) {
+    if let Some(first) = column.empty.iter().find(is_unfilled) {
         warnings.push(format!(
             "left out {} with no `{name}`{}; some programs write NaN that way",
-            counted(column.empty.iter().filter(is_open).count() as u64, "step"),
+            counted(column.empty.iter().filter(is_unfilled).count(), "step"),
             on_line(first.line)
         ));
     }
-    let strays = column.unnumbered.count + all.iter().map(|(_, series)| series.count).sum::<u64>();
-    if strays > 0 {
+    let without_step =
+        column.unnumbered.count + all.iter().map(|(_, series)| series.count).sum::<usize>();
+    if without_step > 0 {
         warnings.push(format!(
             "left out {} of `{name}` with no step, or with another kind of step{}",
-            counted(strays, "value"),
+            counted(without_step, "value"),
             on_line(column.unnumbered.first_line)
         ));
     }
@@ -77,7 +81,7 @@ fn loss_points(
     Ok((key, points))
 }
 
-/// Norms that cannot be settled do not keep the loss from being compared.
+/// Ambiguous norms do not keep the loss from being compared.
 fn norm_points(column: &mut Column, key: StepKey, warnings: &mut Vec<String>) -> Vec<Point> {
     warn_of_unreadable(column, warnings);
     let series = mem::take(&mut column.series).into_iter().find(|(known, _)| *known == key);
@@ -92,7 +96,7 @@ fn warn_of_unreadable(column: &Column, warnings: &mut Vec<String>) {
     if let Some(first) = column.unreadable.first() {
         warnings.push(format!(
             "left out {} of `{}`, such as `{}`{}",
-            counted(column.unreadable.len() as u64, "unreadable value"),
+            counted(column.unreadable.len(), "unreadable value"),
             column.name,
             first.text,
             on_line(first.line)

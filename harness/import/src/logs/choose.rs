@@ -1,7 +1,9 @@
 //! Picks the loss among a log's columns, or lists them and asks.
 
+use parity_schema::words::counted;
+
 use super::collector::{Collector, Column};
-use super::error::{LogErrorKind, Problem, counted, listing};
+use super::error::{LogErrorKind, Problem, listing};
 use super::names::{self, Role, Tier};
 use super::request::{Match, Selector};
 
@@ -73,15 +75,15 @@ fn likeliest(columns: &[Column], candidates: &[usize]) -> Option<usize> {
     let best = candidates.iter().map(|&index| tier(&columns[index])).min()?;
     let mut tied = candidates.to_vec();
     tied.retain(|&index| tier(&columns[index]) == best);
-    let regular = tied.iter().map(|&index| &columns[index]).filter(|column| !is_aside(column));
+    let regular = tied.iter().map(|&index| &columns[index]).filter(|column| !is_summary(column));
     if let Some(most) = regular.map(|column| column.count).max() {
-        tied.retain(|&index| !is_aside(&columns[index]) || columns[index].count > most);
+        tied.retain(|&index| !is_summary(&columns[index]) || columns[index].count > most);
     }
     (tied.len() == 1).then(|| tied[0])
 }
 
 /// nanoGPT's estimate at each evaluation, or the run's mean that Hugging Face prints at the end.
-fn is_aside(column: &Column) -> bool {
+fn is_summary(column: &Column) -> bool {
     column.always_beside_validation || is_run_mean(column)
 }
 
@@ -149,8 +151,8 @@ fn no_loss(log: &Collector) -> Problem {
         return Problem::new(LogErrorKind::UnknownMetric, message);
     }
     for column in log.columns.iter().filter(|column| column.stored && !column.role.is_norm()) {
-        if let Some(hole) = column.unreadable.first() {
-            return hole.refusal(&column.name);
+        if let Some(missing) = column.unreadable.first() {
+            return missing.refusal(&column.name);
         }
         if column.unnumbered.count > 0 && tier(column) == Tier::Main {
             let message = format!(

@@ -11,8 +11,8 @@ use super::precision;
 use super::request::{Request, Selector};
 use super::series::{NO_RANK, Point, Series};
 
-/// How many holes of each kind a column remembers.
-const MOST_HOLES: usize = 10_000;
+/// How many missing values of each kind a column remembers.
+const MOST_MISSING_VALUES: usize = 10_000;
 
 pub(super) enum Reading {
     Number(Number),
@@ -55,13 +55,13 @@ impl Record {
 }
 
 /// A place where a column should have had a number.
-pub(super) struct Hole {
+pub(super) struct MissingValue {
     pub(super) step: Option<i64>,
     pub(super) line: u32,
     pub(super) text: String,
 }
 
-impl Hole {
+impl MissingValue {
     pub(super) fn refusal(&self, name: &str) -> Problem {
         let message = format!(
             "`{name}` is `{}`, which is not plainly a number; write it like 1234.5, or remove the line",
@@ -74,7 +74,7 @@ impl Hole {
 /// How often something happened, and where it first did.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Tally {
-    pub(super) count: u64,
+    pub(super) count: usize,
     pub(super) first_line: u32,
 }
 
@@ -92,12 +92,12 @@ pub(super) struct Column {
     pub(super) role: Role,
     pub(super) stored: bool,
     /// How many numbers it had, stored or not.
-    pub(super) count: u64,
+    pub(super) count: usize,
     pub(super) always_beside_validation: bool,
     /// Values counted by step must not mix with values counted by epoch.
     pub(super) series: Vec<(StepKey, Series)>,
-    pub(super) empty: Vec<Hole>,
-    pub(super) unreadable: Vec<Hole>,
+    pub(super) empty: Vec<MissingValue>,
+    pub(super) unreadable: Vec<MissingValue>,
     /// Numbers on console lines that gave no step.
     pub(super) unnumbered: Tally,
     spelling: Vec<u8>,
@@ -214,11 +214,15 @@ impl Collector {
             return Err(Problem::over_limit(message).at(line));
         }
         let rank = record.rank.unwrap_or(NO_RANK);
-        // An empty cell in a row that is about another loss is no hole.
+        // An empty cell in a row that is about another loss is not missing.
         let has_loss = self.has_loss(record);
         for (index, reading) in &record.values {
             let column = &mut self.columns[*index];
-            let hole = |text: &str| Hole { step: given.map(|_| step), line, text: text.to_owned() };
+            let missing = |text: &str| MissingValue {
+                step: given.map(|_| step),
+                line,
+                text: text.to_owned(),
+            };
             match reading {
                 Reading::Number(number) => {
                     column.count += 1;
@@ -231,14 +235,14 @@ impl Collector {
                     }
                 }
                 _ if !column.stored => {}
-                Reading::Empty if !has_loss && column.empty.len() < MOST_HOLES => {
-                    column.empty.push(hole(""))
+                Reading::Empty if !has_loss && column.empty.len() < MOST_MISSING_VALUES => {
+                    column.empty.push(missing(""))
                 }
                 Reading::Empty => {}
-                Reading::Unreadable(text) if column.unreadable.len() < MOST_HOLES => {
-                    column.unreadable.push(hole(text));
+                Reading::Unreadable(text) if column.unreadable.len() < MOST_MISSING_VALUES => {
+                    column.unreadable.push(missing(text));
                 }
-                // Later ones cannot be checked, and a hole with no step is never excused.
+                // Later ones cannot be checked, and one with no step is never excused.
                 Reading::Unreadable(_) => column.unreadable[0].step = None,
             }
         }

@@ -3,8 +3,10 @@
 use std::collections::BTreeSet;
 use std::io::Read;
 
+use parity_schema::words::counted;
+
 use super::collector::{self, Collector, Reading};
-use super::error::{Problem, counted, excerpt};
+use super::error::{Problem, excerpt};
 use super::json::{self, Item, JsonError};
 use super::limits;
 use super::names::{self, RUN_SEPARATOR, Role};

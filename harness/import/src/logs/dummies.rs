@@ -2,7 +2,9 @@
 
 use std::mem;
 
-use super::error::{LogErrorKind, Problem, counted};
+use parity_schema::words::counted;
+
+use super::error::{LogErrorKind, Problem};
 use super::series::{Point, merge};
 
 /// Stages print 0, or -1 for each microbatch.
@@ -10,15 +12,15 @@ pub(super) fn is_typical(value: f64) -> bool {
     value <= 0.0 && value.fract() == 0.0
 }
 
-/// Held values are dummies if their steps have real values too, and real if none has.
-pub(super) fn settle(
-    held: Vec<Point>,
+/// Suspects are dummies if their steps have real values too, and real if none has.
+pub(super) fn resolve(
+    suspects: Vec<Point>,
     runs: &mut [Vec<Point>],
     name: &str,
     warnings: &mut Vec<String>,
 ) -> Result<(), Problem> {
-    let held = merge(held, Vec::new());
-    let Some(&Point { value, line, .. }) = held.first() else { return Ok(()) };
+    let suspects = merge(suspects, Vec::new());
+    let Some(&Point { value, line, .. }) = suspects.first() else { return Ok(()) };
     if runs.iter().all(Vec::is_empty) {
         let message = format!(
             "every `{name}` is {value}, the dummy that a pipeline stage prints when it has no loss; \
@@ -29,17 +31,17 @@ pub(super) fn settle(
     let has_real = |step: i64| {
         runs.iter().any(|run| run.binary_search_by_key(&step, |point| point.step).is_ok())
     };
-    let shared = held.iter().filter(|point| has_real(point.step)).count();
-    if shared * 2 >= held.len() {
+    let shared = suspects.iter().filter(|point| has_real(point.step)).count();
+    if shared * 2 >= suspects.len() {
         let mut warning =
             format!("left out the dummy `{name}` of {value} that pipeline stages print");
-        if shared < held.len() {
-            let steps = counted((held.len() - shared) as u64, "step");
+        if shared < suspects.len() {
+            let steps = counted(suspects.len() - shared, "step");
             warning.push_str(&format!("; {steps} had nothing else"));
         }
         warnings.push(warning);
     } else if shared == 0 && runs.len() == 1 {
-        runs[0] = merge(held, mem::take(&mut runs[0]));
+        runs[0] = merge(suspects, mem::take(&mut runs[0]));
     } else {
         let message = format!(
             "`{name}` is often {value}, which may be real or a pipeline stage's dummy; keep the \

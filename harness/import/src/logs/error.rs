@@ -102,8 +102,3 @@ pub(super) fn listing(items: impl IntoIterator<Item = String>) -> String {
         more => format!("{text}\n  and {more} more"),
     }
 }
-
-/// `1 line`, `2 lines`.
-pub(super) fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}

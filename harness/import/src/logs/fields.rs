@@ -23,7 +23,7 @@ pub(super) fn next_word(line: &[u8], from: usize) -> Option<(usize, usize)> {
 
 /// What stands between a key and its value.
 #[derive(Clone, Copy)]
-pub(super) struct Link {
+pub(super) struct Separator {
     /// The key is in quotes, as in a dict.
     pub(super) quoted: bool,
     /// There is a `:` or a `=`, so something that is no number is not just prose.
@@ -31,15 +31,15 @@ pub(super) struct Link {
     value_start: usize,
 }
 
-pub(super) fn link(line: &[u8], key_end: usize) -> Link {
+pub(super) fn separator(line: &[u8], key_end: usize) -> Separator {
     let quoted = is_quote(line, key_end);
     let at = skip_spaces(line, key_end + usize::from(quoted));
     let assigned = matches!(line.get(at), Some(b':' | b'='));
     let at = skip_spaces(line, at + usize::from(assigned));
-    Link { quoted, assigned, value_start: at + usize::from(assigned && is_quote(line, at)) }
+    Separator { quoted, assigned, value_start: at + usize::from(assigned && is_quote(line, at)) }
 }
 
-impl Link {
+impl Separator {
     /// A whole number, as in `10`, `[10/500]`, `1,000` or `10.0`, and where it ends.
     pub(super) fn whole(self, line: &[u8]) -> Option<(i64, usize)> {
         let bracket = matches!(line.get(self.value_start), Some(b'[' | b'(' | b'#'));

@@ -2,8 +2,10 @@
 
 use std::io::BufRead;
 
+use parity_schema::words::counted;
+
 use super::collector::{Collector, Tally};
-use super::error::{Problem, counted, on_line};
+use super::error::{Problem, on_line};
 use super::json::{self, JsonError};
 use super::lines;
 use super::row::Row;

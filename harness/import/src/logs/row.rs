@@ -49,7 +49,7 @@ impl Row {
                     number::parse_digits(text).and_then(|rank| u16::try_from(rank).ok());
             }
             // Only counted, to be offered in messages.
-            _ => column.count += u64::from(matches!(text, [b'0'..=b'9' | b'-', ..])),
+            _ => column.count += usize::from(matches!(text, [b'0'..=b'9' | b'-', ..])),
         }
     }
 

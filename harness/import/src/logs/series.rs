@@ -4,7 +4,9 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use super::error::{LogErrorKind, Problem, counted, listing, on_line};
+use parity_schema::words::counted;
+
+use super::error::{LogErrorKind, Problem, listing, on_line};
 use super::number::Printed;
 use super::request::Selector;
 use super::{dummies, limits};
@@ -29,7 +31,7 @@ pub(super) struct Series {
     is_loss: bool,
     selector: Selector,
     /// How many values were pushed.
-    pub(super) count: u64,
+    pub(super) count: usize,
     /// The current run. Its steps rise strictly.
     pub(super) points: Vec<Point>,
     /// Steps of the current run that came after a greater one.
@@ -37,19 +39,19 @@ pub(super) struct Series {
     /// NaNs and infinities that a restart went back over.
     diverged: Vec<Point>,
     earlier_runs: Vec<Vec<Point>>,
-    /// Every sighting of a value that may be a dummy; the end of the log tells.
-    held: Vec<Point>,
+    /// Every occurrence of a value that may be a dummy; the end of the log tells.
+    suspected_dummies: Vec<Point>,
     previous_step: i64,
     /// The step that the log last went back to, and how many values it has repeated since.
     replay: Option<(i64, usize)>,
-    repeats: u64,
-    reordered: u64,
-    replaced: u64,
+    repeats: usize,
+    reordered: usize,
+    replaced: usize,
     redone_steps: u64,
     restarts: Vec<Point>,
-    first_clash: Option<(Point, Point)>,
-    /// Some clash is explained by no restart.
-    disputed: bool,
+    first_conflict: Option<(Point, Point)>,
+    /// Some conflict is explained by no restart.
+    ambiguous: bool,
 }
 
 impl Series {
@@ -62,7 +64,7 @@ impl Series {
         self.points
             .last()
             .into_iter()
-            .chain(self.held.last())
+            .chain(self.suspected_dummies.last())
             .map(|point| point.step)
             .max()
             .unwrap_or(0)
@@ -71,8 +73,14 @@ impl Series {
     pub(super) fn push(&mut self, point: Point) {
         self.count += 1;
         if self.may_be_dummy(point.value) {
-            if !self.held.iter().rev().take(4).any(|held| held.step == point.step) {
-                self.held.push(point);
+            if !self
+                .suspected_dummies
+                .iter()
+                .rev()
+                .take(4)
+                .any(|suspect| suspect.step == point.step)
+            {
+                self.suspected_dummies.push(point);
             }
             return;
         }
@@ -95,17 +103,17 @@ impl Series {
                 self.repeats += 1;
                 self.replay = self.replay.map(|(from, repeated)| (from, repeated + 1));
             }
-            Some(old) => self.clash(old, point),
+            Some(old) => self.conflict(old, point),
         }
     }
 
     /// A stage with no loss prints the same dummy from the start.
     fn may_be_dummy(&self, value: f64) -> bool {
-        match self.held.first() {
-            Some(held) => held.value == value,
+        match self.suspected_dummies.first() {
+            Some(suspect) => suspect.value == value,
             None => {
                 let at_start =
-                    self.points.len() + self.late.len() <= 2 && self.first_clash.is_none();
+                    self.points.len() + self.late.len() <= 2 && self.first_conflict.is_none();
                 at_start && self.is_loss && dummies::is_typical(value)
             }
         }
@@ -122,7 +130,7 @@ impl Series {
     }
 
     /// A step has come again with another value.
-    fn clash(&mut self, old: Point, new: Point) {
+    fn conflict(&mut self, old: Point, new: Point) {
         if self.selector == Selector::Last {
             self.replaced += 1;
             if let Some(point) = self.find(new.step).filter(|point| point.value.is_finite()) {
@@ -130,10 +138,10 @@ impl Series {
             }
             return;
         }
-        if self.disputed {
+        if self.ambiguous {
             return;
         }
-        self.first_clash = self.first_clash.or(Some((old, new)));
+        self.first_conflict = self.first_conflict.or(Some((old, new)));
         let kept = self.points.partition_point(|point| point.step < new.step);
         let redoes_last = self.points.last().is_some_and(|last| last.step == new.step);
         self.redone_steps += u64::from(redoes_last);
@@ -141,13 +149,13 @@ impl Series {
         let shuffled = self.late.len() * 4 > self.points.len();
         // A rerun often repeats the first values before it differs.
         let rerun = self.replay.take().filter(|&(from, _)| from <= self.points[0].step);
-        self.disputed = shuffled
+        self.ambiguous = shuffled
             || self.redone_steps > MOST_REDONE_STEPS
             || (redoes_last && (again || old.rank != new.rank))
             || rerun.is_some_and(|(_, repeated)| repeated < kept)
             || self.earlier_runs.len() + 1 >= limits::RUNS;
-        if self.disputed {
-            self.first_clash = Some((old, new));
+        if self.ambiguous {
+            self.first_conflict = Some((old, new));
             return;
         }
         if rerun.is_some() {
@@ -182,12 +190,12 @@ impl Series {
         self.end_run();
         let mut runs = mem::take(&mut self.earlier_runs);
         let steps: usize = runs.iter().map(Vec::len).sum();
-        if let Some((old, new)) = self.first_clash
-            && (self.disputed || self.restarts.len() * 3 > steps)
+        if let Some((old, new)) = self.first_conflict
+            && (self.ambiguous || self.restarts.len() * 3 > steps)
         {
-            return Err(dispute(name, old, new));
+            return Err(conflicting_values(name, old, new));
         }
-        dummies::settle(mem::take(&mut self.held), &mut runs, name, warnings)?;
+        dummies::resolve(mem::take(&mut self.suspected_dummies), &mut runs, name, warnings)?;
         let index = match self.selector {
             Selector::Run(number) if (1..=runs.len()).contains(&number) => number - 1,
             Selector::Run(_) => return Err(several_runs(LogErrorKind::UnknownMetric, name, &runs)),
@@ -213,7 +221,7 @@ impl Series {
         if let Some(first) = self.restarts.first() {
             warnings.push(format!(
                 "`{name}` has {}, the first back to step {}{}; left out {replaced} from there on",
-                counted(self.restarts.len() as u64, "restart"),
+                counted(self.restarts.len(), "restart"),
                 first.step,
                 on_line(first.line)
             ));
@@ -243,7 +251,7 @@ pub(super) fn merge(mut preferred: Vec<Point>, mut points: Vec<Point>) -> Vec<Po
     preferred
 }
 
-fn dispute(name: &str, old: Point, new: Point) -> Problem {
+fn conflicting_values(name: &str, old: Point, new: Point) -> Problem {
     let mut choices = Vec::new();
     if old.rank != new.rank {
         let ranks = [old.rank, new.rank].into_iter().filter(|&rank| rank != NO_RANK);
@@ -271,7 +279,7 @@ fn several_runs(kind: LogErrorKind, name: &str, runs: &[Vec<Point>]) -> Problem 
     let all = format!("{name}@order  (every value, numbered from 1, if each epoch counts anew)");
     let message = format!(
         "holds {} of `{name}`; pass --metric with one of:{}",
-        counted(runs.len() as u64, "run"),
+        counted(runs.len(), "run"),
         listing([all].into_iter().chain(each))
     );
     Problem::new(kind, message)

@@ -4,9 +4,11 @@ use std::collections::BTreeSet;
 use std::io::BufRead;
 use std::ops::Range;
 
+use parity_schema::words::counted;
+
 use super::cells::{Splitter, WHITESPACE};
 use super::collector::{self, Collector, Tally};
-use super::error::{LogErrorKind, Problem, counted, excerpt, on_line};
+use super::error::{LogErrorKind, Problem, excerpt, on_line};
 use super::lines::{self, Line};
 use super::names::{self, HEADERLESS_LOSS, Role, StepKey};
 use super::number::{self, Decimal};

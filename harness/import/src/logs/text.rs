@@ -13,7 +13,7 @@ use super::names::{self, Role, StepKey, Tier};
 use super::number::{self, Number};
 
 /// How many lines with a loss are searched for a sign of who wrote them.
-const DIALECT_TRIES: u32 = 50;
+const FORMAT_TRIES: u32 = 50;
 
 pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static str, Problem> {
     let wanted = log.request.name.as_deref().unwrap_or_default().to_ascii_lowercase();
@@ -39,8 +39,8 @@ pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static 
             || plain.starts_with(b"s:")
             || (!wanted_key.is_empty() && asked.find(&plain).is_some());
         if relevant && scanner.scan(Line { text: &plain, ..line }, log)? {
-            if format.is_none() && tries < DIALECT_TRIES {
-                format = dialect(&plain);
+            if format.is_none() && tries < FORMAT_TRIES {
+                format = trainer_format(&plain);
                 tries += 1;
             }
             recent.swap(0, 1);
@@ -52,8 +52,8 @@ pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static 
 }
 
 /// Only a label: it does not change how a line is read.
-fn dialect(line: &[u8]) -> Option<&'static str> {
-    const SIGNS: [(&str, &str); 11] = [
+fn trainer_format(line: &[u8]) -> Option<&'static str> {
+    const SIGNATURES: [(&str, &str); 11] = [
         ("[titan]", "torchtitan console log"),
         (" tps: ", "torchtitan console log"),
         (" wps: ", "torchtitan console log"),
@@ -66,15 +66,15 @@ fn dialect(line: &[u8]) -> Option<&'static str> {
         (": train loss ", "nanoGPT log"),
         ("ms, mfu ", "nanoGPT log"),
     ];
-    let sign = SIGNS.iter().find(|(sign, _)| memmem::find(line, sign.as_bytes()).is_some());
-    sign.map(|&(_, format)| format)
+    let found = SIGNATURES.iter().find(|(text, _)| memmem::find(line, text.as_bytes()).is_some());
+    found.map(|&(_, format)| format)
 }
 
 /// Composer prints `[batch=12/500]:`, and then that step's values, one a line.
 fn batch_heading(line: &[u8]) -> Option<i64> {
     const KEY: &[u8] = b"[batch";
     let key_end = memmem::rfind(line.strip_suffix(b"]:")?, KEY)? + KEY.len();
-    fields::link(line, key_end).whole(line).map(|(step, _)| step)
+    fields::separator(line, key_end).whole(line).map(|(step, _)| step)
 }
 
 /// Where a key ends that may go on with `suffix`.
@@ -138,8 +138,8 @@ impl Scanner<'_> {
                 at = self.step(line, end, key, qualifier, log)?;
             } else if self.is_value_key(word) {
                 // LitGPT's `loss train: 2.846`.
-                let link = fields::link(text, past(b" train", text, end));
-                let Some((reading, value_end)) = link.value(text) else { continue };
+                let separator = fields::separator(text, past(b" train", text, end));
+                let Some((reading, value_end)) = separator.value(text) else { continue };
                 validation_words =
                     validation_words.saturating_sub(u32::from(names::is_validation(qualifier)));
                 let column = self.column(qualifier, word, validation_words > 0, log)?;
@@ -158,7 +158,7 @@ impl Scanner<'_> {
                     found = found.or(Some(column));
                 }
                 if self.record.values.is_empty() {
-                    self.first_key = (start, link.quoted);
+                    self.first_key = (start, separator.quoted);
                 }
                 self.record.beside_validation |= role == Role::Loss(Tier::Validation);
                 self.record.values.push((column, reading));
@@ -187,10 +187,11 @@ impl Scanner<'_> {
         qualifier: &[u8],
         log: &mut Collector,
     ) -> Result<usize, Problem> {
-        let link = fields::link(line.text, key_end);
-        let Some((step, end)) = link.whole(line.text) else { return Ok(key_end) };
+        let separator = fields::separator(line.text, key_end);
+        let Some((step, end)) = separator.whole(line.text) else { return Ok(key_end) };
         // Hugging Face's epoch is a fraction that is now and then whole.
-        if (key == StepKey::Epoch && link.quoted) || matches!(qualifier, b"per" | b"total" | b"max")
+        if (key == StepKey::Epoch && separator.quoted)
+            || matches!(qualifier, b"per" | b"total" | b"max")
         {
             return Ok(end);
         }
@@ -250,8 +251,8 @@ impl Scanner<'_> {
         if !matches!(self.record.step, Some((StepKey::Iteration, _))) {
             return Ok(());
         }
-        let count =
-            memmem::find(text, KEY).and_then(|at| fields::link(text, at + KEY.len()).whole(text));
+        let count = memmem::find(text, KEY)
+            .and_then(|at| fields::separator(text, at + KEY.len()).whole(text));
         let reading = match count {
             Some((0, _)) => Reading::Empty,
             Some(_) => Reading::Number(Number::exact(f64::NAN)),
@@ -316,7 +317,7 @@ fn qualifier(text: &[u8], previous: (usize, usize), start: usize) -> &[u8] {
 /// From `[rank3]`, `[default3]` or `rank: 3`.
 fn rank(text: &[u8], word: &[u8], end: usize) -> Option<u16> {
     let number = match word.strip_prefix(b"rank").or_else(|| word.strip_prefix(b"default"))? {
-        [] => fields::link(text, end).whole(text)?.0,
+        [] => fields::separator(text, end).whole(text)?.0,
         digits => number::parse_digits(digits)?,
     };
     u16::try_from(number).ok()

@@ -13,7 +13,7 @@ use super::{export, kineto};
 #[derive(Default)]
 pub(super) struct Record {
     /// Chrome's `ph`: `X` for a range, `M` for metadata.
-    pub(super) form: String,
+    pub(super) event_type: String,
     pub(super) category: String,
     pub(super) name: String,
     pub(super) process: Value,
@@ -117,7 +117,7 @@ impl<'de, F: FnMut(Record) -> Result<(), EventError>> Visitor<'de> for Events<'_
         let mut count = 0;
         while let Some(record) = events.next_element::<Record>()? {
             // Some writers close the array with an empty object.
-            if !record.form.is_empty() {
+            if !record.event_type.is_empty() {
                 count += 1;
                 (self.0)(record).map_err(A::Error::custom)?;
             }
@@ -160,7 +160,7 @@ impl<'de> Visitor<'de> for RecordVisitor {
         let mut record = Record::default();
         while let Some(key) = map.next_key::<Key>()? {
             match key {
-                Key::Ph => record.form = text(map.next_value()?),
+                Key::Ph => record.event_type = text(map.next_value()?),
                 Key::Cat => record.category = text(map.next_value()?),
                 Key::Name => record.name = text(map.next_value()?),
                 Key::Pid => record.process = map.next_value()?,

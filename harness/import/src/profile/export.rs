@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Trace, Wait};
+use parity_schema::words::counted;
 use serde::Deserialize;
 
 use super::Profile;
 use super::chrome::{EventError, Record};
-use parity_schema::words::counted;
 
 pub(super) const CATEGORY: &str = "parity";
 
@@ -35,7 +35,7 @@ pub(super) struct Export {
 
 impl Export {
     pub(super) fn add(&mut self, record: &Record) -> Result<(), EventError> {
-        if record.form != "X" {
+        if record.event_type != "X" {
             return Ok(());
         }
         let Args { rank, step, phase, kind, axis, dtype, elements, unit, payload, wait } =

@@ -4,7 +4,7 @@ use super::error::ConfigError;
 use super::fields::Fields;
 use super::routing::Routing;
 use crate::Placement::{Buffer, Colwise, Replicated, Router, Rowwise};
-use crate::table::{Block, Rows};
+use crate::table::{Block, TableBuilder};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeepSeek {
@@ -49,38 +49,38 @@ impl DeepSeek {
         })
     }
 
-    pub(super) fn block(&self, rows: &mut Rows, hidden: usize, layer: usize) -> Block {
+    pub(super) fn block(&self, builder: &mut TableBuilder, hidden: usize, layer: usize) -> Block {
         let heads = Some(self.heads);
         let queries = self.heads * (self.nope_dim + self.rope_dim);
-        rows.add("input_layernorm.weight", &[hidden], Replicated);
+        builder.add("input_layernorm.weight", &[hidden], Replicated);
         if let Some(rank) = self.query_rank {
-            rows.add("self_attn.q_a_proj.weight", &[rank, hidden], Replicated);
-            rows.add("self_attn.q_a_layernorm.weight", &[rank], Replicated);
-            rows.add("self_attn.q_b_proj.weight", &[queries, rank], Colwise { heads });
+            builder.add("self_attn.q_a_proj.weight", &[rank, hidden], Replicated);
+            builder.add("self_attn.q_a_layernorm.weight", &[rank], Replicated);
+            builder.add("self_attn.q_b_proj.weight", &[queries, rank], Colwise { heads });
         } else {
-            rows.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
+            builder.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
         }
         let compressed = self.kv_rank + self.rope_dim;
         let expanded = self.heads * (self.nope_dim + self.value_dim);
-        rows.add("self_attn.kv_a_proj_with_mqa.weight", &[compressed, hidden], Replicated);
-        rows.add("self_attn.kv_a_layernorm.weight", &[self.kv_rank], Replicated);
-        rows.add("self_attn.kv_b_proj.weight", &[expanded, self.kv_rank], Colwise { heads });
-        rows.add(
+        builder.add("self_attn.kv_a_proj_with_mqa.weight", &[compressed, hidden], Replicated);
+        builder.add("self_attn.kv_a_layernorm.weight", &[self.kv_rank], Replicated);
+        builder.add("self_attn.kv_b_proj.weight", &[expanded, self.kv_rank], Colwise { heads });
+        builder.add(
             "self_attn.o_proj.weight",
             &[hidden, self.heads * self.value_dim],
             Rowwise { heads },
         );
-        rows.add("post_attention_layernorm.weight", &[hidden], Replicated);
+        builder.add("post_attention_layernorm.weight", &[hidden], Replicated);
 
         let mut colwise_inputs = vec!["query", "latent", "rotary key", "mlp"];
         if layer < self.dense_layers {
-            rows.swiglu("mlp", hidden, self.intermediate, None);
+            builder.swiglu("mlp", hidden, self.intermediate, None);
             return Block { colwise_inputs, routing: None };
         }
-        rows.add("mlp.gate.weight", &[self.routing.experts, hidden], Router);
-        rows.add("mlp.gate.e_score_correction_bias", &[self.routing.experts], Buffer);
+        builder.add("mlp.gate.weight", &[self.routing.experts, hidden], Router);
+        builder.add("mlp.gate.e_score_correction_bias", &[self.routing.experts], Buffer);
         for expert in 0..self.routing.experts {
-            rows.swiglu(
+            builder.swiglu(
                 &format!("mlp.experts.{expert}"),
                 hidden,
                 self.expert_intermediate,
@@ -89,9 +89,12 @@ impl DeepSeek {
         }
         match self.shared_experts {
             0 => colwise_inputs.retain(|input| *input != "mlp"),
-            shared => {
-                rows.swiglu("mlp.shared_experts", hidden, shared * self.expert_intermediate, None)
-            }
+            shared => builder.swiglu(
+                "mlp.shared_experts",
+                hidden,
+                shared * self.expert_intermediate,
+                None,
+            ),
         }
         Block { colwise_inputs, routing: Some(self.routing) }
     }

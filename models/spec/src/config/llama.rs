@@ -3,7 +3,7 @@
 use super::error::ConfigError;
 use super::fields::Fields;
 use crate::Placement::{Colwise, Replicated, Rowwise};
-use crate::table::{Block, Rows};
+use crate::table::{Block, TableBuilder};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Llama {
@@ -33,17 +33,17 @@ impl Llama {
         })
     }
 
-    pub(super) fn block(&self, rows: &mut Rows, hidden: usize) -> Block {
+    pub(super) fn block(&self, builder: &mut TableBuilder, hidden: usize) -> Block {
         let queries = self.heads * self.head_dim;
         let keys = self.kv_heads * self.head_dim;
         let heads = Some(self.kv_heads);
-        rows.add("input_layernorm.weight", &[hidden], Replicated);
-        rows.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
-        rows.add("self_attn.k_proj.weight", &[keys, hidden], Colwise { heads });
-        rows.add("self_attn.v_proj.weight", &[keys, hidden], Colwise { heads });
-        rows.add("self_attn.o_proj.weight", &[hidden, queries], Rowwise { heads });
-        rows.add("post_attention_layernorm.weight", &[hidden], Replicated);
-        rows.swiglu("mlp", hidden, self.intermediate, None);
+        builder.add("input_layernorm.weight", &[hidden], Replicated);
+        builder.add("self_attn.q_proj.weight", &[queries, hidden], Colwise { heads });
+        builder.add("self_attn.k_proj.weight", &[keys, hidden], Colwise { heads });
+        builder.add("self_attn.v_proj.weight", &[keys, hidden], Colwise { heads });
+        builder.add("self_attn.o_proj.weight", &[hidden, queries], Rowwise { heads });
+        builder.add("post_attention_layernorm.weight", &[hidden], Replicated);
+        builder.swiglu("mlp", hidden, self.intermediate, None);
         Block { colwise_inputs: vec!["attention", "mlp"], routing: None }
     }
 }

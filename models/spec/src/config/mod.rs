@@ -17,7 +17,7 @@ use self::fields::Fields;
 pub use self::llama::Llama;
 pub use self::rope::Rope;
 pub use self::routing::Routing;
-use crate::table::Rows;
+use crate::table::TableBuilder;
 use crate::{Placement, Site, SpecError, Table, read_text};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
@@ -121,24 +121,26 @@ impl ModelConfig {
         let by_vocabulary = Placement::Colwise { heads: None };
         let mut params = Vec::new();
         let site = if self.tied { Site::Tied } else { Site::Embedding };
-        let mut rows = Rows { params: &mut params, prefix: String::new(), site };
-        rows.add("model.embed_tokens.weight", &[self.vocab, self.hidden], by_vocabulary);
+        let mut builder = TableBuilder { params: &mut params, prefix: String::new(), site };
+        builder.add("model.embed_tokens.weight", &[self.vocab, self.hidden], by_vocabulary);
 
         let mut blocks = Vec::new();
         for layer in 0..self.layers {
-            rows.prefix = format!("model.layers.{layer}.");
-            rows.site = Site::Block(layer);
+            builder.prefix = format!("model.layers.{layer}.");
+            builder.site = Site::Block(layer);
             blocks.push(match &self.architecture {
-                Architecture::Llama(llama) => llama.block(&mut rows, self.hidden),
-                Architecture::DeepSeek(deepseek) => deepseek.block(&mut rows, self.hidden, layer),
+                Architecture::Llama(llama) => llama.block(&mut builder, self.hidden),
+                Architecture::DeepSeek(deepseek) => {
+                    deepseek.block(&mut builder, self.hidden, layer)
+                }
             });
         }
 
-        rows.prefix = String::new();
-        rows.site = Site::Head;
-        rows.add("model.norm.weight", &[self.hidden], Placement::Replicated);
+        builder.prefix = String::new();
+        builder.site = Site::Head;
+        builder.add("model.norm.weight", &[self.hidden], Placement::Replicated);
         if !self.tied {
-            rows.add("lm_head.weight", &[self.vocab, self.hidden], by_vocabulary);
+            builder.add("lm_head.weight", &[self.vocab, self.hidden], by_vocabulary);
         }
         Table { params, blocks }
     }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use parity_schema::collective::Kind;
+use parity_schema::words::counted;
 
 use super::Span;
 use super::marks::{Details, Layer, Mark, Operation};
-use parity_schema::words::counted;
 
 pub(super) struct Call {
     pub(super) thread: String,

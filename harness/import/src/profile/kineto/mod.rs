@@ -10,6 +10,7 @@ mod waits;
 use std::collections::{BTreeMap, BTreeSet};
 
 use parity_schema::collective::{Axis, Event, Kind, Phase, Trace};
+use parity_schema::words::counted;
 
 use self::calls::Call;
 use self::marks::{Mark, Operation};
@@ -18,7 +19,6 @@ use self::scopes::Scopes;
 use self::steps::Step;
 use super::Profile;
 use super::chrome::{EventError, Header, Record};
-use parity_schema::words::counted;
 
 /// The categories of what ran on the host. The GPU's rows repeat the same names.
 const HOST_CATEGORIES: [&str; 5] = ["cpu_op", "user_annotation", "Operator", "operator", ""];
@@ -61,7 +61,7 @@ struct Process {
 impl Kineto {
     pub(super) fn add(&mut self, record: &Record) -> Result<(), EventError> {
         let name = record.name.as_str();
-        if record.form == "M" && name == "thread_name" {
+        if record.event_type == "M" && name == "thread_name" {
             if record.args["name"].as_str().is_some_and(|name| name.contains("pt_autograd")) {
                 self.process(record).autograd_threads.insert(record.thread.to_string());
             }
@@ -70,7 +70,7 @@ impl Kineto {
         if record.category.eq_ignore_ascii_case("kernel") && name.starts_with("nccl") {
             self.has_nccl_kernels = true;
         }
-        if record.form != "X" || !HOST_CATEGORIES.contains(&record.category.as_str()) {
+        if record.event_type != "X" || !HOST_CATEGORIES.contains(&record.category.as_str()) {
             return Ok(());
         }
         let span = || match (record.start_us, record.duration_us) {
@@ -85,8 +85,8 @@ impl Kineto {
         {
             self.process(record).steps.push((number, span()?));
         }
-        if let Some(sign) = phases::classify(name) {
-            self.process(record).timeline.add(sign, span()?);
+        if let Some(range) = phases::classify(name) {
+            self.process(record).timeline.add(range, span()?);
         }
         if let Some((role, unit)) = scopes::classify(name) {
             self.process(record).scopes.add(record.thread.to_string(), role, unit, span()?);
@@ -124,8 +124,8 @@ impl Kineto {
 impl Process {
     fn take_step(mut self, notes: &mut Vec<String>) -> Step {
         let optimizer_steps = self.timeline.optimizer_steps();
-        self.timeline.settle();
-        self.scopes.settle();
+        self.timeline.merge_spans();
+        self.scopes.sort();
         self.steps.sort_by(|a, b| a.1.start.total_cmp(&b.1.start));
         let (mut wait_marks, marks): (Vec<Mark>, Vec<Mark>) = std::mem::take(&mut self.marks)
             .into_iter()

@@ -36,7 +36,7 @@ const ANNOTATIONS: [(&str, Phase); 10] = [
 ];
 
 /// A range that tells a phase.
-pub(super) enum Sign {
+pub(super) enum PhaseRange {
     /// The trainer's own, which covers the whole phase.
     Annotation(Phase),
     /// PyTorch's, which may cover only a part.
@@ -45,37 +45,37 @@ pub(super) enum Sign {
     OptimizerStep(String),
 }
 
-pub(super) fn classify(name: &str) -> Option<Sign> {
+pub(super) fn classify(name: &str) -> Option<PhaseRange> {
     if let Some(optimizer) = name.strip_prefix("Optimizer.step#") {
-        return Some(Sign::OptimizerStep(optimizer.to_string()));
+        return Some(PhaseRange::OptimizerStep(optimizer.to_string()));
     }
     if let Some(&(_, phase)) = PYTORCH_PREFIXES.iter().find(|(prefix, _)| name.starts_with(*prefix))
     {
-        return Some(Sign::Internal(phase));
+        return Some(PhaseRange::Internal(phase));
     }
     // As in `## forward ##`, or a pipeline's `Forward 3`.
     let word = name.trim_matches(|c: char| !c.is_ascii_alphabetic());
     let &(_, phase) = ANNOTATIONS.iter().find(|(known, _)| word.eq_ignore_ascii_case(known))?;
-    Some(Sign::Annotation(phase))
+    Some(PhaseRange::Annotation(phase))
 }
 
 #[derive(Default)]
 pub(super) struct Timeline {
-    /// Once settled, each phase's spans are in order and apart.
+    /// Once merged, each phase's spans are in order and apart.
     spans: BTreeMap<Phase, Vec<Span>>,
     annotates_forward: bool,
     steps_by_optimizer: BTreeMap<String, usize>,
 }
 
 impl Timeline {
-    pub(super) fn add(&mut self, sign: Sign, span: Span) {
-        let phase = match sign {
-            Sign::Annotation(phase) => {
+    pub(super) fn add(&mut self, range: PhaseRange, span: Span) {
+        let phase = match range {
+            PhaseRange::Annotation(phase) => {
                 self.annotates_forward |= phase == Phase::Forward;
                 phase
             }
-            Sign::Internal(phase) => phase,
-            Sign::OptimizerStep(optimizer) => {
+            PhaseRange::Internal(phase) => phase,
+            PhaseRange::OptimizerStep(optimizer) => {
                 *self.steps_by_optimizer.entry(optimizer).or_default() += 1;
                 Phase::Optimizer
             }
@@ -89,7 +89,7 @@ impl Timeline {
     }
 
     /// Must come between the last `add` and the first question about a moment.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn merge_spans(&mut self) {
         for spans in self.spans.values_mut() {
             spans.sort_by(|a, b| a.start.total_cmp(&b.start));
             spans.dedup_by(|next, kept| {

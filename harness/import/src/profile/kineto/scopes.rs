@@ -52,7 +52,7 @@ impl Scopes {
     }
 
     /// Must come between the last `add` and the first `describe`.
-    pub(super) fn settle(&mut self) {
+    pub(super) fn sort(&mut self) {
         for scopes in self.by_thread.values_mut() {
             scopes.sort_by(|a, b| a.span.start.total_cmp(&b.span.start));
         }
@@ -66,7 +66,7 @@ impl Scopes {
             (Kind::AllReduce, Role::FsdpReduce, Payload::Gradients, Some(Axis::Ddp)),
             (Kind::AllReduce, Role::AccumulateGradient, Payload::Gradients, None),
         ];
-        // DDP and FSDP keep their books in integers, and leave functional calls to DTensor.
+        // DDP and FSDP do their bookkeeping in integers, and leave functional calls to DTensor.
         let is_bookkeeping = matches!(call.details.dtype, Some(Dtype::Int32 | Dtype::Int64));
         meanings
             .into_iter()

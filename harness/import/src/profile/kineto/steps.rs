@@ -4,7 +4,6 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use parity_schema::collective::{Dtype, Event, Kind, Phase};
-
 use parity_schema::words::{counted, listed};
 
 pub(super) struct Step {
