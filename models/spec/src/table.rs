@@ -146,13 +146,13 @@ impl TableBuilder<'_> {
         inner: usize,
         expert: Option<usize>,
     ) {
-        for (layer, shape, placement) in [
-            ("gate_proj", [inner, hidden], Placement::Colwise { heads: None }),
-            ("up_proj", [inner, hidden], Placement::Colwise { heads: None }),
-            ("down_proj", [hidden, inner], Placement::Rowwise { heads: None }),
-        ] {
-            self.add(&format!("{name}.{layer}.weight"), &shape, placement).expert = expert;
-        }
+        let mut add = |layer: &str, shape: [usize; 2], placement: Placement| {
+            let param = self.add(&format!("{name}.{layer}.weight"), &shape, placement);
+            param.expert = expert;
+        };
+        add("gate_proj", [inner, hidden], Placement::Colwise { heads: None });
+        add("up_proj", [inner, hidden], Placement::Colwise { heads: None });
+        add("down_proj", [hidden, inner], Placement::Rowwise { heads: None });
     }
 }
 

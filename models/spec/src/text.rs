@@ -76,7 +76,9 @@ pub(crate) fn read_decoded(path: &Path, limit: u64) -> Result<Decoded, SpecError
 pub fn closest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word: String = word.chars().take(100).flat_map(char::to_lowercase).collect();
     let scored = known.into_iter().map(|known| (strsim::jaro_winkler(&word, known), known));
-    scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)).map(|it| it.1)
+    let close = scored.filter(|(score, _)| *score > 0.75);
+    let (_, best) = close.max_by(|(a, _), (b, _)| a.total_cmp(b))?;
+    Some(best)
 }
 
 #[cfg(test)]

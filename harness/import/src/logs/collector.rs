@@ -203,7 +203,7 @@ impl Collector {
             record.clear();
             return Ok(());
         }
-        let given = record.step.filter(|_| selector != Selector::Order);
+        let given = if selector == Selector::Order { None } else { record.step };
         let (key, step) = match given {
             Some(step) => step,
             None => (StepKey::Order, self.next_in_order(record)),
@@ -219,7 +219,7 @@ impl Collector {
         for (index, reading) in &record.values {
             let column = &mut self.columns[*index];
             let missing = |text: &str| MissingValue {
-                step: given.map(|_| step),
+                step: given.map(|(_, step)| step),
                 line,
                 text: text.to_owned(),
             };

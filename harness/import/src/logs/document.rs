@@ -92,13 +92,13 @@ fn records<'a>(
         line += line_ends(&file[counted_to..offset]);
         counted_to = offset;
         if record.starts_with(b"{") {
-            for member in json::items(record) {
-                json::add_member(member, &mut path, &mut row, log)?;
+            for (key, value) in json::items(record) {
+                json::add_member(key, value, &mut path, &mut row, log)?;
             }
         } else if json::items(record).count() == 3 {
             for (key, (_, value)) in ["Wall time", "Step", "Value"].iter().zip(json::items(record))
             {
-                json::add_member((key.as_bytes(), value), &mut path, &mut row, log)?;
+                json::add_member(key.as_bytes(), value, &mut path, &mut row, log)?;
             }
         }
         row.finish(line, log)?;

@@ -1,6 +1,8 @@
 //! The grammar of console lines: `key: value`, `key=value`, `key value` and `'key': 'value'`.
 //! Everything here takes text in lower case.
 
+use std::ops::Range;
+
 use super::collector::Reading;
 use super::number::{self, Decimal};
 
@@ -14,11 +16,12 @@ const IN_WORD: [bool; 256] = {
     table
 };
 
-/// The start and end of the next word at or after `from`.
-pub(super) fn next_word(line: &[u8], from: usize) -> Option<(usize, usize)> {
+/// The next word at or after `from`.
+pub(super) fn next_word(line: &[u8], from: usize) -> Option<Range<usize>> {
     let start = from + line[from..].iter().position(u8::is_ascii_lowercase)?;
     let length = line[start..].iter().position(|&byte| !IN_WORD[usize::from(byte)]);
-    Some((start, length.map_or(line.len(), |length| start + length)))
+    let end = length.map_or(line.len(), |length| start + length);
+    Some(start..end)
 }
 
 /// What stands between a key and its value.
@@ -71,9 +74,7 @@ impl Separator {
                 if number.printed.decimals == 0 && is_comma_digit(rest, length) =>
             {
                 let text = &rest[..grouped_end(rest, length)];
-                let unsure = number::is_grouped(text, b',');
-                let comma = || Decimal::Comma.value(text).filter(|_| !unsure);
-                let number = Decimal::Point.value(text).or_else(comma);
+                let number = Decimal::either(text);
                 Some((Reading::of(number, text), start + text.len()))
             }
             Some((number, length)) if ends_value(rest, length) => {

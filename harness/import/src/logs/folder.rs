@@ -15,8 +15,14 @@ const NOT_LOGS: [&str; 5] = ["args", "config", "hparams", "readme", "requirement
 
 pub(super) enum Contents {
     File(PathBuf),
-    /// Each event file, oldest first, after the name of its run. A lone run has no name.
-    Events(Vec<(String, PathBuf)>),
+    /// Oldest first.
+    Events(Vec<EventFile>),
+}
+
+pub(super) struct EventFile {
+    /// Empty if the folder holds one run.
+    pub(super) run: String,
+    pub(super) path: PathBuf,
 }
 
 pub(super) fn contents(folder: &Path, warnings: &mut Vec<String>) -> Result<Contents, Problem> {
@@ -86,7 +92,7 @@ fn walk(
 }
 
 /// As in TensorBoard, each folder is a run.
-fn by_run(folder: &Path, files: Vec<PathBuf>) -> Vec<(String, PathBuf)> {
+fn by_run(folder: &Path, files: Vec<PathBuf>) -> Vec<EventFile> {
     let run_of = |file: &Path| match relative(file.parent().unwrap_or(folder), folder) {
         run if run.is_empty() => ".".to_owned(),
         run => run,
@@ -94,7 +100,10 @@ fn by_run(folder: &Path, files: Vec<PathBuf>) -> Vec<(String, PathBuf)> {
     let several = files.iter().map(|file| run_of(file)).collect::<BTreeSet<_>>().len() > 1;
     files
         .into_iter()
-        .map(|file| (if several { run_of(&file) } else { String::new() }, file))
+        .map(|path| {
+            let run = if several { run_of(&path) } else { String::new() };
+            EventFile { run, path }
+        })
         .collect()
 }
 

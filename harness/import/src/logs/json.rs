@@ -61,7 +61,8 @@ impl<'a> Items<'a> {
     }
 
     pub(super) fn try_next(&mut self) -> Result<Option<Item<'a>>, JsonError> {
-        let (text, Some(close)) = (self.text, self.close) else { return Ok(None) };
+        let Some(close) = self.close else { return Ok(None) };
+        let text = self.text;
         if self.peek()? == close {
             self.at += 1;
             self.close = None;
@@ -170,12 +171,12 @@ pub(super) fn without_comments(mut text: &[u8]) -> &[u8] {
 /// Hands one member of a record to `row`, under the name `outer/inner` if it is nested. `path` is
 /// the name so far, and is left as it was.
 pub(super) fn add_member(
-    item: Item<'_>,
+    key: &[u8],
+    value: &[u8],
     path: &mut Vec<u8>,
     row: &mut Row,
     log: &mut Collector,
 ) -> Result<(), Problem> {
-    let (key, value) = item;
     let nested = value.starts_with(b"{");
     if path.is_empty() && !nested {
         let column = log.column(key)?;
@@ -186,8 +187,8 @@ pub(super) fn add_member(
     path.extend_from_slice(key);
     if nested {
         path.push(b'/');
-        for inner in items(value) {
-            add_member(inner, path, row, log)?;
+        for (inner_key, inner_value) in items(value) {
+            add_member(inner_key, inner_value, path, row, log)?;
         }
     } else {
         let column = log.column(path)?;

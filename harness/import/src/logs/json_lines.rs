@@ -28,7 +28,9 @@ pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static 
             let mut members = json::items(text);
             loop {
                 match members.try_next() {
-                    Ok(Some(member)) => json::add_member(member, &mut path, &mut row, log)?,
+                    Ok(Some((key, value))) => {
+                        json::add_member(key, value, &mut path, &mut row, log)?
+                    }
                     Ok(None) => break,
                     Err(JsonError::Cut) => {
                         cut_line = Some(line.number);

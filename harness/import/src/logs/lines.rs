@@ -84,11 +84,14 @@ pub(super) fn plain_spaces(text: &mut Vec<u8>) {
     let mut kept = first;
     let mut at = first;
     while at < text.len() {
-        let (byte, length) =
-            if text[at..].starts_with(NO_BREAK) { (b' ', NO_BREAK.len()) } else { (text[at], 1) };
-        text[kept] = byte;
-        kept = kept + 1;
-        at = at + length;
+        if text[at..].starts_with(NO_BREAK) {
+            text[kept] = b' ';
+            at += NO_BREAK.len();
+        } else {
+            text[kept] = text[at];
+            at += 1;
+        }
+        kept += 1;
     }
     text.truncate(kept);
 }

@@ -76,9 +76,9 @@ pub fn read_log(path: &Path, options: &LogOptions) -> Result<Log, LogError> {
             .and_then(|format| assemble::assemble(log, format))
             .map_err(|problem| problem.in_file(&file)),
         Contents::Events(files) => {
-            for (run, file) in &files {
-                events::read(open_text(file)?, run, &mut log)
-                    .map_err(|problem| problem.in_file(file))?;
+            for file in &files {
+                events::read(open_text(&file.path)?, &file.run, &mut log)
+                    .map_err(|problem| problem.in_file(&file.path))?;
             }
             assemble::assemble(log, events::FORMAT).map_err(|problem| problem.in_file(path))
         }

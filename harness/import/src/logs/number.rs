@@ -74,12 +74,12 @@ fn read_digits(text: &[u8], mut at: usize, total: &mut u64) -> usize {
 }
 
 fn exponent(text: &[u8]) -> Option<(i64, usize)> {
-    let (sign, start) = match text {
-        [b'e' | b'E', b'-', ..] => (-1, 2),
-        [b'e' | b'E', b'+', ..] => (1, 2),
-        [b'e' | b'E', ..] => (1, 1),
+    let start = match text {
+        [b'e' | b'E', b'-' | b'+', ..] => 2,
+        [b'e' | b'E', ..] => 1,
         _ => return None,
     };
+    let sign: i64 = if text[start - 1] == b'-' { -1 } else { 1 };
     let mut size = 0;
     let end = read_digits(text, start, &mut size);
     (1..=4).contains(&(end - start)).then(|| (sign * size as i64, end))
@@ -138,6 +138,15 @@ impl Decimal {
             Some(number) if self == Self::Point => Some(number),
             _ if unsure() => None,
             plain => plain.or_else(|| self.ungroup(text)),
+        }
+    }
+
+    /// A value in a log that does not show its decimal mark. `1,234` is still no number.
+    pub(super) fn either(text: &[u8]) -> Option<Number> {
+        match Self::Point.value(text) {
+            Some(number) => Some(number),
+            None if is_grouped(text, b',') => None,
+            None => Self::Comma.value(text),
         }
     }
 

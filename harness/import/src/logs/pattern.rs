@@ -79,10 +79,11 @@ impl Matcher {
             .find(|name| !matches!(*name, "step" | "loss" | "grad_norm"));
         let named = |name: &str| regex.capture_names().position(|group| group == Some(name));
         let unnamed = regex.capture_names().flatten().count() == 0;
-        let (step, loss) = match (unknown, named("loss"), regex.captures_len() - 1) {
-            (None, Some(loss), _) => (named("step"), loss),
-            (None, None, 1) if unnamed => (None, 1),
-            (None, None, 2) if unnamed => (Some(1), 2),
+        let groups = regex.captures_len() - 1;
+        let loss = match named("loss") {
+            Some(loss) if unknown.is_none() => loss,
+            // Without names, the loss is the last group.
+            None if unnamed && matches!(groups, 1 | 2) => groups,
             _ => {
                 return Err(Problem::malformed(format!(
                     "--pattern needs a group named `loss`, and may name `step` and `grad_norm` but \
@@ -90,6 +91,7 @@ impl Matcher {
                 )));
             }
         };
+        let step = if unnamed && groups == 2 { Some(1) } else { named("step") };
         let grad_norm = named("grad_norm");
         let non_finite = compile(r"(?i-u)-?\b(?:nan|inf|infinity)\b")?;
         let found = regex.capture_locations();
@@ -125,9 +127,7 @@ impl Matcher {
             return Some((Reading::Number(number), start + length));
         }
         let text = without_punctuation(&line[start..end]);
-        let unsure = number::is_grouped(text, b',');
-        let comma = || Decimal::Comma.value(text).filter(|_| !unsure);
-        Some((Reading::of(Decimal::Point.value(text).or_else(comma), text), end))
+        Some((Reading::of(Decimal::either(text), text), end))
     }
 
     fn step(&self, line: Line<'_>) -> Result<Option<(StepKey, i64)>, Problem> {

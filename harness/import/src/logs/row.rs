@@ -34,7 +34,9 @@ impl Row {
             }
             _ if matches!(text, [] | b"null") => {}
             Role::Run => {
-                self.run.extend((!self.run.is_empty()).then_some(b'/'));
+                if !self.run.is_empty() {
+                    self.run.push(b'/');
+                }
                 self.run.extend_from_slice(label);
             }
             Role::Tag => label.clone_into(&mut self.tag),
@@ -107,7 +109,9 @@ impl Row {
             let column = &log.columns[*index];
             let (own_run, metric) = names::split_run(&column.name);
             self.name.clone_from(&self.run);
-            self.name.extend((!self.run.is_empty() && !own_run.is_empty()).then_some(b'/'));
+            if !self.run.is_empty() && !own_run.is_empty() {
+                self.name.push(b'/');
+            }
             self.name.extend_from_slice(own_run.as_bytes());
             if !self.name.is_empty() {
                 self.name.extend_from_slice(RUN_SEPARATOR.as_bytes());

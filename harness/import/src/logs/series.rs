@@ -26,6 +26,14 @@ pub(super) const NO_RANK: u16 = u16::MAX;
 /// A restart may redo just the last step, but more of these are a second series under one name.
 const MOST_REDONE_STEPS: u64 = 2;
 
+/// The log has gone back to an earlier step.
+#[derive(Clone, Copy)]
+struct Replay {
+    from_step: i64,
+    /// How many values it has repeated since.
+    repeated: usize,
+}
+
 #[derive(Default)]
 pub(super) struct Series {
     is_loss: bool,
@@ -42,8 +50,7 @@ pub(super) struct Series {
     /// Every occurrence of a value that may be a dummy; the end of the log tells.
     suspected_dummies: Vec<Point>,
     previous_step: i64,
-    /// The step that the log last went back to, and how many values it has repeated since.
-    replay: Option<(i64, usize)>,
+    replay: Option<Replay>,
     repeats: usize,
     reordered: usize,
     replaced: usize,
@@ -84,9 +91,10 @@ impl Series {
             }
             return;
         }
-        if point.step < mem::replace(&mut self.previous_step, point.step) {
-            self.replay = Some((point.step, 0));
+        if point.step < self.previous_step {
+            self.replay = Some(Replay { from_step: point.step, repeated: 0 });
         }
+        self.previous_step = point.step;
         if self.points.last().is_none_or(|last| last.step < point.step) {
             self.replay = None;
             self.points.push(point);
@@ -101,7 +109,9 @@ impl Series {
                 if old.value == point.value || (old.value.is_nan() && point.value.is_nan()) =>
             {
                 self.repeats += 1;
-                self.replay = self.replay.map(|(from, repeated)| (from, repeated + 1));
+                if let Some(replay) = &mut self.replay {
+                    replay.repeated += 1;
+                }
             }
             Some(old) => self.conflict(old, point),
         }
@@ -148,11 +158,11 @@ impl Series {
         let again = self.restarts.last().is_some_and(|restart| restart.step == new.step);
         let shuffled = self.late.len() * 4 > self.points.len();
         // A rerun often repeats the first values before it differs.
-        let rerun = self.replay.take().filter(|&(from, _)| from <= self.points[0].step);
+        let rerun = self.replay.take().filter(|replay| replay.from_step <= self.points[0].step);
         self.ambiguous = shuffled
             || self.redone_steps > MOST_REDONE_STEPS
             || (redoes_last && (again || old.rank != new.rank))
-            || rerun.is_some_and(|(_, repeated)| repeated < kept)
+            || rerun.is_some_and(|replay| replay.repeated < kept)
             || self.earlier_runs.len() + 1 >= limits::RUNS;
         if self.ambiguous {
             self.first_conflict = Some((old, new));
@@ -166,7 +176,9 @@ impl Series {
             let late = self.late.split_off(&new.step).into_values();
             for point in self.points.drain(kept..).chain(late) {
                 self.replaced += 1;
-                self.diverged.extend((!point.value.is_finite()).then_some(point));
+                if !point.value.is_finite() {
+                    self.diverged.push(point);
+                }
             }
             self.restarts.push(new);
         }

@@ -2,6 +2,7 @@
 
 use std::io::BufRead;
 use std::mem;
+use std::ops::Range;
 
 use memchr::memmem::{self, Finder};
 
@@ -101,8 +102,10 @@ struct Scanner<'a> {
     wanted_key: &'a [u8],
     record: Record,
     name: Vec<u8>,
-    /// Where the record's first value has its key, and whether that is a key of a dict.
-    first_key: (usize, bool),
+    /// Where the record's first value has its key.
+    first_key_start: usize,
+    /// That key is in quotes, as in a dict.
+    first_key_quoted: bool,
     /// The first training loss of the latest line that had one.
     usual_loss: Option<usize>,
     previous_step: i64,
@@ -117,11 +120,12 @@ impl Scanner<'_> {
         let mut found = None;
         // Words like `validate` that stand alone make the line's losses validation losses.
         let mut validation_words = 0_u32;
-        let mut previous = (0, 0);
+        let mut previous_word = None;
         let mut at = 0;
-        while let Some((start, end)) = fields::next_word(text, at) {
+        while let Some(Range { start, end }) = fields::next_word(text, at) {
             let word = &text[start..end];
-            let qualifier = qualifier(text, mem::replace(&mut previous, (start, end)), start);
+            let qualifier = qualifier(text, previous_word, start);
+            previous_word = Some(start..end);
             at = end;
             // Part of a command-line flag or of a checkpoint's name.
             if start > 0 && text[start - 1] == b'-' {
@@ -158,12 +162,13 @@ impl Scanner<'_> {
                     found = found.or(Some(column));
                 }
                 if self.record.values.is_empty() {
-                    self.first_key = (start, separator.quoted);
+                    self.first_key_start = start;
+                    self.first_key_quoted = separator.quoted;
                 }
                 self.record.beside_validation |= role == Role::Loss(Tier::Validation);
                 self.record.values.push((column, reading));
                 at = value_end;
-                previous = (0, 0);
+                previous_word = None;
             } else if names::is_validation(word) {
                 validation_words += 1;
             } else if self.record.rank.is_none() {
@@ -271,7 +276,7 @@ impl Scanner<'_> {
             self.record.clear();
             return Ok(());
         }
-        let (key_start, quoted) = self.first_key;
+        let key_start = self.first_key_start;
         // Looking back only so far keeps a line of many records linear.
         let before = &line.text[key_start.saturating_sub(4096)..key_start];
         if self.record.step.is_none_or(|(key, _)| key == StepKey::Epoch)
@@ -283,7 +288,7 @@ impl Scanner<'_> {
             self.record.step = self.heading.map(|step| (StepKey::Counter, step));
         }
         // Outside a dict, a loss with no step is as likely a setting or a summary.
-        if self.record.step.is_some() || (quoted && before.contains(&b'{')) {
+        if self.record.step.is_some() || (self.first_key_quoted && before.contains(&b'{')) {
             self.previous_step = self.record.step.map_or(0, |(_, step)| step);
             return log.add(&mut self.record, line.number);
         }
@@ -298,13 +303,9 @@ impl Scanner<'_> {
 }
 
 /// The `lm` of `lm loss`: the word one space before `start`, unless it is a unit or filler.
-fn qualifier(text: &[u8], previous: (usize, usize), start: usize) -> &[u8] {
-    let (from, to) = previous;
-    if to == from
-        || to + 1 != start
-        || text[to] != b' '
-        || (from > 0 && text[from - 1].is_ascii_digit())
-    {
+fn qualifier(text: &[u8], previous_word: Option<Range<usize>>, start: usize) -> &[u8] {
+    let Some(Range { start: from, end: to }) = previous_word else { return &[] };
+    if to + 1 != start || text[to] != b' ' || (from > 0 && text[from - 1].is_ascii_digit()) {
         return &[];
     }
     match &text[from..to] {

@@ -35,7 +35,7 @@ impl DeepSeek {
         let query_rank = fields.size("q_lora_rank", Some(1536))?;
         Ok(Self {
             heads,
-            query_rank: (!fields.is_null("q_lora_rank")).then_some(query_rank),
+            query_rank: if fields.is_null("q_lora_rank") { None } else { Some(query_rank) },
             kv_rank: fields.size("kv_lora_rank", Some(512))?,
             nope_dim: fields.size("qk_nope_head_dim", Some(128))?,
             rope_dim,
@@ -87,14 +87,11 @@ impl DeepSeek {
                 Some(expert),
             );
         }
-        match self.shared_experts {
-            0 => colwise_inputs.retain(|input| *input != "mlp"),
-            shared => builder.swiglu(
-                "mlp.shared_experts",
-                hidden,
-                shared * self.expert_intermediate,
-                None,
-            ),
+        if self.shared_experts == 0 {
+            colwise_inputs.retain(|input| *input != "mlp");
+        } else {
+            let inner = self.shared_experts * self.expert_intermediate;
+            builder.swiglu("mlp.shared_experts", hidden, inner, None);
         }
         Block { colwise_inputs, routing: Some(self.routing) }
     }

@@ -140,13 +140,15 @@ fn from_operator(args: &Value, kind: Kind) -> Details {
     let output = input_size(args, 0);
     let input = if changes_size || kind == Kind::AllToAll { input_size(args, 1) } else { output };
     let both = output.zip(input);
+    let is_group_of_one =
+        if changes_size { both.map(|(output, input)| output == input) } else { None };
     let concrete = args["Concrete Inputs"].as_array().map(Vec::as_slice).unwrap_or_default();
     Details {
         elements: both.map(|(output, input)| output.max(input)),
         // The list form of a reduce-scatter records no input, and gloo sends it shard by shard.
         input_elements: input.or(output),
         output_elements: output,
-        is_group_of_one: both.filter(|_| changes_size).map(|(output, input)| output == input),
+        is_group_of_one,
         // `async_op` is the only flag that these operators take.
         is_async: concrete.iter().find_map(|value| match value.as_str() {
             Some("True") => Some(true),
@@ -160,7 +162,7 @@ fn from_operator(args: &Value, kind: Kind) -> Details {
 /// A backend lists the tensors that this rank puts in.
 fn from_backend(args: &Value, kind: Kind) -> Details {
     let input_elements = total_size(&args["Input Dims"]);
-    let elements = input_elements.filter(|_| kind != Kind::AllGather);
+    let elements = if kind == Kind::AllGather { None } else { input_elements };
     Details { elements, input_elements, ..Details::default() }
 }
 

@@ -15,7 +15,7 @@ use parity_schema::words::counted;
 use self::calls::Call;
 use self::marks::{Mark, Operation};
 use self::phases::Timeline;
-use self::scopes::Scopes;
+use self::scopes::{Purpose, Scopes};
 use self::steps::Step;
 use super::Profile;
 use super::chrome::{EventError, Header, Record};
@@ -137,7 +137,7 @@ impl Process {
             let calls = within(&calls, window, |call| call.span.start);
             let waits = waits::of(calls, within(&wait_marks, window, |mark| mark.span.start));
             let events = calls.iter().zip(waits).map(|(call, wait)| {
-                let (payload, axis, unit) = self.scopes.describe(call);
+                let Purpose { payload, axis, unit } = self.scopes.purpose_of(call);
                 Event {
                     phase: self.phase_of(call, window),
                     kind: call.kind,

@@ -41,6 +41,53 @@ struct Scope {
     unit: String,
 }
 
+/// What a call carries, over which axis, and for which FSDP unit.
+pub(super) struct Purpose {
+    pub(super) payload: Payload,
+    pub(super) axis: Option<Axis>,
+    pub(super) unit: String,
+}
+
+impl Purpose {
+    const UNKNOWN: Self = Self { payload: Payload::Unknown, axis: None, unit: String::new() };
+}
+
+/// What a call of one kind carries when it is issued inside a range of one role.
+struct Rule {
+    kind: Kind,
+    role: Role,
+    payload: Payload,
+    axis: Option<Axis>,
+}
+
+/// The first that applies decides.
+const RULES: [Rule; 4] = [
+    Rule {
+        kind: Kind::AllGather,
+        role: Role::FsdpGather,
+        payload: Payload::Weights,
+        axis: Some(Axis::Fsdp),
+    },
+    Rule {
+        kind: Kind::ReduceScatter,
+        role: Role::FsdpReduce,
+        payload: Payload::Gradients,
+        axis: Some(Axis::Fsdp),
+    },
+    Rule {
+        kind: Kind::AllReduce,
+        role: Role::FsdpReduce,
+        payload: Payload::Gradients,
+        axis: Some(Axis::Ddp),
+    },
+    Rule {
+        kind: Kind::AllReduce,
+        role: Role::AccumulateGradient,
+        payload: Payload::Gradients,
+        axis: None,
+    },
+];
+
 #[derive(Default)]
 pub(super) struct Scopes {
     by_thread: BTreeMap<(String, Role), Vec<Scope>>,
@@ -51,30 +98,31 @@ impl Scopes {
         self.by_thread.entry((thread, role)).or_default().push(Scope { span, unit: unit.into() });
     }
 
-    /// Must come between the last `add` and the first `describe`.
+    /// Must come between the last `add` and the first `purpose_of`.
     pub(super) fn sort(&mut self) {
         for scopes in self.by_thread.values_mut() {
             scopes.sort_by(|a, b| a.span.start.total_cmp(&b.span.start));
         }
     }
 
-    /// The call's payload, axis and unit.
-    pub(super) fn describe(&self, call: &Call) -> (Payload, Option<Axis>, String) {
-        let meanings = [
-            (Kind::AllGather, Role::FsdpGather, Payload::Weights, Some(Axis::Fsdp)),
-            (Kind::ReduceScatter, Role::FsdpReduce, Payload::Gradients, Some(Axis::Fsdp)),
-            (Kind::AllReduce, Role::FsdpReduce, Payload::Gradients, Some(Axis::Ddp)),
-            (Kind::AllReduce, Role::AccumulateGradient, Payload::Gradients, None),
-        ];
+    pub(super) fn purpose_of(&self, call: &Call) -> Purpose {
         // DDP and FSDP do their bookkeeping in integers, and leave functional calls to DTensor.
         let is_bookkeeping = matches!(call.details.dtype, Some(Dtype::Int32 | Dtype::Int64));
-        meanings
-            .into_iter()
-            .filter(|meaning| meaning.0 == call.kind && !is_bookkeeping && !call.is_functional)
-            .find_map(|(_, role, payload, axis)| {
-                Some((payload, axis, self.around(call, role)?.unit.clone()))
-            })
-            .unwrap_or((Payload::Unknown, None, String::new()))
+        if is_bookkeeping || call.is_functional {
+            return Purpose::UNKNOWN;
+        }
+        for rule in &RULES {
+            if rule.kind == call.kind
+                && let Some(scope) = self.around(call, rule.role)
+            {
+                return Purpose {
+                    payload: rule.payload,
+                    axis: rule.axis,
+                    unit: scope.unit.clone(),
+                };
+            }
+        }
+        Purpose::UNKNOWN
     }
 
     fn around(&self, call: &Call, role: Role) -> Option<&Scope> {

@@ -29,7 +29,9 @@ fn match_by_size(calls: &[Call], waits: &[Mark], outcomes: &mut [Wait]) {
     let mut pending: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
     let mut to_issue = calls.iter().enumerate().filter(|(_, call)| call.is_functional).peekable();
     for wait in waits.iter().filter(|wait| wait.layer == Layer::Functional) {
-        while let Some((index, call)) = to_issue.next_if(|it| it.1.span.start < wait.span.start) {
+        while let Some((index, call)) =
+            to_issue.next_if(|(_, call)| call.span.start < wait.span.start)
+        {
             if let Some(size) = call.details.output_elements {
                 pending.entry(size).or_default().push(index);
             }
