@@ -12,8 +12,11 @@ const MAX_INDEX_BYTES: u64 = 100 << 20;
 /// A config with weights that fit it.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
+    /// Holds `config.json` and the weights.
     pub folder: PathBuf,
+    /// As read from the folder's `config.json`.
     pub config: ModelConfig,
+    /// The safetensors files: one, or each shard that the index names.
     pub files: Vec<PathBuf>,
 }
 

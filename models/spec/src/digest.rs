@@ -39,10 +39,12 @@ pub fn of_list(digests: impl IntoIterator<Item = u64>) -> u64 {
     digests.into_iter().fold(0, |all, one| mix(all.wrapping_add(1)) ^ one)
 }
 
+/// The XXH3 hash of the text's bytes, the same on every platform.
 pub fn of_text(text: &str) -> u64 {
     xxhash_rust::xxh3::xxh3_64(text.as_bytes())
 }
 
+/// Sixteen lowercase digits, as digests are written in files.
 pub fn hex(digest: u64) -> String {
     format!("{digest:016x}")
 }

@@ -35,6 +35,7 @@ impl Checkpoint {
 }
 
 impl Param {
+    /// The whole initial tensor. It depends on `seed` and the name, and not on other parameters.
     pub fn draw(&self, config: &ModelConfig, seed: u64) -> HostTensor {
         let mut random = ChaCha8Rng::seed_from_u64(seed);
         random.set_stream(digest::of_text(&self.name));

@@ -15,41 +15,62 @@ pub enum Placement {
     /// Whole on every rank, and applied to the tokens that the rank routes to experts.
     Router,
     /// Outputs are split, in whole groups of `heads` if there are any.
-    Colwise { heads: Option<usize> },
+    Colwise {
+        /// How many heads, or groups that share a key head, the outputs hold.
+        heads: Option<usize>,
+    },
     /// Inputs are split likewise, so the output is a partial sum.
-    Rowwise { heads: Option<usize> },
+    Rowwise {
+        /// How many heads, or groups that share a key head, the inputs hold.
+        heads: Option<usize>,
+    },
     /// Whole on every rank, and never given a gradient.
     Buffer,
 }
 
+/// Where in the model a parameter is used, which decides its pipeline stage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Site {
+    /// The token lookup, before the first block.
     Embedding,
+    /// The transformer block with this index, from 0.
     Block(usize),
+    /// The final norm and the output projection.
     Head,
     /// The embedding, which the head uses too.
     Tied,
 }
 
+/// How a seed checkpoint fills a parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Init {
+    /// About normal, with mean 0 and the config's `initializer_range` as its deviation.
     Normal,
+    /// All ones, as a norm's weight starts.
     Ones,
     /// A small routing bias, so that a preset exercises it.
     Bias,
 }
 
+/// One tensor of a model, described without its values.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Param {
+    /// Its key in a Hugging Face checkpoint.
     pub name: String,
+    /// Of the whole tensor, before any sharding.
     pub shape: Vec<usize>,
+    /// How tensor parallelism splits it, if at all.
     pub placement: Placement,
+    /// The part of the model that uses it.
     pub site: Site,
+    /// The index of the routed expert that it belongs to. A shared expert has none.
     pub expert: Option<usize>,
+    /// How its first values are drawn.
     pub init: Init,
 }
 
 impl Param {
+    /// The number of values in the whole tensor.
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
     }
@@ -86,21 +107,26 @@ impl Param {
 pub struct Block {
     /// The activations that feed colwise layers, experts aside. Each owes its gradient's sum.
     pub colwise_inputs: Vec<&'static str>,
+    /// How tokens choose experts; `None` in a dense block.
     pub routing: Option<Routing>,
 }
 
 /// Parameters come in forward order.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Table {
+    /// Every tensor of a checkpoint, buffers included.
     pub params: Vec<Param>,
+    /// One for each layer, in order.
     pub blocks: Vec<Block>,
 }
 
 impl Table {
+    /// The parameters that get gradients: all but the buffers.
     pub fn trained(&self) -> impl DoubleEndedIterator<Item = &Param> {
         self.params.iter().filter(|param| param.placement != Placement::Buffer)
     }
 
+    /// The number of values in the model, buffers included.
     pub fn elements(&self) -> usize {
         self.params.iter().map(Param::elements).sum()
     }
@@ -114,6 +140,7 @@ impl Table {
         heads.min()
     }
 
+    /// The rule that the blocks with experts share; `None` for a dense model.
     pub fn routing(&self) -> Option<Routing> {
         self.blocks.iter().find_map(|block| block.routing)
     }

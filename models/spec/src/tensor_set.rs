@@ -14,9 +14,12 @@ use crate::text::open_file;
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 
+/// A whole tensor in main memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostTensor {
+    /// The size of each dimension, outermost first.
     pub shape: Vec<usize>,
+    /// In row-major order.
     pub values: Vec<f32>,
 }
 
@@ -57,10 +60,12 @@ impl TensorSet {
         Ok(Self { entries })
     }
 
+    /// Every tensor's name, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }
 
+    /// From the header alone; `None` if no file has the tensor.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
         self.entries.get(name).map(|entry| &entry.info.shape[..])
     }
@@ -77,6 +82,7 @@ impl TensorSet {
         }
     }
 
+    /// Loads a tensor stored as f64, f32, bf16 or f16, and converts it to f32.
     pub fn read(&self, name: &str) -> Result<HostTensor, SpecError> {
         self.check_dtype(name)?;
         let entry = self.entry(name)?;

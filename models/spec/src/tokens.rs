@@ -14,6 +14,7 @@ const MAX_NPY_HEADER_BYTES: u32 = 1 << 16;
 /// How often the built-in stream follows its rule, and not chance.
 const PREDICTABLE: f64 = 0.8;
 
+/// One stream of token ids, from which training sequences are cut in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tokens(pub Vec<u32>);
 

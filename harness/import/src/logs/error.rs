@@ -3,12 +3,14 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// The class of a refusal, for callers that act on it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LogErrorKind {
     /// The file could not be opened or unpacked.
     Unreadable,
     /// The file, a value in it, or the pattern does not parse.
     Malformed,
+    /// The file or folder is past a limit on size, depth or count.
     OverLimit,
     /// The file holds no training loss, or only a pipeline stage's dummy.
     NoLoss,
@@ -18,11 +20,15 @@ pub enum LogErrorKind {
     UnknownMetric,
 }
 
+/// Why a log was refused. It displays as `path, line N: message`.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {message}", location(.path, .line))]
 pub struct LogError {
+    /// The class of the cause; the message has the details.
     pub kind: LogErrorKind,
+    /// The file at fault, which may be inside the folder that was given.
     pub path: PathBuf,
+    /// Counted from 1; `None` if no one line is at fault, or the format has no lines.
     pub line: Option<u32>,
     /// The cause, then what to do about it.
     pub message: String,

@@ -43,6 +43,7 @@ pub(crate) use input::open_text;
 use request::Request;
 use sniff::Format;
 
+/// What to read from a log. By default, the training loss in a format known by its content.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct LogOptions {
     /// A series or a run, optionally followed by `@runN`, `@rankN`, `@last` or `@order`.
@@ -51,11 +52,14 @@ pub struct LogOptions {
     pub pattern: Option<String>,
 }
 
+/// The curve that a log holds, and how it was read.
 #[derive(Clone, Debug)]
 pub struct Log {
     /// Never empty.
     pub curve: Curve,
+    /// One unit in the last printed digit of each value; empty where the values are exact.
     pub resolution: Resolution,
+    /// The format's name for people, such as `torchtitan console log`.
     pub format: &'static str,
     /// The series that was read, spelled so that [`LogOptions::metric`] accepts it.
     pub metric: String,

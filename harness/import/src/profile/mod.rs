@@ -26,27 +26,50 @@ pub struct Profile {
     pub notes: Vec<String>,
 }
 
+/// Why a trace was refused. Each message names the file.
 #[derive(Debug, thiserror::Error)]
 pub enum ProfileError {
+    /// The file is missing, or its first bytes cannot be read.
     #[error("cannot read the trace {}: {cause}", .path.display())]
-    Open { path: PathBuf, cause: String },
+    Open {
+        /// The file as it was given.
+        path: PathBuf,
+        /// The full message of the failure to open it.
+        cause: String,
+    },
+    /// The JSON ends early, or reading fails part of the way through.
     #[error(
         "{} is empty, damaged or cut short ({cause}): let the profiler finish writing it, then \
          copy it again",
         .path.display()
     )]
-    Truncated { path: PathBuf, cause: String },
+    Truncated {
+        /// The file as it was given.
+        path: PathBuf,
+        /// What the JSON reader reported, with its position.
+        cause: String,
+    },
+    /// The file is not JSON in the Chrome trace format, or one of its events is invalid.
     #[error(
         "{} is not a profiler trace ({cause}): give the file that `export_chrome_trace` writes",
         .path.display()
     )]
-    NotATrace { path: PathBuf, cause: String },
+    NotATrace {
+        /// The file as it was given.
+        path: PathBuf,
+        /// What the JSON reader expected, with its position.
+        cause: String,
+    },
+    /// Only the GPU was profiled, so the calls on the host are not in the trace.
     #[error(
         "{} shows NCCL kernels but not the calls that launched them: profile with \
          `ProfilerActivity.CPU` too, and without CUDA graphs",
         .path.display()
     )]
-    KernelsOnly { path: PathBuf },
+    KernelsOnly {
+        /// The file as it was given.
+        path: PathBuf,
+    },
 }
 
 /// Reads a PyTorch profiler trace or parity's own export, gzipped or not.

@@ -6,20 +6,32 @@ use super::routing::Routing;
 use crate::Placement::{Buffer, Colwise, Replicated, Router, Rowwise};
 use crate::table::{Block, TableBuilder};
 
+/// The sizes of a DeepSeek-V3 block: multi-head latent attention, then experts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeepSeek {
+    /// The number of heads, the same for queries, keys and values: `num_attention_heads`.
     pub heads: usize,
+    /// The width of the queries' latent, `q_lora_rank`; `None` if they are projected directly.
     pub query_rank: Option<usize>,
+    /// The width of the latent that keys and values are expanded from: `kv_lora_rank`.
     pub kv_rank: usize,
     /// The width of each query and key head that carries no position.
     pub nope_dim: usize,
+    /// The width of each query and key head that RoPE turns: `qk_rope_head_dim`.
     pub rope_dim: usize,
+    /// The width of each value head: `v_head_dim`.
     pub value_dim: usize,
+    /// Whether RoPE pairs neighbouring columns, and not the two halves: `rope_interleave`.
     pub rope_interleaved: bool,
+    /// How many of the first blocks have an MLP in place of experts: `first_k_dense_replace`.
     pub dense_layers: usize,
+    /// The inner width of a dense block's MLP: `intermediate_size`.
     pub intermediate: usize,
+    /// The inner width of one expert: `moe_intermediate_size`.
     pub expert_intermediate: usize,
+    /// How many experts every token passes through, fused into one MLP: `n_shared_experts`.
     pub shared_experts: usize,
+    /// How each token chooses among the other experts.
     pub routing: Routing,
 }
 

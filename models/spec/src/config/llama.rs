@@ -5,11 +5,16 @@ use super::fields::Fields;
 use crate::Placement::{Colwise, Replicated, Rowwise};
 use crate::table::{Block, TableBuilder};
 
+/// The sizes of a Llama block.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Llama {
+    /// The number of query heads: `num_attention_heads`.
     pub heads: usize,
+    /// The number of key and value heads, which divides `heads`: `num_key_value_heads`.
     pub kv_heads: usize,
+    /// The width of each head. It is even, since RoPE turns pairs of columns.
     pub head_dim: usize,
+    /// The inner width of the MLP: `intermediate_size`.
     pub intermediate: usize,
 }
 

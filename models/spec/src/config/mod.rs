@@ -23,9 +23,12 @@ use crate::{Placement, Site, SpecError, Table, read_text};
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 const MAX_LAYERS: usize = 1024;
 
+/// The model's family, with the settings that only it has.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Architecture {
+    /// Grouped-query attention and a dense MLP: `model_type` is `llama`.
     Llama(Llama),
+    /// Latent attention and a mixture of experts: `model_type` is `deepseek_v3`.
     DeepSeek(DeepSeek),
 }
 
@@ -39,23 +42,33 @@ impl Architecture {
     }
 }
 
+/// A `config.json` that the built-in engine implements in full.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
+    /// The number of token ids: `vocab_size`.
     pub vocab: usize,
+    /// The width of the residual stream: `hidden_size`.
     pub hidden: usize,
+    /// The number of transformer blocks: `num_hidden_layers`.
     pub layers: usize,
+    /// What RMSNorm adds to the mean square: `rms_norm_eps`.
     pub norm_eps: f64,
+    /// Whether the head uses the embedding's weight: `tie_word_embeddings`.
     pub tied: bool,
     /// As in `nn.Embedding`, looking this token up gives it no gradient.
     pub pad_token: Option<usize>,
+    /// The standard deviation of drawn weights: `initializer_range`.
     pub init_std: f64,
+    /// The rotary frequencies, with any scaling applied.
     pub rope: Rope,
+    /// The settings of attention and the MLP, which differ by family.
     pub architecture: Architecture,
     /// The document as it was read.
     pub json: Value,
 }
 
 impl ModelConfig {
+    /// Reads a `config.json`, and checks it as [`Self::from_json`] does.
     pub fn read(path: &Path) -> Result<Self, SpecError> {
         let text = read_text(path, MAX_CONFIG_BYTES)?;
         let json = serde_json::from_str(&text)
@@ -63,6 +76,8 @@ impl ModelConfig {
         Self::parse(json).map_err(|error| SpecError::new(path, error))
     }
 
+    /// Refuses, by its key, any setting that is invalid or that changes the maths in a way that is
+    /// not implemented.
     pub fn from_json(json: Value) -> Result<Self, String> {
         Self::parse(json).map_err(|error| error.to_string())
     }
@@ -117,6 +132,7 @@ impl ModelConfig {
         })
     }
 
+    /// Lists the model's parameters in forward order, with their placements.
     pub fn table(&self) -> Table {
         let by_vocabulary = Placement::Colwise { heads: None };
         let mut params = Vec::new();

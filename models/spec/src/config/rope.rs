@@ -21,6 +21,7 @@ const YARN_KEYS: &[&str] = &[
 ];
 const ORIGINAL_LENGTH: &str = "original_max_position_embeddings";
 
+/// Rotary position embedding, reduced to the numbers that attention needs.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
     /// Radians a position, for each pair of columns.

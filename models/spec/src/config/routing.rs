@@ -5,13 +5,20 @@ use super::fields::Fields;
 
 const MAX_EXPERTS: usize = 1024;
 
+/// Group-limited top-k routing: a token takes its best groups, then the best experts in them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Routing {
+    /// The number of routed experts in a block: `n_routed_experts`.
     pub experts: usize,
+    /// How many experts each token is sent to: `num_experts_per_tok`.
     pub per_token: usize,
+    /// How many equal groups of consecutive experts there are: `n_group`.
     pub groups: usize,
+    /// How many groups a token's experts may come from: `topk_group`.
     pub groups_per_token: usize,
+    /// Whether the chosen experts' weights are divided by their sum: `norm_topk_prob`.
     pub normalise: bool,
+    /// Multiplies the chosen experts' weights: `routed_scaling_factor`.
     pub scale: f64,
 }
 

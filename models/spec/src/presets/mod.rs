@@ -12,6 +12,7 @@ const PRESETS: [(&str, &str); 5] = [
 ];
 
 impl ModelConfig {
+    /// A built-in model such as `llama-tiny`. The error for an unknown name lists them all.
     pub fn preset(name: &str) -> Result<Self, String> {
         let Some((_, json)) = PRESETS.iter().find(|(known, _)| *known == name) else {
             let names = PRESETS.map(|(name, _)| name).join(", ");
