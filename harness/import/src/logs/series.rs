@@ -80,13 +80,8 @@ impl Series {
     pub(super) fn push(&mut self, point: Point) {
         self.count += 1;
         if self.may_be_dummy(point.value) {
-            if !self
-                .suspected_dummies
-                .iter()
-                .rev()
-                .take(4)
-                .any(|suspect| suspect.step == point.step)
-            {
+            let mut latest = self.suspected_dummies.iter().rev().take(4);
+            if !latest.any(|suspect| suspect.step == point.step) {
                 self.suspected_dummies.push(point);
             }
             return;
