@@ -11,7 +11,7 @@ use parity_spec::digest::{self, hex};
 use parity_spec::{Param, Table};
 
 use crate::job::Job;
-use crate::report::{Dump, Report, Share, StepReport};
+use crate::report::{DigestTerm, ExportFile, Report, StepReport};
 use crate::saved_state;
 
 /// Each copy's digest, by parameter and then by the copy's lowest rank.
@@ -19,10 +19,10 @@ use crate::saved_state;
 struct Copies(BTreeMap<usize, BTreeMap<usize, u64>>);
 
 impl Copies {
-    fn add(&mut self, shares: &[Share]) {
-        for share in shares {
-            let sum = self.0.entry(share.param).or_default().entry(share.copy).or_default();
-            *sum = sum.wrapping_add(share.digest);
+    fn add(&mut self, terms: &[DigestTerm]) {
+        for term in terms {
+            let sum = self.0.entry(term.param).or_default().entry(term.copy).or_default();
+            *sum = sum.wrapping_add(term.digest);
         }
     }
 
@@ -46,8 +46,8 @@ pub(crate) struct Collector<'a> {
     table: Table,
     progress: &'a (dyn Fn(usize) + Sync),
     record: Record,
-    files: BTreeMap<Dump, TensorWriter>,
-    /// The current leg's ranks.
+    writers: BTreeMap<ExportFile, TensorWriter>,
+    /// The current segment's ranks.
     ranks: usize,
     pending: BTreeMap<usize, BTreeMap<usize, StepReport>>,
     seconds: Vec<f64>,
@@ -62,7 +62,7 @@ impl<'a> Collector<'a> {
             table,
             progress,
             record: Record { replicas: job.watched.then(Vec::new), ..Record::default() },
-            files: BTreeMap::new(),
+            writers: BTreeMap::new(),
             ranks: 0,
             pending: BTreeMap::new(),
             seconds: Vec::new(),
@@ -71,7 +71,7 @@ impl<'a> Collector<'a> {
         }
     }
 
-    pub(crate) fn begin_leg(&mut self, ranks: usize) {
+    pub(crate) fn begin_segment(&mut self, ranks: usize) {
         self.ranks = ranks;
         self.loaded = Default::default();
     }
@@ -83,12 +83,12 @@ impl<'a> Collector<'a> {
         mut values: &[f32],
     ) -> Result<(), Failure> {
         match report {
-            Report::State { saved: true, part, shares } => self.saved[part].add(&shares),
-            Report::State { saved: false, part, shares } => self.loaded[part].add(&shares),
-            Report::Values { dump, tensor, runs } => {
-                let file = self.file(dump)?;
+            Report::State { saved: true, part, terms } => self.saved[part].add(&terms),
+            Report::State { saved: false, part, terms } => self.loaded[part].add(&terms),
+            Report::Values { file, tensor, runs } => {
+                let writer = self.writer(file)?;
                 for run in runs {
-                    file.write(&tensor, run.start, &values[..run.len()]).map_err(unwritten)?;
+                    writer.write(&tensor, run.start, &values[..run.len()]).map_err(unwritten)?;
                     values = &values[run.len()..];
                 }
             }
@@ -106,7 +106,7 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    pub(crate) fn end_leg(&mut self, resumed: bool) {
+    pub(crate) fn end_segment(&mut self, resumed: bool) {
         let name = |param: usize| self.table.params[param].name.clone();
         if !resumed {
             let digests = self.loaded[0].first_copies().map(|(param, it)| (name(param), hex(it)));
@@ -132,20 +132,22 @@ impl<'a> Collector<'a> {
         self.record
     }
 
-    fn file(&mut self, dump: Dump) -> Result<&TensorWriter, Failure> {
-        let Self { job, table, record, files, .. } = self;
-        let vacant = match files.entry(dump) {
-            Entry::Occupied(file) => return Ok(file.into_mut()),
+    fn writer(&mut self, file: ExportFile) -> Result<&TensorWriter, Failure> {
+        let Self { job, table, record, writers, .. } = self;
+        let vacant = match writers.entry(file) {
+            Entry::Occupied(open) => return Ok(open.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
         let shape = |param: &Param| (param.name.clone(), param.shape.clone());
         let at = |kind: &str, step| job.folder.join(format!("{kind}/step-{step}.safetensors"));
-        let (path, shapes): (PathBuf, Vec<_>) = match dump {
-            Dump::Gradients { step } => (at("grads", step), table.trained().map(shape).collect()),
-            Dump::Weights { step } => {
+        let (path, shapes): (PathBuf, Vec<_>) = match file {
+            ExportFile::Gradients { step } => {
+                (at("grads", step), table.trained().map(shape).collect())
+            }
+            ExportFile::Weights { step } => {
                 (at("weights", step), table.params.iter().map(shape).collect())
             }
-            Dump::Routing { step } => {
+            ExportFile::Routing { step } => {
                 let tokens = job.training.global_batch * job.training.seq_len;
                 let layers = table.blocks.iter().enumerate();
                 let routed = layers.filter_map(|(layer, block)| Some((layer, block.routing?)));
@@ -155,7 +157,7 @@ impl<'a> Collector<'a> {
                 });
                 (at("routing", step), shapes.collect())
             }
-            Dump::Saved { part } => (
+            ExportFile::Saved { part } => (
                 saved_state::folder(&job.folder).join(saved_state::PARTS[part].0),
                 match part {
                     0 => table.params.iter().map(shape).collect(),
@@ -165,11 +167,13 @@ impl<'a> Collector<'a> {
         };
         let paths = vec![path.clone()];
         let probes = &mut record.probes;
-        match dump {
-            Dump::Gradients { step } => probes.entry(step as i64).or_default().gradients = paths,
-            Dump::Weights { step } => probes.entry(step as i64).or_default().weights = paths,
-            Dump::Routing { step } => probes.entry(step as i64).or_default().routing = paths,
-            Dump::Saved { .. } => {}
+        match file {
+            ExportFile::Gradients { step } => {
+                probes.entry(step as i64).or_default().gradients = paths
+            }
+            ExportFile::Weights { step } => probes.entry(step as i64).or_default().weights = paths,
+            ExportFile::Routing { step } => probes.entry(step as i64).or_default().routing = paths,
+            ExportFile::Saved { .. } => {}
         }
         Ok(vacant.insert(TensorWriter::create(&path, shapes).map_err(unwritten)?))
     }
@@ -187,9 +191,9 @@ impl<'a> Collector<'a> {
         }
 
         let mut ops = BTreeMap::new();
-        for share in reports.iter().flat_map(|report| &report.ops) {
-            let (_, sum) = ops.entry(share.order).or_insert((share.name.clone(), 0u64));
-            *sum = sum.wrapping_add(share.digest);
+        for term in reports.iter().flat_map(|report| &report.ops) {
+            let (_, sum) = ops.entry(term.order).or_insert((term.name.clone(), 0u64));
+            *sum = sum.wrapping_add(term.digest);
         }
         digests.ops.extend(ops.into_values().map(|(name, sum)| (name, hex(sum))));
 

@@ -100,13 +100,13 @@ impl Engine {
     ) -> Result<Record, EngineError> {
         let table = ModelConfig::from_json(job.config.clone()).map_err(Failure)?.table();
         let mut collector = Collector::new(job, table, progress);
-        for leg in job.legs() {
-            collector.begin_leg(leg.job.strategy.layout.ranks());
-            let task = Task::Train(Box::new(leg.clone()));
+        for segment in job.segments() {
+            collector.begin_segment(segment.job.strategy.layout.ranks());
+            let task = Task::Train(Box::new(segment.clone()));
             self.run(&task, transport, &mut |rank, it, values| collector.accept(rank, it, values))?;
-            collector.end_leg(leg.loads.is_some());
-            if leg.saves {
-                saved_state::seal(&saved_state::folder(&job.folder), *leg.job.steps.end())?;
+            collector.end_segment(segment.loads.is_some());
+            if segment.saves {
+                saved_state::seal(&saved_state::folder(&job.folder), *segment.job.steps.end())?;
             }
         }
         Ok(collector.finish())

@@ -74,9 +74,9 @@ impl Job {
         }
     }
 
-    /// A resumed job is two legs, and any other is one.
-    pub(crate) fn legs(&self) -> Vec<Leg> {
-        let whole = Leg { job: self.clone(), saves: false, loads: None };
+    /// A resumed job is two segments, and any other is one.
+    pub(crate) fn segments(&self) -> Vec<Segment> {
+        let whole = Segment { job: self.clone(), saves: false, loads: None };
         let (first, last) = self.steps.clone().into_inner();
         let Some(resume) = self.resume.filter(|resume| resume.step >= first) else {
             return vec![whole];
@@ -89,26 +89,30 @@ impl Job {
             ..self.clone()
         };
         if last <= resume.step {
-            return vec![Leg { job: before, ..whole }];
+            return vec![Segment { job: before, ..whole }];
         }
         let after = Self { steps: resume.step + 1..=last, perturbation: None, ..self.clone() };
         vec![
-            Leg { job: before, saves: true, loads: None },
-            Leg { job: after, saves: false, loads: Some(crate::saved_state::folder(&self.folder)) },
+            Segment { job: before, saves: true, loads: None },
+            Segment {
+                job: after,
+                saves: false,
+                loads: Some(crate::saved_state::folder(&self.folder)),
+            },
         ]
     }
 }
 
 /// Steps that are trained under one layout.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Leg {
+pub(crate) struct Segment {
     pub(crate) job: Job,
     pub(crate) saves: bool,
     /// The saved state to start from, in place of the job's weights.
     pub(crate) loads: Option<PathBuf>,
 }
 
-/// A leg's files, opened. Ranks in one process share them.
+/// A segment's files, opened. Ranks in one process share them.
 pub(crate) struct Inputs {
     pub(crate) config: ModelConfig,
     pub(crate) table: Table,
@@ -119,7 +123,7 @@ pub(crate) struct Inputs {
 }
 
 impl Inputs {
-    pub(crate) fn open(Leg { job, loads, .. }: &Leg) -> Result<Self, Failure> {
+    pub(crate) fn open(Segment { job, loads, .. }: &Segment) -> Result<Self, Failure> {
         let config = ModelConfig::from_json(job.config.clone()).map_err(Failure)?;
         let state = match loads {
             Some(folder) => crate::saved_state::open(folder, job.steps.start() - 1)?,

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 /// A file of whole tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Dump {
+pub(crate) enum ExportFile {
     Gradients { step: usize },
     Weights { step: usize },
     Routing { step: usize },
@@ -19,7 +19,7 @@ pub(crate) enum Dump {
 
 /// One rank's term of the digest of one copy of a parameter.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Share {
+pub(crate) struct DigestTerm {
     pub(crate) param: usize,
     pub(crate) copy: usize,
     pub(crate) digest: u64,
@@ -27,7 +27,7 @@ pub(crate) struct Share {
 
 /// One rank's term of the digest of an op's output or gradient.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct OpShare {
+pub(crate) struct OpDigestTerm {
     /// Sorts in the order of execution.
     pub(crate) order: (bool, isize, isize),
     pub(crate) name: String,
@@ -44,9 +44,9 @@ pub(crate) struct StepReport {
     pub(crate) seconds: f64,
     /// The digest of each of this rank's sequences.
     pub(crate) sequences: Vec<u64>,
-    pub(crate) updated: Vec<Share>,
+    pub(crate) updated: Vec<DigestTerm>,
     pub(crate) routing: u64,
-    pub(crate) ops: Vec<OpShare>,
+    pub(crate) ops: Vec<OpDigestTerm>,
     /// Present if no earlier step had the same calls.
     pub(crate) trace: Option<Trace>,
     pub(crate) audit: Option<Audit>,
@@ -54,22 +54,22 @@ pub(crate) struct StepReport {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// One part of the state that a leg starts from, or that it saves.
+    /// One part of the state that a segment starts from, or that it saves.
     State {
         saved: bool,
         part: usize,
-        shares: Vec<Share>,
+        terms: Vec<DigestTerm>,
     },
     /// Comes with the values that fill `runs`.
     Values {
-        dump: Dump,
+        file: ExportFile,
         tensor: String,
         runs: Vec<Range<usize>>,
     },
     Step(Box<StepReport>),
 }
 
-pub(crate) trait Link {
+pub(crate) trait Reporter {
     fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure>;
 
     /// Fails once the run should end.

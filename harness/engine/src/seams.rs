@@ -4,8 +4,8 @@ use parity_kernels::{AdamW, DType, Tensor};
 use parity_nn::Failure;
 use parity_spec::Param;
 
-use crate::door::{Call, Door};
-use crate::units::{Piece, Unit};
+use crate::collectives::{Call, Collectives};
+use crate::units::{ParamShard, Unit};
 
 pub(crate) trait Seams {
     fn begin_step(&self, _step: usize) {}
@@ -13,8 +13,13 @@ pub(crate) trait Seams {
     /// Sees a whole tensor on its way in. `part` is 0 for the weight, and 1 and 2 for its moments.
     fn load(&self, _param: &Param, _part: usize, _values: &mut [f32]) {}
 
-    fn collective(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        door.issue_and_wait(call, x)
+    fn collective(
+        &self,
+        collectives: &Collectives,
+        call: &Call,
+        x: Tensor,
+    ) -> Result<Tensor, Failure> {
+        collectives.issue_and_wait(call, x)
     }
 
     /// The shard of weights that this rank gives to a gather.
@@ -44,8 +49,8 @@ pub(crate) trait Seams {
         Ok(gradient)
     }
 
-    fn counts_in_norm(&self, piece: &Piece) -> bool {
-        piece.leads
+    fn counts_in_norm(&self, shard: &ParamShard) -> bool {
+        shard.leads
     }
 
     fn optimizer(&self, settings: AdamW) -> AdamW {

@@ -41,14 +41,14 @@ impl Role {
 }
 
 /// One parameter's part of a rank's shard. It may be empty.
-pub(crate) struct Piece {
+pub(crate) struct ParamShard {
     /// Its row in the table.
     pub(crate) param: usize,
     pub(crate) slot: Slot,
     pub(crate) in_shard: Range<usize>,
     /// Where those elements lie in the whole parameter.
     pub(crate) runs: Vec<Range<usize>>,
-    /// The lowest of the ranks whose pieces together make this copy of the parameter.
+    /// The lowest of the ranks whose shards together make this copy of the parameter.
     pub(crate) copy: usize,
     /// Whether this is the first copy among the ranks of its ddp replica.
     pub(crate) leads: bool,
@@ -56,7 +56,7 @@ pub(crate) struct Piece {
 
 pub(crate) struct Unit {
     pub(crate) role: Role,
-    pub(crate) pieces: Vec<Piece>,
+    pub(crate) param_shards: Vec<ParamShard>,
     /// The flat buffer's size before it is padded.
     pub(crate) elements: usize,
     /// This rank's part of the padded buffer.
@@ -147,7 +147,7 @@ impl Placer<'_> {
         let length = widest.div_ceil(place.size);
         let shard = place.index * length..(place.index + 1) * length;
 
-        let mut pieces = Vec::new();
+        let mut param_shards = Vec::new();
         let mut elements = 0;
         for row in rows {
             let param = &params[row];
@@ -159,7 +159,7 @@ impl Placer<'_> {
             let is_split = param.split_axis().is_some() && !is_experts;
             let copy = mesh.first(shard_axis);
             let is_first = |axis| mesh.place(axis).index == 0;
-            pieces.push(Piece {
+            param_shards.push(ParamShard {
                 param: row,
                 slot,
                 runs: runs(param, slot, held.start.saturating_sub(slot.offset), held.len()),
@@ -171,9 +171,10 @@ impl Placer<'_> {
         }
 
         let span = |placement| {
-            let mut slots = pieces.iter().filter(|it| params[it.param].placement == placement);
+            let mut slots =
+                param_shards.iter().filter(|it| params[it.param].placement == placement);
             let first = slots.next()?.slot;
-            let last = slots.next_back().map_or(first, |piece| piece.slot);
+            let last = slots.next_back().map_or(first, |shard| shard.slot);
             Some(first.offset..last.offset + area(last))
         };
         let partial = [
@@ -183,7 +184,7 @@ impl Placer<'_> {
         let partial_over_tp = (partial.into_iter().filter(|_| mesh.layout.tp > 1))
             .filter_map(|(label, span)| Some((label, span?)))
             .collect();
-        Unit { role, pieces, elements, shard, shard_axis, copy_axes, partial_over_tp }
+        Unit { role, param_shards, elements, shard, shard_axis, copy_axes, partial_over_tp }
     }
 }
 
@@ -214,7 +215,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_leading_pieces_of_a_replica_tile_every_parameter_once() {
+    fn the_leading_shards_of_a_replica_tile_every_parameter_once() {
         for (preset, layout) in [
             ("llama-tiny-tied", "fsdp3+tp2+pp2"),
             ("llama-tiny", "fsdp7+cp2"),
@@ -228,14 +229,15 @@ mod tests {
             for rank in 0..strategy.layout.ranks() {
                 let mesh = Mesh { layout: strategy.layout, rank };
                 let units = Placer { table: &table, strategy, pieces: None, mesh }.units();
-                for piece in units.iter().flat_map(|unit| &unit.pieces).filter(|it| it.leads) {
-                    assert_eq!(piece.runs.iter().cloned().flatten().count(), piece.in_shard.len());
-                    piece
+                for shard in units.iter().flat_map(|unit| &unit.param_shards).filter(|it| it.leads)
+                {
+                    assert_eq!(shard.runs.iter().cloned().flatten().count(), shard.in_shard.len());
+                    shard
                         .runs
                         .iter()
                         .cloned()
                         .flatten()
-                        .for_each(|at| holders[piece.param][at] += 1);
+                        .for_each(|at| holders[shard.param][at] += 1);
                 }
             }
             for (param, holders) in table.params.iter().zip(holders) {

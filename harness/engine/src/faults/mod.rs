@@ -14,15 +14,15 @@ use serde::{Deserialize, Serialize};
 
 pub use self::catalogue::Fault;
 use self::catalogue::Need;
-use crate::job::{Inputs, Job, Leg};
+use crate::job::{Inputs, Job, Segment};
 
 /// The arm that a fault is planted in.
-struct Host<'a> {
+struct TargetArm<'a> {
     job: &'a Job,
     inputs: Inputs,
 }
 
-impl Host<'_> {
+impl TargetArm<'_> {
     fn has(&self, need: Need) -> bool {
         let Job { strategy, training, .. } = self.job;
         let layout = self.job.strategy.layout;
@@ -92,9 +92,9 @@ impl Fault {
 
     /// Fails if the arm cannot host this fault.
     pub fn check_host(self, job: &Job) -> Result<(), String> {
-        let leg = Leg { job: job.clone(), saves: false, loads: None };
-        let host = Host { job, inputs: Inputs::open(&leg).map_err(|failure| failure.0)? };
-        match self.requirements().iter().find(|&&need| !host.has(need)) {
+        let segment = Segment { job: job.clone(), saves: false, loads: None };
+        let arm = TargetArm { job, inputs: Inputs::open(&segment).map_err(|failure| failure.0)? };
+        match self.requirements().iter().find(|&&need| !arm.has(need)) {
             Some(need) => {
                 Err(format!("the fault `{self}` needs {}, which this arm lacks", need.words()))
             }

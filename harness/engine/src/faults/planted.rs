@@ -9,11 +9,11 @@ use parity_schema::collective::{Axis, Kind, Payload, Phase};
 use parity_spec::{Param, Placement, Site, digest};
 
 use super::Fault::{self, *};
-use crate::door::{Call, Door};
+use crate::collectives::{Call, Collectives};
 use crate::job::{Inputs, Job};
 use crate::mesh::Mesh;
 use crate::seams::{Honest, Seams};
-use crate::units::{Piece, Role, Unit};
+use crate::units::{ParamShard, Role, Unit};
 
 struct Planted<'a> {
     fault: Fault,
@@ -23,7 +23,7 @@ struct Planted<'a> {
     /// The block that a fault of one block strikes.
     layer: usize,
     /// Whether a fault that strikes once a step has done so.
-    struck: Cell<bool>,
+    has_fired: Cell<bool>,
     /// What the fault holds back, by unit.
     held: RefCell<BTreeMap<Role, Vec<Tensor>>>,
 }
@@ -39,9 +39,9 @@ impl Fault {
             return Box::new(Honest);
         }
         let layer = inputs.config.layers / 2;
-        let struck = Cell::default();
+        let has_fired = Cell::default();
         let held = RefCell::default();
-        Box::new(Planted { fault: self, job, inputs, mesh, layer, struck, held })
+        Box::new(Planted { fault: self, job, inputs, mesh, layer, has_fired, held })
     }
 }
 
@@ -55,8 +55,8 @@ fn is_float(x: &Tensor) -> bool {
 }
 
 impl Planted<'_> {
-    fn param(&self, piece: &Piece) -> &Param {
-        &self.inputs.table.params[piece.param]
+    fn param(&self, shard: &ParamShard) -> &Param {
+        &self.inputs.table.params[shard.param]
     }
 
     /// What a rank is left with when it leaves a collective out.
@@ -100,23 +100,33 @@ impl Planted<'_> {
         terms[1..].iter().fold(terms[0].clone(), |sum, term| sum.plus(term))
     }
 
-    fn reduce_unordered(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        door.issue_and_wait(call, x.clone())?;
+    fn reduce_unordered(
+        &self,
+        collectives: &Collectives,
+        call: &Call,
+        x: Tensor,
+    ) -> Result<Tensor, Failure> {
+        collectives.issue_and_wait(call, x.clone())?;
         let gather = Call { collective: Collective::AllGather, ..call.clone() };
         let rows = x.rows();
-        let all = door.untraced(&gather, x)?;
+        let all = collectives.untraced(&gather, x)?;
         let members = 0..self.mesh.place(call.axis).size;
         let terms = members.map(|member| all.row_range(member * rows..(member + 1) * rows));
         Ok(self.alone(call, self.add_unordered(terms.collect())))
     }
 
     /// Reduce-scatters a gradient that is still all zeros, and then gathers.
-    fn scatter_first(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        let role = door.scope().1.unwrap_or(Role::Root);
+    fn scatter_first(
+        &self,
+        collectives: &Collectives,
+        call: &Call,
+        x: Tensor,
+    ) -> Result<Tensor, Failure> {
+        let role = collectives.scope().1.unwrap_or(Role::Root);
         let mut held = self.held.borrow_mut();
         if call.kind() == Kind::ReduceScatter {
             let early = held.remove(&role).and_then(|mut shards| shards.pop());
-            return early.map_or_else(|| door.issue_and_wait(call, x), Ok);
+            return early.map_or_else(|| collectives.issue_and_wait(call, x), Ok);
         }
         if held.get(&role).is_none() {
             let dtype = match self.job.training.pieces {
@@ -127,15 +137,15 @@ impl Planted<'_> {
             let collective = Collective::ReduceScatter;
             let payload = Payload::Gradients;
             let scatter = Call { collective, payload, ..call.clone() };
-            held.insert(role, vec![door.issue_and_wait(&scatter, zeros)?]);
+            held.insert(role, vec![collectives.issue_and_wait(&scatter, zeros)?]);
         }
-        door.issue_and_wait(call, x)
+        collectives.issue_and_wait(call, x)
     }
 }
 
 impl Seams for Planted<'_> {
     fn begin_step(&self, _: usize) {
-        self.struck.set(false);
+        self.has_fired.set(false);
     }
 
     fn load(&self, param: &Param, part: usize, values: &mut [f32]) {
@@ -155,27 +165,32 @@ impl Seams for Planted<'_> {
         }
     }
 
-    fn collective(&self, door: &Door, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        let (phase, _) = door.scope();
+    fn collective(
+        &self,
+        collectives: &Collectives,
+        call: &Call,
+        x: Tensor,
+    ) -> Result<Tensor, Failure> {
+        let (phase, _) = collectives.scope();
         let is_backward = match &call.messages {
             Some(messages) => messages.iter().any(|(phase, _)| *phase == Phase::Backward),
             None => phase == Phase::Backward,
         };
-        let first_in_backward = || is_backward && is_float(&x) && !self.struck.replace(true);
+        let first_in_backward = || is_backward && is_float(&x) && !self.has_fired.replace(true);
         let is_sum = matches!(call.kind(), Kind::AllReduce | Kind::ReduceScatter);
         match self.fault {
-            _ if self.leaves_out(call, door.scope()) => Ok(self.alone(call, x)),
+            _ if self.leaves_out(call, collectives.scope()) => Ok(self.alone(call, x)),
             UncastCollective
                 if call.payload == Payload::Gradients
                     && matches!(call.axis, Axis::Ddp | Axis::Fsdp | Axis::ExpertFsdp) =>
             {
-                Ok(float(&door.issue_and_wait(call, x.cast(DType::Bf16))?))
+                Ok(float(&collectives.issue_and_wait(call, x.cast(DType::Bf16))?))
             }
-            UnwaitedCollective if first_in_backward() => Ok(door.issue(call, x)?.abandon()),
+            UnwaitedCollective if first_in_backward() => Ok(collectives.issue(call, x)?.abandon()),
             ReadBeforeWait if first_in_backward() => {
-                let handle = door.issue(call, x)?;
-                let copy = door.read_early(&handle);
-                door.wait(handle);
+                let handle = collectives.issue(call, x)?;
+                let copy = collectives.read_early(&handle);
+                collectives.wait(handle);
                 Ok(copy)
             }
             LocalClipNorm
@@ -183,18 +198,18 @@ impl Seams for Planted<'_> {
                     && call.collective == Collective::AllReduce(Reduce::Sum)
                     && matches!(call.axis, Axis::Fsdp | Axis::Tp) =>
             {
-                door.issue_and_wait(call, x.clone()).map(|_| x)
+                collectives.issue_and_wait(call, x.clone()).map(|_| x)
             }
             UnorderedSum if is_sum && is_float(&x) && self.mesh.place(call.axis).size > 2 => {
-                self.reduce_unordered(door, call, x)
+                self.reduce_unordered(collectives, call, x)
             }
-            ExtraAllToAll if call.label == "dispatch" => {
-                door.issue_and_wait(call, x.clone()).and_then(|_| door.issue_and_wait(call, x))
-            }
+            ExtraAllToAll if call.label == "dispatch" => collectives
+                .issue_and_wait(call, x.clone())
+                .and_then(|_| collectives.issue_and_wait(call, x)),
             ExpertScatterFirst if is_backward && call.axis == Axis::ExpertFsdp => {
-                self.scatter_first(door, call, x)
+                self.scatter_first(collectives, call, x)
             }
-            _ => door.issue_and_wait(call, x),
+            _ => collectives.issue_and_wait(call, x),
         }
     }
 
@@ -209,7 +224,7 @@ impl Seams for Planted<'_> {
         else {
             return current;
         };
-        if !self.struck.replace(true) {
+        if !self.has_fired.replace(true) {
             *before = std::mem::replace(latest, current);
         }
         before.clone()
@@ -260,20 +275,20 @@ impl Seams for Planted<'_> {
 
     fn reduced(&self, unit: &Unit, mut gradient: Tensor) -> Result<Tensor, Failure> {
         let layout = self.mesh.layout;
-        for piece in unit.pieces.iter().filter(|piece| !piece.in_shard.is_empty()) {
-            let param = self.param(piece);
-            let own = gradient.row_range(piece.in_shard.clone());
+        for shard in unit.param_shards.iter().filter(|shard| !shard.in_shard.is_empty()) {
+            let param = self.param(shard);
+            let own = gradient.row_range(shard.in_shard.clone());
             let changed = match self.fault {
                 GradScale => own.scaled(layout.data_parallel() as f64),
                 ExpertGradScale if param.expert.is_some() => own.scaled(layout.ep as f64),
                 TiedGradTwice if param.site == Site::Tied => own.scaled(2.0),
-                OneUlpGradient if piece.runs[0].start == 0 && param.name == "model.norm.weight" => {
+                OneUlpGradient if shard.runs[0].start == 0 && param.name == "model.norm.weight" => {
                     own.device().from_f32(&[own.row_range(0..1).to_f32()?[0].next_up()], [1, 1])
                 }
                 _ => continue,
             };
             drop(own);
-            changed.copy_to(gradient.window_mut(piece.in_shard.start, changed.shape()));
+            changed.copy_to(gradient.window_mut(shard.in_shard.start, changed.shape()));
         }
         if self.fault == LastMicrobatchUnsynced {
             for late in self.held.borrow_mut().remove(&unit.role).unwrap_or_default() {
@@ -283,13 +298,13 @@ impl Seams for Planted<'_> {
         Ok(gradient)
     }
 
-    fn counts_in_norm(&self, piece: &Piece) -> bool {
-        let param = self.param(piece);
+    fn counts_in_norm(&self, shard: &ParamShard) -> bool {
+        let param = self.param(shard);
         let index = |axis| self.mesh.place(axis).index;
         match self.fault {
             ReplicatedNormTwice if param.split_axis().is_none() => index(Axis::Cp) == 0,
             ExpertsLeftOutOfNorm if param.expert.is_some() => index(Axis::Ep) == 0,
-            _ => piece.leads,
+            _ => shard.leads,
         }
     }
 

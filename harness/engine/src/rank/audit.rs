@@ -41,13 +41,13 @@ impl Rank<'_> {
             DType::Bf16 => bf16::from_f32(master).to_f32() == used,
             _ => master == used,
         };
-        for piece in &unit.pieces {
-            if !master[piece.in_shard.clone()]
+        for shard in &unit.param_shards {
+            if !master[shard.in_shard.clone()]
                 .iter()
-                .zip(&used[piece.in_shard.clone()])
+                .zip(&used[shard.in_shard.clone()])
                 .all(is_cast)
             {
-                audit.stale.push(self.inputs.table.params[piece.param].name.clone());
+                audit.stale.push(self.inputs.table.params[shard.param].name.clone());
             }
         }
         Ok(())
@@ -65,10 +65,10 @@ impl Rank<'_> {
         let rule = self.job.training.adamw(step);
         let tensors = before.iter().chain(&after).chain([gradient]);
         let columns = tensors.map(Tensor::to_f32).collect::<Result<Vec<_>, _>>()?;
-        for piece in &self.units[index].pieces {
-            let tensor = self.inputs.table.params[piece.param].name.clone();
+        for shard in &self.units[index].param_shards {
+            let tensor = self.inputs.table.params[shard.param].name.clone();
             let mut worst = UpdateResidual { tensor, ..UpdateResidual::default() };
-            for at in piece.in_shard.clone() {
+            for at in shard.in_shard.clone() {
                 let [weight, mean, square, new_weight, new_mean, new_square, grad] =
                     std::array::from_fn(|column| f64::from(columns[column][at]));
                 let grad = grad * clip;

@@ -7,7 +7,7 @@ use parity_schema::settings::Training;
 use parity_spec::digest;
 
 use super::Rank;
-use crate::door::Call;
+use crate::collectives::Call;
 
 /// Losses are added as whole numbers of this, so their sum does not depend on the layout.
 const LOSS_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
@@ -92,7 +92,7 @@ impl Batches {
         let mut limbs =
             rank.reduce_integers((Phase::Metrics, "the loss"), &axes, Reduce::Sum, &limbs)?;
         if let root @ 1.. = rank.mesh.layout.pp - 1 {
-            rank.door.enter(Phase::Metrics, None);
+            rank.collectives.enter(Phase::Metrics, None);
             let call = Call::new(
                 Axis::Pp,
                 Collective::Broadcast { root },

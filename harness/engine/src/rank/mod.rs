@@ -25,10 +25,10 @@ use self::batches::Batches;
 use self::observer::StepObserver;
 use self::passes::Passes;
 use self::state::State;
-use crate::door::{Call, Door};
-use crate::job::{Inputs, Job, Leg};
+use crate::collectives::{Call, Collectives};
+use crate::job::{Inputs, Job, Segment};
 use crate::mesh::Mesh;
-use crate::report::{Dump, Link, Report, StepReport};
+use crate::report::{ExportFile, Report, Reporter, StepReport};
 use crate::schedule::{self, Action};
 use crate::seams::{Honest, Seams};
 use crate::transport::Transport;
@@ -40,8 +40,8 @@ struct Rank<'a> {
     inputs: &'a Inputs,
     device: Device,
     mesh: Mesh,
-    door: Door<'a>,
-    link: &'a dyn Link,
+    collectives: Collectives<'a>,
+    reporter: &'a dyn Reporter,
     seams: Box<dyn Seams + 'a>,
     numerics: Numerics,
     model: Model,
@@ -55,41 +55,47 @@ struct Rank<'a> {
 }
 
 /// What connects a rank to the rest of the run.
-pub(crate) struct Wiring<'a> {
+pub(crate) struct RankContext<'a> {
     pub(crate) rank: usize,
     pub(crate) device: Device,
     pub(crate) transport: &'a dyn Transport,
-    pub(crate) link: &'a dyn Link,
+    pub(crate) reporter: &'a dyn Reporter,
 }
 
-pub(crate) fn train(leg: &Leg, inputs: &Inputs, wiring: Wiring) -> Result<(), Failure> {
-    let rank = Rank::new(&leg.job, inputs, wiring);
+pub(crate) fn train(
+    segment: &Segment,
+    inputs: &Inputs,
+    context: RankContext,
+) -> Result<(), Failure> {
+    let rank = Rank::new(&segment.job, inputs, context);
     let mut state = State::load(&rank)?;
-    if leg.job.watched {
+    if segment.job.watched {
         for part in 0..inputs.state.len() {
-            let shares = state.shares(&rank, part)?;
-            rank.link.send(Report::State { saved: false, part, shares }, &[])?;
+            let terms = state.digest_terms(&rank, part)?;
+            rank.reporter.send(Report::State { saved: false, part, terms }, &[])?;
         }
     }
     let mut traced = BTreeSet::new();
-    for step in leg.job.steps.clone() {
+    for step in segment.job.steps.clone() {
         let mut report = rank.step(&mut state, step)?;
-        let events = rank.door.take_events();
-        if leg.job.watched && traced.insert(signature(&events)) {
+        let events = rank.collectives.take_events();
+        if segment.job.watched && traced.insert(trace_key(&events)) {
             report.trace = Some(Trace { rank: rank.mesh.rank, step: Some(step as i64), events });
         }
-        rank.link.send(Report::Step(Box::new(report)), &[])?;
+        rank.reporter.send(Report::Step(Box::new(report)), &[])?;
     }
-    for part in (0..3).filter(|_| leg.saves) {
-        state.export(&rank, part, Dump::Saved { part })?;
-        rank.link
-            .send(Report::State { saved: true, part, shares: state.shares(&rank, part)? }, &[])?;
+    for part in (0..3).filter(|_| segment.saves) {
+        state.export(&rank, part, ExportFile::Saved { part })?;
+        rank.reporter.send(
+            Report::State { saved: true, part, terms: state.digest_terms(&rank, part)? },
+            &[],
+        )?;
     }
     Ok(())
 }
 
 /// Tells traces apart by all but their sizes and times, which routing and the clock move.
-fn signature(events: &[Event]) -> u64 {
+fn trace_key(events: &[Event]) -> u64 {
     let mut hasher = DefaultHasher::new();
     for Event { phase, kind, axis, dtype, unit, wait, .. } in events {
         (phase, kind, axis, dtype, unit, wait).hash(&mut hasher);
@@ -106,13 +112,13 @@ fn dtype(precision: Precision) -> DType {
 }
 
 impl<'a> Rank<'a> {
-    fn new(job: &'a Job, inputs: &'a Inputs, wiring: Wiring<'a>) -> Self {
+    fn new(job: &'a Job, inputs: &'a Inputs, context: RankContext<'a>) -> Self {
         let Job { strategy, training, .. } = job;
         let table = &inputs.table;
-        let mesh = Mesh { layout: strategy.layout, rank: wiring.rank };
+        let mesh = Mesh { layout: strategy.layout, rank: context.rank };
         let placer = Placer { table, strategy: *strategy, pieces: training.pieces, mesh };
         let units = placer.units();
-        let pieces = units.iter().flat_map(|unit| &unit.pieces);
+        let param_shards = units.iter().flat_map(|unit| &unit.param_shards);
         let is_buffer = |&row: &usize| {
             let param = &table.params[row];
             param.placement == parity_spec::Placement::Buffer && placer.role(param).is_some()
@@ -127,8 +133,8 @@ impl<'a> Rank<'a> {
             job,
             inputs,
             mesh,
-            door: Door::new(mesh, wiring.transport),
-            link: wiring.link,
+            collectives: Collectives::new(mesh, context.transport),
+            reporter: context.reporter,
             seams: match job.fault {
                 Some(fault) => fault.plant(job, inputs, mesh),
                 None => Box::new(Honest),
@@ -136,13 +142,13 @@ impl<'a> Rank<'a> {
             numerics,
             model: Model::new(
                 &inputs.config,
-                &wiring.device,
+                &context.device,
                 numerics,
                 &positions.repeat(sequences),
             ),
-            slots: pieces.map(|it| (table.params[it.param].name.clone(), it.slot)).collect(),
+            slots: param_shards.map(|it| (table.params[it.param].name.clone(), it.slot)).collect(),
             buffers: (0..table.params.len()).filter(is_buffer).collect(),
-            device: wiring.device,
+            device: context.device,
             units,
             positions,
             ticks: schedule::ticks(strategy),
@@ -154,7 +160,7 @@ impl<'a> Rank<'a> {
         let is_probe = self.job.probes.contains(&step);
         let mut audit = (is_probe && job.watched).then(Audit::default);
         if audit.is_some() && step > 1 {
-            state.export(self, 0, Dump::Weights { step })?;
+            state.export(self, 0, ExportFile::Weights { step })?;
         }
         self.seams.begin_step(step);
 
@@ -170,14 +176,14 @@ impl<'a> Rank<'a> {
         self.balance_load(state, &seen.expert_tokens)?;
         if self.device.overflowed()? {
             return Err(Failure(format!(
-                "a sum left the range of exact arithmetic, or met a NaN, at step {step}; lower \
+                "a sum left the range of exact arithmetic, or matched a NaN, at step {step}; lower \
                  the learning rate, or use native arithmetic"
             )));
         }
         let seconds = started.elapsed().as_secs_f64();
 
         if is_probe {
-            self.export(&gradients, Dump::Gradients { step })?;
+            self.export(&gradients, ExportFile::Gradients { step })?;
         }
         Ok(StepReport {
             step,
@@ -187,7 +193,7 @@ impl<'a> Rank<'a> {
             token_losses: (losses.iter().filter(|loss| loss.is_finite()).sum(), losses.len()),
             seconds,
             sequences: batches.digests,
-            updated: if job.watched { state.shares(self, 0)? } else { Vec::new() },
+            updated: if job.watched { state.digest_terms(self, 0)? } else { Vec::new() },
             routing: seen.routing,
             ops: seen.ops,
             trace: None,
@@ -197,10 +203,10 @@ impl<'a> Rank<'a> {
 
     /// A group of one has nothing to exchange, and leaves no trace.
     fn call(&self, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
-        self.link.check_running()?;
+        self.reporter.check_running()?;
         match self.mesh.place(call.axis).size {
             1 => Ok(x),
-            _ => self.seams.collective(&self.door, call, x),
+            _ => self.seams.collective(&self.collectives, call, x),
         }
     }
 
@@ -215,7 +221,7 @@ impl<'a> Rank<'a> {
         if axes.iter().all(|&axis| self.mesh.place(axis).size == 1) {
             return Ok(values.to_vec());
         }
-        self.door.enter(phase, None);
+        self.collectives.enter(phase, None);
         let call =
             |axis| Call::new(axis, Collective::AllReduce(reduce), Payload::Statistics, label);
         let start = self.device.from_i64(values);

@@ -11,14 +11,14 @@ use parity_spec::digest;
 use super::Rank;
 use super::batches::Batches;
 use super::state::State;
-use crate::report::{Dump, OpShare, Report};
+use crate::report::{ExportFile, OpDigestTerm, Report};
 
 #[derive(Default)]
 pub(super) struct Seen {
     /// By layer, how many of this rank's tokens chose each expert.
     pub(super) expert_tokens: BTreeMap<usize, Vec<i64>>,
     pub(super) routing: u64,
-    pub(super) ops: Vec<OpShare>,
+    pub(super) ops: Vec<OpDigestTerm>,
     /// At a probe: rows of the routing's tensors, each with its values.
     rows: Vec<(String, Vec<Range<usize>>, Vec<f32>)>,
 }
@@ -57,9 +57,9 @@ impl<'a> StepObserver<'a> {
 
     pub(super) fn finish(self) -> Result<Seen, Failure> {
         let mut seen = self.seen.into_inner();
-        let dump = Dump::Routing { step: self.step };
+        let file = ExportFile::Routing { step: self.step };
         for (tensor, runs, values) in seen.rows.drain(..) {
-            self.rank.link.send(Report::Values { dump, tensor, runs }, &values)?;
+            self.rank.reporter.send(Report::Values { file, tensor, runs }, &values)?;
         }
         Ok(seen)
     }
@@ -75,8 +75,8 @@ impl<'a> StepObserver<'a> {
         for (&token, experts) in tokens.iter().zip(choices.chunks(routing.per_token)) {
             for &expert in experts {
                 counts[expert] += 1;
-                let share = digest::element(token, (layer * routing.experts + expert) as u32);
-                seen.routing = seen.routing.wrapping_add(share);
+                let term = digest::element(token, (layer * routing.experts + expert) as u32);
+                seen.routing = seen.routing.wrapping_add(term);
             }
         }
         if self.rank.job.probes.contains(&self.step) {
@@ -129,7 +129,7 @@ impl Observer for StepObserver<'_> {
             sum = sum.wrapping_add(digest::of_floats(start, row));
         }
         let (sign, what) = if tap.gradient { (-1, "gradient") } else { (1, "output") };
-        self.seen.borrow_mut().ops.push(OpShare {
+        self.seen.borrow_mut().ops.push(OpDigestTerm {
             order: (tap.gradient, sign * tap.order.0 as isize, sign * tap.order.1 as isize),
             name: format!("the {what} of {}", tap.op),
             digest: sum,

@@ -13,7 +13,7 @@ use super::batches::Batches;
 use super::observer::StepObserver;
 use super::reduce::Gradients;
 use super::state::State;
-use crate::door::Call;
+use crate::collectives::Call;
 use crate::schedule::Action;
 use crate::units::Role;
 
@@ -159,7 +159,7 @@ impl<'a> Passes<'a> {
             }
             let unit = &rank.units[index];
             let master = &self.state.parts[0][index];
-            rank.door.enter(phase, Some(unit.role));
+            rank.collectives.enter(phase, Some(unit.role));
             let call =
                 Call::new(unit.shard_axis, Collective::AllGather, Payload::Weights, "weights");
             let shard = rank.seams.cast_weights(unit, master, rank.numerics.activations);
@@ -169,7 +169,7 @@ impl<'a> Passes<'a> {
             }
             self.weights[index] = Some(gathered);
         }
-        rank.door.enter(phase, Some(role));
+        rank.collectives.enter(phase, Some(role));
         Ok(())
     }
 
@@ -211,7 +211,7 @@ impl<'a> Passes<'a> {
             messages: Some(sends.chain(receives).collect()),
             ..Call::new(Axis::Pp, collective, Payload::Activations, "activations")
         };
-        rank.door.enter(Phase::Forward, None);
+        rank.collectives.enter(Phase::Forward, None);
         let nothing = || rank.device.zeros([0, shape[1]], rank.numerics.activations);
         let arrived = rank.call(&call, output.unwrap_or_else(nothing))?;
         for (index, action) in received.into_iter().flatten().enumerate() {

@@ -7,7 +7,7 @@ use parity_schema::record::Audit;
 
 use super::audit::audit_sum;
 use super::{Rank, dtype};
-use crate::door::Call;
+use crate::collectives::Call;
 use crate::units::{Role, Unit};
 
 pub(super) struct Gradients {
@@ -74,7 +74,7 @@ impl Rank<'_> {
     /// Sums over tp where tp ranks saw different tokens, reduce-scatters over the ranks that shard
     /// the unit, and all-reduces that shard over the ranks that hold copies of it.
     fn reduce(&self, unit: &Unit, sum: Tensor) -> Result<Tensor, Failure> {
-        self.door.enter(Phase::Backward, Some(unit.role));
+        self.collectives.enter(Phase::Backward, Some(unit.role));
         let mut sum = match self.numerics.token_piece {
             Some(_) => sum,
             None => sum.cast(dtype(self.job.strategy.reduce_precision)),
@@ -110,7 +110,7 @@ impl Rank<'_> {
             messages: Some(tied.map_or_else(Vec::new, |_| both_ways.to_vec())),
             ..Call::new(Axis::Pp, collective, Payload::Gradients, "tied gradients")
         };
-        self.door.enter(Phase::Backward, Some(Role::Tied));
+        self.collectives.enter(Phase::Backward, Some(Role::Tied));
         let other = self.call(&call, own.clone())?;
         if let Some(index) = tied {
             shards[index] = own.plus(&other);

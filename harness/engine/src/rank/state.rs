@@ -6,8 +6,8 @@ use parity_schema::collective::Axis;
 use parity_spec::{digest, perturb};
 
 use super::Rank;
-use crate::report::{Dump, Report, Share};
-use crate::units::Piece;
+use crate::report::{DigestTerm, ExportFile, Report};
+use crate::units::ParamShard;
 
 pub(super) struct State {
     /// The master weights and their two moments: a column for each unit.
@@ -34,32 +34,33 @@ impl Rank<'_> {
         self.numerics.activations.compute()
     }
 
-    /// Visits each piece of a column for each unit, on the host.
+    /// Visits each param_shard of a column for each unit, on the host.
     fn visit(
         &self,
         shards: &[Tensor],
-        mut visit: impl FnMut(&Piece, &[f32]) -> Result<(), Failure>,
+        mut visit: impl FnMut(&ParamShard, &[f32]) -> Result<(), Failure>,
     ) -> Result<(), Failure> {
         for (unit, shard) in self.units.iter().zip(shards) {
             let values = shard.to_f32()?;
-            unit.pieces
-                .iter()
-                .try_for_each(|piece| visit(piece, &values[piece.in_shard.clone()]))?;
+            unit.param_shards.iter().try_for_each(|param_shard| {
+                visit(param_shard, &values[param_shard.in_shard.clone()])
+            })?;
         }
         Ok(())
     }
 
     /// Sends this rank's part of the first copy of each tensor.
-    pub(super) fn export(&self, shards: &[Tensor], dump: Dump) -> Result<(), Failure> {
+    pub(super) fn export(&self, shards: &[Tensor], file: ExportFile) -> Result<(), Failure> {
         if self.mesh.place(Axis::Ddp).index > 0 {
             return Ok(());
         }
-        self.visit(shards, |piece, values| {
-            if !piece.leads || values.is_empty() {
+        self.visit(shards, |param_shard, values| {
+            if !param_shard.leads || values.is_empty() {
                 return Ok(());
             }
-            let tensor = self.inputs.table.params[piece.param].name.clone();
-            self.link.send(Report::Values { dump, tensor, runs: piece.runs.clone() }, values)
+            let tensor = self.inputs.table.params[param_shard.param].name.clone();
+            self.reporter
+                .send(Report::Values { file, tensor, runs: param_shard.runs.clone() }, values)
         })
     }
 }
@@ -75,9 +76,14 @@ impl State {
                     continue;
                 }
                 let mut shard = Vec::with_capacity(unit.shard.len());
-                for piece in unit.pieces.iter().filter(|piece| !piece.runs.is_empty()) {
-                    let whole = rank.read_whole(piece.param, part)?;
-                    piece.runs.iter().for_each(|run| shard.extend_from_slice(&whole[run.clone()]));
+                for param_shard in
+                    unit.param_shards.iter().filter(|param_shard| !param_shard.runs.is_empty())
+                {
+                    let whole = rank.read_whole(param_shard.param, part)?;
+                    param_shard
+                        .runs
+                        .iter()
+                        .for_each(|run| shard.extend_from_slice(&whole[run.clone()]));
                 }
                 shard.resize(unit.shard.len(), 0.0);
                 shards.push(rank.device.from_f32(&shard, shape).cast(rank.master_type()));
@@ -96,34 +102,38 @@ impl State {
         rank.buffers.iter().copied().zip(&self.buffers).filter(move |_| part == 0)
     }
 
-    pub(super) fn export(&self, rank: &Rank, part: usize, dump: Dump) -> Result<(), Failure> {
+    pub(super) fn export(&self, rank: &Rank, part: usize, file: ExportFile) -> Result<(), Failure> {
         let axes = [Axis::Ddp, Axis::Fsdp, Axis::Cp, Axis::Tp];
         if axes.iter().all(|&axis| rank.mesh.place(axis).index == 0) {
             for (row, values) in self.buffers_of(rank, part) {
                 let tensor = rank.inputs.table.params[row].name.clone();
                 let runs = std::iter::once(0..values.len()).collect();
-                rank.link.send(Report::Values { dump, tensor, runs }, values)?;
+                rank.reporter.send(Report::Values { file, tensor, runs }, values)?;
             }
         }
-        rank.export(&self.parts[part], dump)
+        rank.export(&self.parts[part], file)
     }
 
-    pub(super) fn shares(&self, rank: &Rank, part: usize) -> Result<Vec<Share>, Failure> {
-        let whole = |(param, values): (usize, &Vec<f32>)| Share {
+    pub(super) fn digest_terms(
+        &self,
+        rank: &Rank,
+        part: usize,
+    ) -> Result<Vec<DigestTerm>, Failure> {
+        let whole = |(param, values): (usize, &Vec<f32>)| DigestTerm {
             param,
             copy: rank.mesh.rank,
             digest: digest::of_floats(0, values),
         };
-        let mut shares: Vec<Share> = self.buffers_of(rank, part).map(whole).collect();
-        rank.visit(&self.parts[part], |piece, mut values| {
+        let mut terms: Vec<DigestTerm> = self.buffers_of(rank, part).map(whole).collect();
+        rank.visit(&self.parts[part], |param_shard, mut values| {
             let mut digest = 0u64;
-            for run in &piece.runs {
+            for run in &param_shard.runs {
                 digest = digest.wrapping_add(digest::of_floats(run.start, &values[..run.len()]));
                 values = &values[run.len()..];
             }
-            shares.push(Share { param: piece.param, copy: piece.copy, digest });
+            terms.push(DigestTerm { param: param_shard.param, copy: param_shard.copy, digest });
             Ok(())
         })?;
-        Ok(shares)
+        Ok(terms)
     }
 }

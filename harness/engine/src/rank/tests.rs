@@ -3,13 +3,13 @@ use parity_schema::settings::Training;
 use parity_spec::{Checkpoint, ModelConfig, Tokens};
 
 use super::*;
-use crate::transport::Meeting;
+use crate::transport::CallSignature;
 
 /// Stands for four ranks that all hold the same.
 struct Mirror;
 
 impl Transport for Mirror {
-    fn run(&self, _: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure> {
+    fn run(&self, _: CallSignature, collective: &Collective, x: Tensor) -> Result<Tensor, Failure> {
         Ok(match collective {
             Collective::AllGather => Tensor::join_rows(&vec![x; 4]),
             Collective::ReduceScatter => x.row_range(0..x.rows() / 4).copy(),
@@ -18,7 +18,7 @@ impl Transport for Mirror {
     }
 }
 
-impl Link for Mirror {
+impl Reporter for Mirror {
     fn send(&self, _: Report, _: &[f32]) -> Result<(), Failure> {
         Ok(())
     }
@@ -38,9 +38,10 @@ fn an_fsdp4_rank_holds_a_quarter_of_the_weights_and_moments() {
     let strategy = Strategy::new("fsdp4".parse().unwrap(), Precision::Fp32);
     let job =
         Job::new(&checkpoint, tokens, Training::new(8, 4, 1, 1e-3), strategy, folder.path().into());
-    let inputs = Inputs::open(&job.legs()[0]).unwrap();
-    let wiring = Wiring { rank: 1, device: Device::cpu(), transport: &Mirror, link: &Mirror };
-    let rank = Rank::new(&job, &inputs, wiring);
+    let inputs = Inputs::open(&job.segments()[0]).unwrap();
+    let context =
+        RankContext { rank: 1, device: Device::cpu(), transport: &Mirror, reporter: &Mirror };
+    let rank = Rank::new(&job, &inputs, context);
 
     let mut state = State::load(&rank).unwrap();
     rank.step(&mut state, 1).unwrap();

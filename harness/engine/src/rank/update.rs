@@ -11,7 +11,7 @@ use parity_spec::Site;
 
 use super::Rank;
 use super::state::State;
-use crate::units::Piece;
+use crate::units::ParamShard;
 
 /// Each ddp replica has the whole gradient, and finds the norm for itself.
 const NORM_AXES: [Axis; 4] = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp];
@@ -21,8 +21,8 @@ impl Rank<'_> {
     pub(super) fn gradient_norm(&self, gradients: &[Tensor]) -> Result<f64, Failure> {
         let mut counted = Vec::new();
         for (unit, gradient) in self.units.iter().zip(gradients) {
-            let counts = |piece: &Piece| self.seams.counts_in_norm(piece);
-            for run in unit.pieces.chunk_by(|a, b| counts(a) == counts(b)) {
+            let counts = |shard: &ParamShard| self.seams.counts_in_norm(shard);
+            for run in unit.param_shards.chunk_by(|a, b| counts(a) == counts(b)) {
                 if counts(&run[0]) {
                     let rows = run[0].in_shard.start..run[run.len() - 1].in_shard.end;
                     counted.push(gradient.row_range(rows));

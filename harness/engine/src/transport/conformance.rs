@@ -4,26 +4,26 @@
 use parity_kernels::{DType, Reduce};
 use parity_nn::{Collective, Failure};
 
-use super::Meeting;
+use super::CallSignature;
 use crate::mesh::Group;
-use crate::rank::Wiring;
+use crate::rank::RankContext;
 
-pub(super) fn run(ranks: usize, wiring: &Wiring) -> Result<(), Failure> {
-    let same_parity = (wiring.rank % 2..ranks).step_by(2).collect();
+pub(super) fn run(ranks: usize, context: &RankContext) -> Result<(), Failure> {
+    let same_parity = (context.rank % 2..ranks).step_by(2).collect();
     for members in [(0..ranks).collect::<Vec<_>>(), same_parity] {
         let group = Group { run: members.len(), members };
         for dtype in [DType::F32, DType::Bf16, DType::I64] {
             if group.run > 1 {
-                exercise(&group, dtype, wiring)?;
+                exercise(&group, dtype, context)?;
             }
         }
     }
     Ok(())
 }
 
-fn exercise(group: &Group, dtype: DType, wiring: &Wiring) -> Result<(), Failure> {
+fn exercise(group: &Group, dtype: DType, context: &RankContext) -> Result<(), Failure> {
     let size = group.run;
-    let me = group.members.partition_point(|&rank| rank < wiring.rank);
+    let me = group.members.partition_point(|&rank| rank < context.rank);
     let value = |member: usize, row: usize| ((group.members[member] + 2 * row) % 7) as i64 - 3;
     let rows_of = |member, rows: std::ops::Range<usize>| rows.map(move |row| value(member, row));
     let column = |row| (0..size).map(move |member| value(member, row));
@@ -64,12 +64,12 @@ fn exercise(group: &Group, dtype: DType, wiring: &Wiring) -> Result<(), Failure>
         let own: Vec<i64> = std::iter::once(9).chain(rows_of(me, 0..rows)).collect();
         let floats: Vec<f64> = own.iter().map(|&value| value as f64).collect();
         let x = match dtype {
-            DType::I64 => wiring.device.from_i64(&own),
-            _ => wiring.device.from_f64(&floats, [own.len(), 1], dtype),
+            DType::I64 => context.device.from_i64(&own),
+            _ => context.device.from_f64(&floats, [own.len(), 1], dtype),
         };
         let x = x.row_range(1..own.len());
-        let meeting = Meeting::new(group.clone(), format!("test {index}"), &collective, &x);
-        let output = wiring.transport.run(meeting, &collective, x)?;
+        let signature = CallSignature::new(group.clone(), format!("test {index}"), &collective, &x);
+        let output = context.transport.run(signature, &collective, x)?;
         let seen: Vec<f64> = output.to_f64()?;
         if output.dtype() != dtype || !seen.iter().copied().eq(due.iter().map(|&it| it as f64)) {
             return Err(Failure(format!("{collective:?} in {dtype:?} gave {seen:?}, not {due:?}")));

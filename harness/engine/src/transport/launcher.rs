@@ -8,7 +8,7 @@ use parity_nn::Failure;
 use parity_spec::digest;
 
 use super::spawn;
-use super::wire::{self, GREETING_BYTES, Greeting, Invitation, ToAgent};
+use super::wire::{self, HANDSHAKE_BYTES, Handshake, Rendezvous, ToAgent};
 use crate::EngineError;
 
 /// Each launcher's variables for the rank, the world's size and the rank on this machine. The
@@ -48,28 +48,29 @@ impl Launcher {
         launcher.filter(|launcher| launcher.world > 1 && launcher.rank < launcher.world)
     }
 
-    /// Where rank 0 leaves the invitation, in a folder that every machine sees.
-    pub(super) fn invitation_path(logs: &Path) -> PathBuf {
+    /// Where rank 0 leaves the rendezvous, in a folder that every machine sees.
+    pub(super) fn rendezvous_path(logs: &Path) -> PathBuf {
         let run = RUN_VARIABLES.map(|name| std::env::var(name).unwrap_or_default()).join("\n");
         logs.join(format!("rendezvous-{}.json", digest::hex(digest::of_text(&run))))
     }
 
     /// The whole life of a process whose rank is not 0.
     pub fn serve_as_agent(&self, logs: &Path, timeout: Duration) -> Result<(), EngineError> {
-        let path = Self::invitation_path(logs);
+        let path = Self::rendezvous_path(logs);
         let started = Instant::now();
         // The file may not be there yet, or may be an earlier run's.
         let join = || {
-            let invitation: Invitation =
+            let rendezvous: Rendezvous =
                 serde_json::from_slice(&std::fs::read(&path).ok()?).ok()?;
-            let token = invitation.token.clone();
-            let greeting = Greeting { token, rank: self.rank, is_agent: true, nccl_version: None };
-            let stream = invitation.connect(&greeting).ok()?;
+            let token = rendezvous.token.clone();
+            let handshake =
+                Handshake { token, rank: self.rank, is_agent: true, nccl_version: None };
+            let stream = rendezvous.connect(&handshake).ok()?;
             stream.set_read_timeout(Some(timeout)).ok()?;
-            wire::receive::<ToAgent>(&stream, GREETING_BYTES).ok()?;
-            stream.set_read_timeout(None).ok().map(|()| (invitation, stream))
+            wire::receive::<ToAgent>(&stream, HANDSHAKE_BYTES).ok()?;
+            stream.set_read_timeout(None).ok().map(|()| (rendezvous, stream))
         };
-        let (invitation, stream) = loop {
+        let (rendezvous, stream) = loop {
             match join() {
                 Some(joined) => break joined,
                 None if started.elapsed() < timeout => {
@@ -89,12 +90,12 @@ impl Launcher {
         };
         let mut worker = None;
         loop {
-            let message = wire::receive(&stream, GREETING_BYTES);
+            let message = wire::receive(&stream, HANDSHAKE_BYTES);
             drop(worker.take());
             match message {
                 Ok((ToAgent::Start { nccl }, _)) => {
                     worker =
-                        Some(spawn::worker(&invitation, [self.rank, self.local_rank], nccl, logs)?);
+                        Some(spawn::worker(&rendezvous, [self.rank, self.local_rank], nccl, logs)?);
                 }
                 Ok((ToAgent::Welcome | ToAgent::Stop, _)) => {}
                 Ok((ToAgent::Exit, _)) => return Ok(()),

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use super::Meeting;
+use super::CallSignature;
 
 enum Status<T> {
     Running,
-    Waiting(Meeting, T),
+    Waiting(CallSignature, T),
     Finished,
 }
 
@@ -25,20 +25,20 @@ impl<T> Matcher<T> {
     pub(super) fn arrive(
         &mut self,
         rank: usize,
-        meeting: Meeting,
+        signature: CallSignature,
         item: T,
     ) -> Result<Option<Vec<T>>, String> {
-        let own = meeting.index(rank);
+        let own = signature.index(rank);
         let mut present = 1;
-        for (index, &member) in meeting.group.members.iter().enumerate() {
+        for (index, &member) in signature.group.members.iter().enumerate() {
             let Status::Waiting(other, _) = &self.ranks[member] else { continue };
-            if other.group != meeting.group {
+            if other.group != signature.group {
                 continue;
             }
-            let sizes_agree = (meeting.rows.iter().zip(&other.rows))
+            let sizes_agree = (signature.rows.iter().zip(&other.rows))
                 .all(|(a, b)| a[0][index] == b[1][own] && a[1][index] == b[0][own]);
-            if other.call != meeting.call || !sizes_agree {
-                let describe = |it: &Meeting| match &it.rows {
+            if other.call != signature.call || !sizes_agree {
+                let describe = |it: &CallSignature| match &it.rows {
                     Some([sent, due]) => format!("{}, sending {sent:?} for {due:?}", it.call),
                     None => it.call.clone(),
                 };
@@ -46,14 +46,14 @@ impl<T> Matcher<T> {
                     "ranks disagree about their next collective: rank {member} is at {}, and rank \
                      {rank} is at {}",
                     describe(other),
-                    describe(&meeting)
+                    describe(&signature)
                 ));
             }
             present += 1;
         }
-        let members = meeting.group.members.clone();
-        self.last_calls[rank] = Some(meeting.call.clone());
-        self.ranks[rank] = Status::Waiting(meeting, item);
+        let members = signature.group.members.clone();
+        self.last_calls[rank] = Some(signature.call.clone());
+        self.ranks[rank] = Status::Waiting(signature, item);
         if present < members.len() {
             return self.check_progress().map(|()| None);
         }
@@ -93,7 +93,7 @@ impl<T> Matcher<T> {
         let mut places: BTreeMap<String, Vec<String>> = BTreeMap::new();
         for (rank, status) in self.ranks.iter().enumerate() {
             let place = match status {
-                Status::Waiting(meeting, _) => format!("waiting at {}", meeting.call),
+                Status::Waiting(signature, _) => format!("waiting at {}", signature.call),
                 _ => "finished".into(),
             };
             places.entry(place).or_default().push(rank.to_string());

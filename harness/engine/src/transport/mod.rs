@@ -21,19 +21,24 @@ pub use self::launcher::Launcher;
 pub(crate) use self::spawn::NCCL_SETTINGS;
 pub use self::spawn::WORKER_COMMAND;
 pub use self::worker::serve_as_worker;
-use crate::job::{Inputs, Leg};
+use crate::job::{Inputs, Segment};
 use crate::mesh::Group;
-use crate::rank::{self, Wiring};
+use crate::rank::{self, RankContext};
 use crate::report::Report;
 
 /// All that a rank learns of the others.
 pub(crate) trait Transport {
-    fn run(&self, meeting: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure>;
+    fn run(
+        &self,
+        signature: CallSignature,
+        collective: &Collective,
+        x: Tensor,
+    ) -> Result<Tensor, Failure>;
 }
 
 /// One rank's idea of its next collective.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Meeting {
+pub(crate) struct CallSignature {
     group: Group,
     /// The same on every member.
     call: String,
@@ -41,7 +46,7 @@ pub(crate) struct Meeting {
     rows: Option<[Vec<usize>; 2]>,
 }
 
-impl Meeting {
+impl CallSignature {
     pub(crate) fn new(group: Group, purpose: String, collective: &Collective, x: &Tensor) -> Self {
         let dtype = x.dtype();
         let [length, width] = x.shape();
@@ -63,30 +68,30 @@ impl Meeting {
 /// What every rank is asked to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Task {
-    Train(Box<Leg>),
+    Train(Box<Segment>),
     Conformance { ranks: usize },
 }
 
 /// Takes a rank's report, and the values that come with it.
 pub(crate) type Sink<'a> = dyn FnMut(usize, Report, &[f32]) -> Result<(), Failure> + Send + 'a;
 
-type Program<'a> = Box<dyn Fn(Wiring) -> Result<(), Failure> + Sync + 'a>;
+type Program<'a> = Box<dyn Fn(RankContext) -> Result<(), Failure> + Sync + 'a>;
 
 impl Task {
     fn ranks(&self) -> usize {
         match self {
-            Self::Train(leg) => leg.job.strategy.layout.ranks(),
+            Self::Train(segment) => segment.job.strategy.layout.ranks(),
             Self::Conformance { ranks } => *ranks,
         }
     }
 
     fn program(&self) -> Result<Program<'_>, Failure> {
         Ok(match self {
-            Self::Train(leg) => {
-                let inputs = Inputs::open(leg)?;
-                Box::new(move |wiring| rank::train(leg, &inputs, wiring))
+            Self::Train(segment) => {
+                let inputs = Inputs::open(segment)?;
+                Box::new(move |context| rank::train(segment, &inputs, context))
             }
-            Self::Conformance { ranks } => Box::new(|wiring| conformance::run(*ranks, &wiring)),
+            Self::Conformance { ranks } => Box::new(|context| conformance::run(*ranks, &context)),
         })
     }
 }

@@ -1,7 +1,7 @@
 //! The coordinator: keeps a worker process for each rank, lets a collective go once all of its
 //! members want the same one, and ends an arm whose worker dies or falls silent.
 
-mod reception;
+mod listener;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use parity_nn::Failure;
 
-use self::reception::Reception;
+use self::listener::Listener;
 use super::matcher::Matcher;
 use super::spawn::{self, Process};
 use super::wire::{self, FromWorker, ToAgent, ToWorker};
@@ -27,13 +27,13 @@ type Incoming = (usize, io::Result<(FromWorker, Vec<u8>)>);
 
 pub(crate) struct Pool {
     options: Options,
-    reception: Reception,
-    crew: Crew,
+    listener: Listener,
+    workers: Workers,
     pub(crate) nccl_version: Option<String>,
 }
 
 /// Workers that have only ever succeeded together. After a failure, all are replaced.
-struct Crew {
+struct Workers {
     streams: BTreeMap<usize, TcpStream>,
     /// The workers that this process started itself.
     processes: BTreeMap<usize, Process>,
@@ -41,14 +41,14 @@ struct Crew {
     inbox: Receiver<Incoming>,
 }
 
-impl Crew {
+impl Workers {
     fn new() -> Self {
         let (sender, inbox) = sync_channel(BACKLOG);
         Self { streams: BTreeMap::new(), processes: BTreeMap::new(), sender, inbox }
     }
 }
 
-impl Drop for Crew {
+impl Drop for Workers {
     fn drop(&mut self) {
         self.streams.values().for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
     }
@@ -56,15 +56,16 @@ impl Drop for Crew {
 
 impl Pool {
     pub(crate) fn open(options: &Options) -> Result<Self, Failure> {
-        let reception = Reception::open(options)?;
-        Ok(Self { options: options.clone(), reception, crew: Crew::new(), nccl_version: None })
+        let listener = Listener::open(options)?;
+        Ok(Self { options: options.clone(), listener, workers: Workers::new(), nccl_version: None })
     }
 
     pub(crate) fn run(&mut self, task: &Task, nccl: bool, sink: &mut Sink) -> Result<(), Failure> {
-        let outcome = self.hire(task.ranks(), nccl).and_then(|()| self.supervise(task, sink));
+        let outcome =
+            self.start_workers(task.ranks(), nccl).and_then(|()| self.supervise(task, sink));
         if outcome.is_err() {
-            self.crew = Crew::new();
-            self.reception.tell_agents(&ToAgent::Stop);
+            self.workers = Workers::new();
+            self.listener.tell_agents(&ToAgent::Stop);
         }
         outcome
     }
@@ -74,33 +75,33 @@ impl Pool {
     }
 
     /// Starts whichever of the first `ranks` workers are not running, and waits for them.
-    fn hire(&mut self, ranks: usize, nccl: bool) -> Result<(), Failure> {
+    fn start_workers(&mut self, ranks: usize, nccl: bool) -> Result<(), Failure> {
         let Options { logs, timeout, launcher, .. } = &self.options;
         let started = Instant::now();
         let mut unasked: Vec<usize> =
-            (0..ranks).filter(|rank| !self.crew.streams.contains_key(rank)).collect();
-        while let Some(absent) = (0..ranks).find(|rank| !self.crew.streams.contains_key(rank)) {
+            (0..ranks).filter(|rank| !self.workers.streams.contains_key(rank)).collect();
+        while let Some(absent) = (0..ranks).find(|rank| !self.workers.streams.contains_key(rank)) {
             self.check_stop()?;
             for rank in std::mem::take(&mut unasked) {
                 if launcher.is_none() || rank == 0 {
                     let local_rank = launcher.as_ref().map_or(rank, |it| it.local_rank);
-                    let invitation = &self.reception.invitation;
-                    let process = spawn::worker(invitation, [rank, local_rank], nccl, logs)?;
-                    self.crew.processes.insert(rank, process);
-                } else if !self.reception.tell_agent(rank, &ToAgent::Start { nccl }) {
+                    let rendezvous = &self.listener.rendezvous;
+                    let process = spawn::worker(rendezvous, [rank, local_rank], nccl, logs)?;
+                    self.workers.processes.insert(rank, process);
+                } else if !self.listener.tell_agent(rank, &ToAgent::Start { nccl }) {
                     unasked.push(rank);
                 }
             }
-            if let Some((greeting, stream)) = self.reception.next_worker(POLL) {
+            if let Some((handshake, stream)) = self.listener.next_worker(POLL) {
                 let failed = |error| Failure(format!("cannot talk to rank {absent}: {error}"));
                 stream.set_write_timeout(Some(*timeout)).map_err(failed)?;
                 let reader = stream.try_clone().map_err(failed)?;
-                let sender = self.crew.sender.clone();
-                std::thread::spawn(move || forward(greeting.rank, &reader, &sender));
-                self.crew.streams.insert(greeting.rank, stream);
-                self.nccl_version = greeting.nccl_version;
+                let sender = self.workers.sender.clone();
+                std::thread::spawn(move || forward(handshake.rank, &reader, &sender));
+                self.workers.streams.insert(handshake.rank, stream);
+                self.nccl_version = handshake.nccl_version;
             }
-            let process = self.crew.processes.get_mut(&absent);
+            let process = self.workers.processes.get_mut(&absent);
             let problem = match process.and_then(|it| it.child.try_wait().ok().flatten()) {
                 Some(status) => format!("ended as it started ({status})"),
                 None if started.elapsed() > *timeout => {
@@ -122,7 +123,7 @@ impl Pool {
             Failure(format!("rank {rank} {problem}; {last}; {log}"))
         };
         let tell = |matcher: &Matcher<_>, rank: usize, message: &ToWorker, bytes: &[u8]| {
-            wire::send(&self.crew.streams[&rank], message, bytes)
+            wire::send(&self.workers.streams[&rank], message, bytes)
                 .map_err(|error| blame(matcher, rank, &format!("cannot be reached ({error})")))
         };
         let order = ToWorker::Run(task.clone());
@@ -131,7 +132,7 @@ impl Pool {
         let mut heard = Instant::now();
         while !matcher.all_finished() {
             self.check_stop()?;
-            let Ok((rank, message)) = self.crew.inbox.recv_timeout(POLL) else {
+            let Ok((rank, message)) = self.workers.inbox.recv_timeout(POLL) else {
                 if heard.elapsed() < self.options.timeout {
                     continue;
                 }
@@ -157,11 +158,11 @@ impl Pool {
                 Ok((FromWorker::Report(report), bytes)) => {
                     sink(rank, report, &bytemuck::pod_collect_to_vec(&bytes))?;
                 }
-                Ok((FromWorker::Arrive(meeting), bytes)) => {
-                    let members = meeting.group.members.clone();
-                    let sent = meeting.rows.clone().map_or_else(Vec::new, |[sent, _]| sent);
+                Ok((FromWorker::Arrive(signature), bytes)) => {
+                    let members = signature.group.members.clone();
+                    let sent = signature.rows.clone().map_or_else(Vec::new, |[sent, _]| sent);
                     let Some(all) =
-                        matcher.arrive(rank, meeting, (bytes, sent)).map_err(Failure)?
+                        matcher.arrive(rank, signature, (bytes, sent)).map_err(Failure)?
                     else {
                         continue;
                     };

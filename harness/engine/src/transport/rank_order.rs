@@ -4,29 +4,32 @@
 use parity_kernels::{Reduce, Tensor};
 use parity_nn::Collective;
 
-use super::Meeting;
+use super::CallSignature;
 
 /// What one member brought.
-pub(super) struct Offer {
+pub(super) struct Contribution {
     pub(super) tensor: Tensor,
     /// For an all-to-all, its rows for each member.
     pub(super) sent: Vec<usize>,
 }
 
-impl Offer {
-    pub(super) fn new(meeting: &Meeting, tensor: Tensor) -> Self {
-        Self { tensor, sent: meeting.rows.as_ref().map_or_else(Vec::new, |[sent, _]| sent.clone()) }
+impl Contribution {
+    pub(super) fn new(signature: &CallSignature, tensor: Tensor) -> Self {
+        Self {
+            tensor,
+            sent: signature.rows.as_ref().map_or_else(Vec::new, |[sent, _]| sent.clone()),
+        }
     }
 }
 
 /// The output of member `index`.
 pub(super) fn output(
     collective: &Collective,
-    offers: &[Offer],
+    contributions: &[Contribution],
     index: usize,
     run: usize,
 ) -> Tensor {
-    let tensors = || offers.iter().map(|offer| offer.tensor.clone());
+    let tensors = || contributions.iter().map(|contribution| contribution.tensor.clone());
     let combined = |terms: Vec<Tensor>, reduce| {
         let fold = |terms: &[Tensor]| {
             terms[1..].iter().fold(terms[0].clone(), |all, one| all.combine(one, reduce))
@@ -37,17 +40,17 @@ pub(super) fn output(
         Collective::AllReduce(reduce) => combined(tensors().collect(), reduce),
         Collective::AllGather => Tensor::join_rows(&tensors().collect::<Vec<_>>()),
         Collective::ReduceScatter => {
-            let rows = offers[0].tensor.rows() / offers.len();
+            let rows = contributions[0].tensor.rows() / contributions.len();
             let own = tensors().map(|tensor| tensor.row_range(index * rows..(index + 1) * rows));
             combined(own.collect(), Reduce::Sum)
         }
         Collective::AllToAll { .. } => {
-            let for_me = |Offer { tensor, sent }: &Offer| {
+            let for_me = |Contribution { tensor, sent }: &Contribution| {
                 let start: usize = sent[..index].iter().sum();
                 tensor.row_range(start..start + sent[index])
             };
-            Tensor::join_rows(&offers.iter().map(for_me).collect::<Vec<_>>())
+            Tensor::join_rows(&contributions.iter().map(for_me).collect::<Vec<_>>())
         }
-        Collective::Broadcast { root } => offers[root].tensor.clone(),
+        Collective::Broadcast { root } => contributions[root].tensor.clone(),
     }
 }

@@ -8,12 +8,12 @@ use parity_kernels::{Gpus, Nccl};
 use parity_nn::Failure;
 use serde::{Deserialize, Serialize};
 
-use super::wire::Invitation;
+use super::wire::Rendezvous;
 
 /// The hidden subcommand that makes a `parity` process a worker.
 pub const WORKER_COMMAND: &str = "__worker";
-/// Carries a worker's [`Orders`]. Unlike an argument, other users cannot read it.
-pub(super) const ORDERS_VARIABLE: &str = "PARITY_WORKER";
+/// Carries a worker's [`WorkerConfig`]. Unlike an argument, other users cannot read it.
+pub(super) const CONFIG_VARIABLE: &str = "PARITY_WORKER";
 
 /// The algorithm, the protocol and the number of channels decide the order of NCCL's sums.
 pub(crate) const NCCL_SETTINGS: [(&str, &str); 6] = [
@@ -27,8 +27,8 @@ pub(crate) const NCCL_SETTINGS: [(&str, &str); 6] = [
 const LOG_LINES_SHOWN: usize = 10;
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct Orders {
-    pub(super) invitation: Invitation,
+pub(super) struct WorkerConfig {
+    pub(super) rendezvous: Rendezvous,
     pub(super) rank: usize,
     /// Without one, the worker computes on the CPU and its tensors go through the coordinator.
     pub(super) gpu: Option<usize>,
@@ -64,7 +64,7 @@ pub(super) fn log_ending(logs: &Path, rank: usize) -> String {
 
 /// `local_rank` counts the ranks on this machine.
 pub(super) fn worker(
-    invitation: &Invitation,
+    rendezvous: &Rendezvous,
     [rank, local_rank]: [usize; 2],
     nccl: bool,
     logs: &Path,
@@ -80,7 +80,7 @@ pub(super) fn worker(
         if std::env::var_os("NCCL_DEBUG").is_none() {
             command.env("NCCL_DEBUG", "WARN");
         }
-        if invitation.address.ip().is_loopback() {
+        if rendezvous.address.ip().is_loopback() {
             command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_IB_DISABLE", "1");
         }
         // NCCL refuses two ranks on one GPU of one host, so a rank that shares names its own host.
@@ -99,8 +99,8 @@ pub(super) fn worker(
     std::fs::create_dir_all(logs).map_err(failed)?;
     let log =
         File::options().create(true).append(true).open(log_path(logs, rank)).map_err(failed)?;
-    let orders = serde_json::json!(Orders { invitation: invitation.clone(), rank, gpu });
-    command.arg(WORKER_COMMAND).env(ORDERS_VARIABLE, orders.to_string()).stdin(Stdio::null());
+    let config = serde_json::json!(WorkerConfig { rendezvous: rendezvous.clone(), rank, gpu });
+    command.arg(WORKER_COMMAND).env(CONFIG_VARIABLE, config.to_string()).stdin(Stdio::null());
     command.stdout(log.try_clone().map_err(failed)?).stderr(log);
     Ok(Process { child: command.spawn().map_err(failed)?, _library: library })
 }

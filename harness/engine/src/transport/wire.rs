@@ -7,21 +7,21 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Meeting, Task};
+use super::{CallSignature, Task};
 use crate::report::Report;
 
 /// All that a peer may send before it has shown the run's token.
-pub(super) const GREETING_BYTES: u64 = 4096;
+pub(super) const HANDSHAKE_BYTES: u64 = 4096;
 
 /// How to reach one run's coordinator.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) struct Invitation {
+pub(super) struct Rendezvous {
     pub(super) address: SocketAddr,
     pub(super) token: String,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Greeting {
+pub(super) struct Handshake {
     pub(super) token: String,
     pub(super) rank: usize,
     /// A launcher's process, which starts its rank's worker.
@@ -31,7 +31,7 @@ pub(super) struct Greeting {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum FromWorker {
-    Arrive(Meeting),
+    Arrive(CallSignature),
     Report(Report),
     Done,
     Failed(String),
@@ -58,11 +58,11 @@ pub(super) enum ToAgent {
     Exit,
 }
 
-impl Invitation {
-    pub(super) fn connect(&self, greeting: &Greeting) -> io::Result<TcpStream> {
+impl Rendezvous {
+    pub(super) fn connect(&self, handshake: &Handshake) -> io::Result<TcpStream> {
         let stream = TcpStream::connect_timeout(&self.address, Duration::from_secs(10))?;
         stream.set_nodelay(true)?;
-        send(&stream, greeting, &[]).map(|()| stream)
+        send(&stream, handshake, &[]).map(|()| stream)
     }
 }
 

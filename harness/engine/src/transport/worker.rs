@@ -11,13 +11,13 @@ use nix::unistd::Pid;
 use parity_kernels::{Communicator, Device, Nccl, Tensor};
 use parity_nn::{Collective, Failure};
 
-use super::rank_order::{self, Offer};
-use super::spawn::{ORDERS_VARIABLE, Orders};
-use super::wire::{self, FromWorker, Greeting, ToWorker};
-use super::{Meeting, Task, Transport, guarded};
+use super::rank_order::{self, Contribution};
+use super::spawn::{CONFIG_VARIABLE, WorkerConfig};
+use super::wire::{self, FromWorker, Handshake, ToWorker};
+use super::{CallSignature, Task, Transport, guarded};
 use crate::EngineError;
-use crate::rank::Wiring;
-use crate::report::{Link, Report};
+use crate::rank::RankContext;
+use crate::report::{Report, Reporter};
 
 struct Worker {
     rank: usize,
@@ -30,7 +30,7 @@ struct Worker {
 }
 
 /// A member's bytes, and its rows for each member.
-type Brought = (Vec<u8>, Vec<usize>);
+type RawContribution = (Vec<u8>, Vec<usize>);
 
 fn lost(error: impl std::fmt::Display) -> Failure {
     Failure(format!("the connection to the coordinator failed: {error}"))
@@ -38,15 +38,15 @@ fn lost(error: impl std::fmt::Display) -> Failure {
 
 /// The whole life of a process that was started with [`crate::WORKER_COMMAND`].
 pub fn serve_as_worker() -> Result<(), EngineError> {
-    let orders = std::env::var(ORDERS_VARIABLE).ok().and_then(|it| serde_json::from_str(&it).ok());
-    let Some(Orders { invitation, rank, gpu }) = orders else {
+    let config = std::env::var(CONFIG_VARIABLE).ok().and_then(|it| serde_json::from_str(&it).ok());
+    let Some(WorkerConfig { rendezvous, rank, gpu }) = config else {
         return Err(Failure("`parity run` starts workers itself".into()).into());
     };
     let nccl = gpu.map(Nccl::open).transpose().map_err(Failure::from)?;
     let nccl_version = nccl.as_ref().map(Nccl::version).transpose().map_err(Failure::from)?;
-    let greeting =
-        Greeting { token: invitation.token.clone(), rank, is_agent: false, nccl_version };
-    let stream = invitation.connect(&greeting).map_err(lost)?;
+    let handshake =
+        Handshake { token: rendezvous.token.clone(), rank, is_agent: false, nccl_version };
+    let stream = rendezvous.connect(&handshake).map_err(lost)?;
 
     let (sender, inbox) = channel();
     let reader = stream.try_clone().map_err(lost)?;
@@ -69,7 +69,7 @@ pub fn serve_as_worker() -> Result<(), EngineError> {
 impl Worker {
     fn perform(&self, task: &Task) -> Result<(), Failure> {
         let device = self.gpu.map_or_else(|| Ok(Device::cpu()), Device::cuda)?;
-        task.program()?(Wiring { rank: self.rank, device, transport: self, link: self })
+        task.program()?(RankContext { rank: self.rank, device, transport: self, reporter: self })
     }
 
     fn tell(&self, message: &FromWorker, bytes: &[u8]) -> Result<(), Failure> {
@@ -77,8 +77,12 @@ impl Worker {
     }
 
     /// Waits for the whole group.
-    fn meet(&self, meeting: Meeting, bytes: &[u8]) -> Result<Vec<Brought>, Failure> {
-        self.tell(&FromWorker::Arrive(meeting), bytes)?;
+    fn meet(
+        &self,
+        signature: CallSignature,
+        bytes: &[u8],
+    ) -> Result<Vec<RawContribution>, Failure> {
+        self.tell(&FromWorker::Arrive(signature), bytes)?;
         let (ToWorker::Go { lengths, sent }, joined) = self.inbox.recv().map_err(lost)? else {
             return Err(lost("it sent a task in the middle of one"));
         };
@@ -89,27 +93,35 @@ impl Worker {
 }
 
 impl Transport for Worker {
-    fn run(&self, meeting: Meeting, collective: &Collective, x: Tensor) -> Result<Tensor, Failure> {
-        let index = meeting.index(self.rank);
-        let group = meeting.group.clone();
+    fn run(
+        &self,
+        signature: CallSignature,
+        collective: &Collective,
+        x: Tensor,
+    ) -> Result<Tensor, Failure> {
+        let index = signature.index(self.rank);
+        let group = signature.group.clone();
         let Some(nccl) = &self.nccl else {
-            let offer = |(bytes, sent): (Vec<u8>, Vec<usize>)| {
+            let contribution = |(bytes, sent): (Vec<u8>, Vec<usize>)| {
                 let rows = if sent.is_empty() { x.rows() } else { sent.iter().sum() };
-                Offer { tensor: x.device().from_bytes(&bytes, [rows, x.cols()], x.dtype()), sent }
+                Contribution {
+                    tensor: x.device().from_bytes(&bytes, [rows, x.cols()], x.dtype()),
+                    sent,
+                }
             };
-            let offers: Vec<_> =
-                self.meet(meeting, &x.to_bytes()?)?.into_iter().map(offer).collect();
-            return Ok(rank_order::output(collective, &offers, index, group.run));
+            let contributions: Vec<_> =
+                self.meet(signature, &x.to_bytes()?)?.into_iter().map(contribution).collect();
+            return Ok(rank_order::output(collective, &contributions, index, group.run));
         };
 
         // NCCL hangs on a call that members disagree about, so they meet before each one.
         let size = group.members.len();
         let mut communicators = self.communicators.borrow_mut();
         let communicator = match communicators.entry(group.members) {
-            Entry::Occupied(known) => self.meet(meeting, &[]).map(|_| known.into_mut())?,
+            Entry::Occupied(known) => self.meet(signature, &[]).map(|_| known.into_mut())?,
             Entry::Vacant(new) => {
                 let id = if index == 0 { nccl.unique_id()? } else { Vec::new() };
-                new.insert(nccl.join(&self.meet(meeting, &id)?[0].0, index, size)?)
+                new.insert(nccl.join(&self.meet(signature, &id)?[0].0, index, size)?)
             }
         };
         Ok(match collective {
@@ -122,7 +134,7 @@ impl Transport for Worker {
     }
 }
 
-impl Link for Worker {
+impl Reporter for Worker {
     fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure> {
         self.tell(&FromWorker::Report(report), bytemuck::cast_slice(values))
     }

@@ -7,7 +7,7 @@ use super::*;
 use crate::mesh::Group;
 
 /// A rank whose every group is all the ranks.
-struct Everyone<'a>(Wiring<'a>, usize);
+struct Everyone<'a>(RankContext<'a>, usize);
 
 impl Peers for Everyone<'_> {
     fn place(&self, _: Across) -> Place {
@@ -22,7 +22,7 @@ impl Peers for Everyone<'_> {
         x: Tensor,
     ) -> Result<Tensor, Failure> {
         let group = Group { members: (0..self.1).collect(), run: self.1 };
-        self.0.transport.run(Meeting::new(group, label.into(), &call, &x), &call, x)
+        self.0.transport.run(CallSignature::new(group, label.into(), &call, &x), &call, x)
     }
 }
 
@@ -30,7 +30,7 @@ fn on_ranks(
     ranks: usize,
     program: impl Fn(Everyone) -> Result<(), Failure> + Sync,
 ) -> Result<(), Failure> {
-    let program = |wiring: Wiring| program(Everyone(wiring, ranks));
+    let program = |context: RankContext| program(Everyone(context, ranks));
     run_threads(ranks, &Device::cpu(), &AtomicBool::new(false), &mut |_, _, _| Ok(()), &program)
 }
 

@@ -10,59 +10,59 @@ use std::time::{Duration, Instant};
 
 use parity_nn::Failure;
 
-use crate::transport::wire::{self, GREETING_BYTES, Greeting, Invitation, ToAgent};
+use crate::transport::wire::{self, HANDSHAKE_BYTES, Handshake, Rendezvous, ToAgent};
 use crate::{Launcher, Options};
 
-const GREETING_TIME: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 
-pub(super) struct Reception {
-    pub(super) invitation: Invitation,
-    arrivals: Receiver<(Greeting, TcpStream)>,
+pub(super) struct Listener {
+    pub(super) rendezvous: Rendezvous,
+    arrivals: Receiver<(Handshake, TcpStream)>,
     agents: BTreeMap<usize, TcpStream>,
-    /// Under a launcher: the invitation's file, and the number of agents.
+    /// Under a launcher: the rendezvous's file, and the number of agents.
     posted: Option<(PathBuf, usize)>,
 }
 
-impl Reception {
+impl Listener {
     pub(super) fn open(options: &Options) -> Result<Self, Failure> {
-        let host = options.address.as_deref().unwrap_or("127.0.0.1");
-        let failed = |error| Failure(format!("cannot wait for workers at {host}: {error}"));
-        let listener = TcpListener::bind((host, 0)).map_err(failed)?;
+        let address = options.address.as_deref().unwrap_or("127.0.0.1");
+        let failed = |error| Failure(format!("cannot wait for workers at {address}: {error}"));
+        let socket = TcpListener::bind((address, 0)).map_err(failed)?;
         // The standard library keys each `RandomState` from the system's randomness.
         let token =
             [0, 1].map(|half| format!("{:016x}", RandomState::new().hash_one(half))).concat();
-        let invitation = Invitation { address: listener.local_addr().map_err(failed)?, token };
+        let rendezvous = Rendezvous { address: socket.local_addr().map_err(failed)?, token };
 
         let mut posted = None;
         if let Some(launcher) = &options.launcher {
-            let path = Launcher::invitation_path(&options.logs);
+            let path = Launcher::rendezvous_path(&options.logs);
             std::fs::create_dir_all(&options.logs).map_err(failed)?;
             // A temporary file is readable by its owner alone.
             let mut file = tempfile::NamedTempFile::new_in(&options.logs).map_err(failed)?;
-            write!(file, "{}", serde_json::json!(invitation)).map_err(failed)?;
+            write!(file, "{}", serde_json::json!(rendezvous)).map_err(failed)?;
             file.persist(&path).map_err(|failure| failed(failure.error))?;
             posted = Some((path, launcher.world - 1));
         }
 
         let (sender, arrivals) = channel();
-        let token = invitation.token.clone();
+        let token = rendezvous.token.clone();
         std::thread::spawn(move || {
-            for stream in listener.incoming().flatten() {
+            for stream in socket.incoming().flatten() {
                 let sender = sender.clone();
                 let token = token.clone();
                 std::thread::spawn(move || admit(stream, &token, &sender));
             }
         });
-        Ok(Self { invitation, arrivals, agents: BTreeMap::new(), posted })
+        Ok(Self { rendezvous, arrivals, agents: BTreeMap::new(), posted })
     }
 
     /// Waits for one arrival. An agent is kept here.
-    pub(super) fn next_worker(&mut self, patience: Duration) -> Option<(Greeting, TcpStream)> {
-        let (greeting, stream) = self.arrivals.recv_timeout(patience).ok()?;
-        if !greeting.is_agent {
-            return Some((greeting, stream));
+    pub(super) fn next_worker(&mut self, patience: Duration) -> Option<(Handshake, TcpStream)> {
+        let (handshake, stream) = self.arrivals.recv_timeout(patience).ok()?;
+        if !handshake.is_agent {
+            return Some((handshake, stream));
         }
-        self.agents.insert(greeting.rank, stream);
+        self.agents.insert(handshake.rank, stream);
         None
     }
 
@@ -78,11 +78,11 @@ impl Reception {
     }
 }
 
-impl Drop for Reception {
+impl Drop for Listener {
     /// An agent that has not come yet would wait in vain, so it is given a moment.
     fn drop(&mut self) {
         let (Some((path, agents)), started) = (self.posted.take(), Instant::now()) else { return };
-        while self.agents.len() < agents && started.elapsed() < GREETING_TIME {
+        while self.agents.len() < agents && started.elapsed() < HANDSHAKE_TIME {
             self.next_worker(Duration::from_millis(50));
         }
         self.tell_agents(&ToAgent::Exit);
@@ -94,19 +94,19 @@ impl Drop for Reception {
 fn admit(
     stream: TcpStream,
     token: &str,
-    arrivals: &Sender<(Greeting, TcpStream)>,
+    arrivals: &Sender<(Handshake, TcpStream)>,
 ) -> io::Result<()> {
-    stream.set_read_timeout(Some(GREETING_TIME))?;
-    let (greeting, _) = wire::receive::<Greeting>(&stream, GREETING_BYTES)?;
-    if greeting.token != token {
+    stream.set_read_timeout(Some(HANDSHAKE_TIME))?;
+    let (handshake, _) = wire::receive::<Handshake>(&stream, HANDSHAKE_BYTES)?;
+    if handshake.token != token {
         return Ok(());
     }
     stream.set_read_timeout(None)?;
     stream.set_nodelay(true)?;
-    if greeting.is_agent {
+    if handshake.is_agent {
         wire::send(&stream, &ToAgent::Welcome, &[])?;
     }
-    arrivals.send((greeting, stream)).map_err(io::Error::other)
+    arrivals.send((handshake, stream)).map_err(io::Error::other)
 }
 
 #[cfg(test)]
@@ -116,17 +116,17 @@ mod tests {
 
     #[test]
     fn only_this_runs_peers_are_admitted_and_only_on_loopback() {
-        let mut reception = Reception::open(&Options::new(Hardware::Cpu, PathBuf::new())).unwrap();
-        assert!(reception.invitation.address.ip().is_loopback());
+        let mut listener = Listener::open(&Options::new(Hardware::Cpu, PathBuf::new())).unwrap();
+        assert!(listener.rendezvous.address.ip().is_loopback());
         let greet = |rank, token: &str| {
-            let greeting =
-                Greeting { token: token.into(), rank, is_agent: false, nccl_version: None };
-            reception.invitation.connect(&greeting).unwrap()
+            let handshake =
+                Handshake { token: token.into(), rank, is_agent: false, nccl_version: None };
+            listener.rendezvous.connect(&handshake).unwrap()
         };
         let stranger = greet(7, "another run's");
-        assert!(wire::receive::<ToAgent>(&stranger, GREETING_BYTES).is_err());
-        let _peer = greet(1, &reception.invitation.token);
-        assert_eq!(reception.next_worker(GREETING_TIME).unwrap().0.rank, 1);
-        assert!(reception.next_worker(Duration::ZERO).is_none());
+        assert!(wire::receive::<ToAgent>(&stranger, HANDSHAKE_BYTES).is_err());
+        let _peer = greet(1, &listener.rendezvous.token);
+        assert_eq!(listener.next_worker(HANDSHAKE_TIME).unwrap().0.rank, 1);
+        assert!(listener.next_worker(Duration::ZERO).is_none());
     }
 }

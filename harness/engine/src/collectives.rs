@@ -9,7 +9,7 @@ use parity_nn::{Collective, Failure};
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Wait};
 
 use crate::mesh::Mesh;
-use crate::transport::{Meeting, Transport};
+use crate::transport::{CallSignature, Transport};
 use crate::units::Role;
 
 #[derive(Clone, Debug)]
@@ -60,7 +60,7 @@ impl Handle {
     }
 }
 
-pub(crate) struct Door<'a> {
+pub(crate) struct Collectives<'a> {
     pub(crate) mesh: Mesh,
     transport: &'a dyn Transport,
     /// The phase and the unit that calls are traced under.
@@ -69,7 +69,7 @@ pub(crate) struct Door<'a> {
     opened: Instant,
 }
 
-impl<'a> Door<'a> {
+impl<'a> Collectives<'a> {
     pub(crate) fn new(mesh: Mesh, transport: &'a dyn Transport) -> Self {
         let scope = Cell::new((Phase::Forward, None));
         let opened = Instant::now();
@@ -96,7 +96,11 @@ impl<'a> Door<'a> {
                 format!("{phase} {} over {} of {}{unit}", call.kind(), call.axis, call.label)
             }
         };
-        self.transport.run(Meeting::new(group, purpose, &call.collective, &x), &call.collective, x)
+        self.transport.run(
+            CallSignature::new(group, purpose, &call.collective, &x),
+            &call.collective,
+            x,
+        )
     }
 
     pub(crate) fn issue(&self, call: &Call, x: Tensor) -> Result<Handle, Failure> {
