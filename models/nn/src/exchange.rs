@@ -10,7 +10,9 @@ use crate::{Across, Collective, Failure, Peers};
 /// A split of `total` rows among a group, at multiples of `granule`. Parts may be uneven or empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rows {
+    /// The rows of all members together.
     pub total: usize,
+    /// Every part starts at a multiple of this.
     pub granule: usize,
 }
 
@@ -20,6 +22,7 @@ impl Rows {
     }
 }
 
+/// A change in how a group of ranks holds an activation. Each takes at most one collective.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Exchange {
     /// Nothing moves.
@@ -41,7 +44,12 @@ pub enum Exchange {
     /// As `Keep`, for columns.
     KeepColumns(Rows),
     /// Rows go to the ranks that work on them.
-    Send { sent: Vec<usize>, received: Vec<usize> },
+    Send {
+        /// How many rows go to each member, in order.
+        sent: Vec<usize>,
+        /// How many rows come from each member.
+        received: Vec<usize>,
+    },
 }
 
 impl Exchange {
@@ -61,6 +69,7 @@ impl Exchange {
         }
     }
 
+    /// What this rank holds afterwards. Every member of the group must make the same call.
     pub fn apply(
         &self,
         peers: &dyn Peers,
@@ -93,16 +102,15 @@ impl Exchange {
                 Tensor::join_rows(&filled.collect::<Vec<_>>())
             }
             Self::SumToRows(rows) => {
-                let padded = match widest(rows) * place.size == rows.total {
-                    true => x,
-                    false => Tensor::join_rows(
-                        &parts(rows)
-                            .map(|part| pad(&x.row_range(part), widest(rows)))
-                            .collect::<Vec<_>>(),
-                    ),
+                let width = widest(rows);
+                let padded = if width * place.size == rows.total {
+                    x
+                } else {
+                    let padded_parts = parts(rows).map(|part| pad(&x.row_range(part), width));
+                    Tensor::join_rows(&padded_parts.collect::<Vec<_>>())
                 };
-                run(Collective::ReduceScatter, padded)?
-                    .row_range(0..rows.part(place.size, place.index).len())
+                let own = rows.part(place.size, place.index);
+                run(Collective::ReduceScatter, padded)?.row_range(0..own.len())
             }
             Self::Keep(rows) => x.row_range(rows.part(place.size, place.index)),
             Self::JoinColumns(columns) => {

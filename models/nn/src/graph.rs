@@ -13,14 +13,21 @@ use crate::{Across, Failure, Microbatch, Numerics, Observer, Peers, Place, Rows,
 /// What a rank brings to a forward or a backward pass.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
+    /// Runs its collectives.
     pub peers: &'a dyn Peers,
+    /// Sees its routing and taps, and supplies its buffers.
     pub observer: &'a dyn Observer,
+    /// Where each parameter's slice lies, by its full name in the checkpoint.
     pub slots: &'a BTreeMap<String, Slot>,
     /// Each unit's flat weights, where they are gathered.
     pub weights: &'a [Option<Tensor>],
+    /// The tokens that it computes on.
     pub batch: &'a Microbatch,
+    /// The types that it computes and sums in.
     pub numerics: Numerics,
+    /// Whether tp ranks split the residual stream's tokens.
     pub sequence_parallel: bool,
+    /// Whether the loss is found without gathering the logits over tp.
     pub loss_parallel: bool,
 }
 
@@ -65,7 +72,7 @@ pub(crate) struct Var {
     pub(crate) value: Tensor,
 }
 
-/// One rank's share of a sum. Only an exchange can make a [`Var`] of it.
+/// One rank's term of a sum. Only an exchange can make a [`Var`] of it.
 pub(crate) struct Partial(pub(crate) Var);
 
 type Step = Box<dyn FnOnce(&mut Backward) -> Result<(), Failure>>;
@@ -74,7 +81,7 @@ pub(crate) struct Graph<'a> {
     pub(crate) pass: Pass<'a>,
     /// What the names of this part's parameters start with.
     prefix: String,
-    /// This part's place in the model: the embedding is 0.
+    /// How deep in the model this part is: the embedding is 0.
     depth: usize,
     steps: Vec<Step>,
     nodes: usize,
@@ -95,8 +102,9 @@ impl<'a> Graph<'a> {
     }
 
     pub(crate) fn leaf(&mut self, value: Tensor) -> Var {
+        let node = Node { id: self.nodes, shape: value.shape(), shared: false };
         self.nodes += 1;
-        Var { node: Node { id: self.nodes - 1, shape: value.shape(), shared: false }, value }
+        Var { node, value }
     }
 
     /// Records `value`, and what to do with its gradient.
@@ -138,8 +146,9 @@ impl<'a> Graph<'a> {
         };
         show(observer, false, &var.value)?;
         let id = var.node.id;
-        self.steps.push(Box::new(move |state| {
-            state.grads[id].as_ref().map_or(Ok(()), |grad| show(state.pass.observer, true, grad))
+        self.steps.push(Box::new(move |state| match &state.grads[id] {
+            Some(grad) => show(state.pass.observer, true, grad),
+            None => Ok(()),
         }));
         Ok(())
     }
@@ -199,7 +208,10 @@ impl Backward<'_> {
     }
 
     pub(crate) fn add(&mut self, node: Node, grad: Tensor) {
-        let sum = self.grads[node.id].take().map(|sum| sum.plus(&grad));
-        self.grads[node.id] = Some(sum.unwrap_or(grad));
+        let sum = match self.grads[node.id].take() {
+            Some(sum) => sum.plus(&grad),
+            None => grad,
+        };
+        self.grads[node.id] = Some(sum);
     }
 }

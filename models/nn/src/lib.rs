@@ -4,6 +4,7 @@
 
 mod exchange;
 mod graph;
+mod label;
 mod microbatch;
 mod models;
 mod numerics;
@@ -12,6 +13,7 @@ mod rank;
 
 pub use exchange::{Exchange, Rows};
 pub use graph::{Pass, Tape};
+pub use label::ActivationLabel;
 pub use microbatch::{Microbatch, context_positions};
 pub use models::Model;
 pub use numerics::Numerics;

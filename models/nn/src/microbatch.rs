@@ -5,7 +5,9 @@ use crate::Place;
 /// One row for each token: a sequence after another, each at this rank's positions.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Microbatch {
+    /// How many sequences the rows come from. Each has as many rows.
     pub sequences: usize,
+    /// The id in the vocabulary of each token.
     pub inputs: Vec<u32>,
     /// `None` where a target does not count.
     pub targets: Vec<Option<u32>>,

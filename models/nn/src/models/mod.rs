@@ -8,10 +8,11 @@ use parity_spec::{Architecture, ModelConfig};
 
 use crate::graph::Graph;
 use crate::ops::Rotary;
-use crate::{Failure, Numerics, Pass, Tape, TokenLosses};
+use crate::{ActivationLabel, Failure, Numerics, Pass, Tape, TokenLosses};
 
 const EMBEDDING: &str = "model.embed_tokens";
 
+/// A decoder's maths for one rank. It holds no weights: each [`Pass`] brings them.
 pub struct Model {
     config: ModelConfig,
     rotary: Rotary,
@@ -30,31 +31,26 @@ impl Model {
         let mut table = Vec::new();
         for position in 0..length {
             for wave in [f64::cos, f64::sin] {
-                table.extend(
-                    rope.frequencies
-                        .iter()
-                        .map(|frequency| rope.magnitude * wave(position as f64 * frequency)),
-                );
+                for frequency in &rope.frequencies {
+                    table.push(rope.magnitude * wave(position as f64 * frequency));
+                }
             }
         }
-        let rotary = Rotary {
-            table: device.from_f64(
-                &table,
-                [length, 2 * rope.frequencies.len()],
-                numerics.activations.compute(),
-            ),
-            positions: device
-                .from_i64(&positions.iter().map(|&position| position as i64).collect::<Vec<_>>()),
-        };
+        let shape = [length, 2 * rope.frequencies.len()];
+        let table = device.from_f64(&table, shape, numerics.activations.compute());
+        let positions: Vec<i64> = positions.iter().map(|&position| position as i64).collect();
+        let rotary = Rotary { table, positions: device.from_i64(&positions) };
         Self { config: config.clone(), rotary }
     }
 
+    /// Starts the residual stream from the microbatch's inputs: `[tokens, hidden]`.
     pub fn embed(&self, pass: Pass) -> Result<(Tensor, Tape), Failure> {
         let mut graph = Graph::new(pass, String::new(), 0);
         let y = graph.embedding(EMBEDDING, self.config.pad_token)?;
         Ok((y.value.clone(), graph.finish(None, &y)))
     }
 
+    /// Takes the residual stream through the attention and the feed-forward part of `layer`.
     pub fn block(&self, pass: Pass, layer: usize, x: Tensor) -> Result<(Tensor, Tape), Failure> {
         let config = &self.config;
         let mut graph = Graph::new(pass, format!("model.layers.{layer}."), 1 + layer);
@@ -87,7 +83,7 @@ impl Model {
         let head = if config.tied { EMBEDDING } else { "lm_head" };
         let input = graph.leaf(x);
         let x = graph.rms_norm("model.norm", &input, config.norm_eps)?;
-        let x = graph.share(&x, "head")?;
+        let x = graph.share(&x, ActivationLabel::Head)?;
         let logits = graph.linear(head, &x)?;
         let (end, losses) = graph.cross_entropy(&logits, graph.slot(head), config.vocab)?;
         Ok((losses, graph.finish(Some(&input), &end)))

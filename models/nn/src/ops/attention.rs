@@ -4,32 +4,34 @@ use parity_kernels::{Attention, Tensor};
 
 use super::rows::inverse;
 use crate::graph::{Graph, Var};
-use crate::{Across, Exchange, Failure, Place, Rows, context_positions};
+use crate::{Across, ActivationLabel, Exchange, Failure, Place, Rows, context_positions};
 
 impl Graph<'_> {
     /// Forward all-gathers over cp, and backward reduce-scatters.
-    fn whole_sequences(&mut self, x: &Var, label: &'static str) -> Result<Var, Failure> {
+    fn whole_sequences(&mut self, x: &Var, label: ActivationLabel) -> Result<Var, Failure> {
         let size = self.pass.peers.place(Across::Context).size;
         let sequences = self.pass.batch.sequences;
         let rows = Rows { total: size * x.value.rows(), granule: 1 };
         let gathered = self.share_by(x, Exchange::GatherToShare(rows), Across::Context, label)?;
 
         let seq_len = rows.total / sequences;
-        let mut places = Vec::with_capacity(rows.total);
-        for positions in (0..size).map(|index| context_positions(seq_len, Place { index, size })) {
+        let mut destinations = Vec::with_capacity(rows.total);
+        for index in 0..size {
+            let positions = context_positions(seq_len, Place { index, size });
             for sequence in 0..sequences {
-                places.extend(
-                    positions.iter().map(|position| (sequence * seq_len + position) as i64),
-                );
+                let start = sequence * seq_len;
+                destinations.extend(positions.iter().map(|position| (start + position) as i64));
             }
         }
-        Ok(self.permute(&gathered, &inverse(&places)))
+        Ok(self.permute(&gathered, &inverse(&destinations)))
     }
 
     /// Each input is `[tokens, heads * width]`, for this rank's heads and positions.
     pub(crate) fn attention(
         &mut self,
-        [queries, keys, values]: [&Var; 3],
+        queries: &Var,
+        keys: &Var,
+        values: &Var,
         key_dim: usize,
         scale: f64,
         positions: &Tensor,
@@ -44,8 +46,8 @@ impl Graph<'_> {
         };
         let inputs = [
             queries.clone(),
-            self.whole_sequences(keys, "keys")?,
-            self.whole_sequences(values, "values")?,
+            self.whole_sequences(keys, ActivationLabel::Keys)?,
+            self.whole_sequences(values, ActivationLabel::Values)?,
         ];
         let saved = attention.forward(inputs.each_ref().map(|var| &var.value));
         let y = self.record(saved[0].clone(), move |back, grad| {
@@ -58,14 +60,13 @@ impl Graph<'_> {
                 numerics.accumulator(),
                 numerics.granule(),
             );
-            inputs.iter().zip(grads).for_each(|(var, grad)| back.add(var.node, grad));
+            for (var, grad) in inputs.iter().zip(grads) {
+                back.add(var.node, grad);
+            }
             Ok(())
         });
-        self.tap(
-            "self_attn.softmax",
-            &y,
-            Some(self.pass.peers.place(Across::Tensor).index * y.value.cols()),
-        )?;
+        let first_column = self.pass.peers.place(Across::Tensor).index * y.value.cols();
+        self.tap("self_attn.softmax", &y, Some(first_column))?;
         Ok(y)
     }
 }

@@ -5,7 +5,7 @@ use parity_spec::Routing;
 use super::linear::Runs;
 use super::rows::inverse;
 use crate::graph::{Graph, Var};
-use crate::{Across, Collective, Exchange, Failure};
+use crate::{Across, ActivationLabel, Collective, Exchange, Failure};
 
 /// The order that sorts `keys`, keeping equal ones as they came.
 fn sorting(keys: &[usize]) -> Vec<i64> {
@@ -31,20 +31,25 @@ impl Graph<'_> {
             (false, true) => Exchange::Join(self.pass.token_split()),
             _ => Exchange::Stay,
         };
-        let x = self.exchange(x, to_router.clone(), Across::Tensor, "routed tokens")?;
+        let x =
+            self.exchange(x, to_router.clone(), Across::Tensor, ActivationLabel::RoutedTokens)?;
+        let tokens = self.pass.tokens(disjoint);
         let (choices, weights) =
-            self.route(&format!("{module}.gate"), &x, routing, layer, self.pass.tokens(disjoint))?;
+            self.route(&format!("{module}.gate"), &x, routing, layer, tokens)?;
 
         let by_expert = sorting(&choices);
-        let copies = self
-            .gather_rows(&x, by_expert.iter().map(|at| at / routing.per_token as i64).collect());
+        let source_tokens = by_expert.iter().map(|at| at / routing.per_token as i64).collect();
+        let copies = self.gather_rows(&x, source_tokens);
         let mut counts = vec![0; routing.experts];
-        choices.iter().for_each(|&expert| counts[expert] += 1);
+        for &expert in &choices {
+            counts[expert] += 1;
+        }
         let outputs = self.visit_experts(module, &copies, &counts)?;
         let outputs = self.permute(&outputs, &inverse(&by_expert));
 
         let y = self.weighted_sum(&outputs, &weights, routing.per_token);
-        let y = self.exchange(&y, to_router.backward(), Across::Tensor, "routed tokens")?;
+        let y =
+            self.exchange(&y, to_router.backward(), Across::Tensor, ActivationLabel::RoutedTokens)?;
         self.tap(&format!("{module}.experts"), &y, None)?;
         Ok(y)
     }
@@ -56,49 +61,57 @@ impl Graph<'_> {
         let held = counts.len() / place.size;
         let evenly =
             Collective::AllToAll { sent: vec![held; place.size], received: vec![held; place.size] };
-        let incoming = self
-            .pass
-            .peers
-            .run(Across::Expert, evenly, "token counts", rows.value.device().from_i64(counts))?
-            .to_i64()?;
+        let outgoing = rows.value.device().from_i64(counts);
+        let label = ActivationLabel::TokenCounts.name();
+        let incoming = self.pass.peers.run(Across::Expert, evenly, label, outgoing)?.to_i64()?;
         let by_rank = |counts: &[i64]| {
             counts.chunks(held).map(|counts| counts.iter().sum::<i64>() as usize).collect()
         };
         let dispatch = Exchange::Send { sent: by_rank(counts), received: by_rank(&incoming) };
-        let arrived = self.exchange(rows, dispatch.clone(), Across::Expert, "dispatch")?;
+        let arrived =
+            self.exchange(rows, dispatch.clone(), Across::Expert, ActivationLabel::Dispatch)?;
 
-        let experts: Vec<usize> = incoming
-            .iter()
-            .enumerate()
-            .flat_map(|(at, &count)| std::iter::repeat_n(at % held, count as usize))
-            .collect();
+        let mut experts = Vec::new();
+        for (at, &count) in incoming.iter().enumerate() {
+            experts.extend(std::iter::repeat_n(at % held, count as usize));
+        }
         let order = sorting(&experts);
         let x = self.permute(&arrived, &order);
         let start = |expert: usize| order.partition_point(|&at| experts[at as usize] < expert);
-        let [gate, up, down] = ["gate_proj", "up_proj", "down_proj"].map(|layer| -> Runs {
-            let slot = |expert| {
-                self.slot(&format!("{module}.experts.{}.{layer}", place.index * held + expert))
-            };
-            (0..held).map(|expert| (slot(expert), start(expert)..start(expert + 1))).collect()
-        });
+        let runs_of = |projection: &str| {
+            let mut runs = Runs::new();
+            for expert in 0..held {
+                let number = place.index * held + expert;
+                let slot = self.slot(&format!("{module}.experts.{number}.{projection}"));
+                runs.push((slot, start(expert)..start(expert + 1)));
+            }
+            runs
+        };
+        let gate_runs = runs_of("gate_proj");
+        let up_runs = runs_of("up_proj");
+        let down_runs = runs_of("down_proj");
 
         // Which tokens are neighbours here depends on the layout, so each is a piece of its own.
         let numerics = self.pass.numerics;
         let share = if place.size > 1 { Exchange::Stay } else { Exchange::Share };
-        let x = self.share_by(&x, share.clone(), Across::Tensor, "experts")?;
-        let [gate, up] = [gate, up].map(|runs| self.project(&x, runs, numerics.activations, 1));
+        let x = self.share_by(&x, share.clone(), Across::Tensor, ActivationLabel::Experts)?;
+        let gate = self.project(&x, gate_runs, numerics.activations, 1);
+        let up = self.project(&x, up_runs, numerics.activations, 1);
         let inner = self.swiglu(&gate, &up);
-        let partial = self.project(&inner, down, numerics.partial(), 1);
-        let y = self.exchange(&partial, share.backward(), Across::Tensor, "experts")?;
+        let partial = self.project(&inner, down_runs, numerics.partial(), 1);
+        let y =
+            self.exchange(&partial, share.backward(), Across::Tensor, ActivationLabel::Experts)?;
 
         let y = self.permute(&y, &inverse(&order));
-        self.exchange(&y, dispatch.backward(), Across::Expert, "combine")
+        self.exchange(&y, dispatch.backward(), Across::Expert, ActivationLabel::Combine)
     }
 
     /// Adds up each run of `per_token` rows, weighted, in the compute type.
     fn weighted_sum(&mut self, rows: &Var, weights: &Var, per_token: usize) -> Var {
-        let (rows, weights, [count, width], dtype) =
-            (rows.clone(), weights.clone(), rows.value.shape(), rows.value.dtype());
+        let rows = rows.clone();
+        let weights = weights.clone();
+        let [count, width] = rows.value.shape();
+        let dtype = rows.value.dtype();
         let tokens: Vec<i64> = (0..count).map(|row| (row / per_token) as i64).collect();
         let mut sums = rows.value.device().zeros([count / per_token, width], dtype.compute());
         rows.value.scale_rows(&weights.value, dtype.compute()).add_rows_to(sums.out(), &tokens);

@@ -20,18 +20,15 @@ fn multiply(
     dtype: DType,
 ) -> Tensor {
     let on_grid = matches!(dtype, DType::Grid { .. });
-    if let ([(slot, _)], false) = (&runs[..], on_grid) {
+    if !on_grid && let [(slot, _)] = &runs[..] {
         return x.plain().times(orient(&pass.weight(*slot)), dtype);
     }
-    let mut sums =
-        x.device().zeros([x.rows(), width], if on_grid { dtype } else { dtype.compute() });
+    let sum_type = if on_grid { dtype } else { dtype.compute() };
+    let mut sums = x.device().zeros([x.rows(), width], sum_type);
     for (slot, rows) in runs {
         let out = sums.window_mut(rows.start * width, [rows.len(), width]);
-        x.row_range(rows.clone()).plain().add_product_to(
-            orient(&pass.weight(*slot)),
-            out,
-            slot.piece,
-        );
+        let weight = pass.weight(*slot);
+        x.row_range(rows.clone()).plain().add_product_to(orient(&weight), out, slot.piece);
     }
     sums.cast(dtype)
 }
@@ -39,29 +36,26 @@ fn multiply(
 impl Graph<'_> {
     /// `x` times each run's transposed weight. Exact sums over its rows take `row_piece` at a time.
     pub(super) fn project(&mut self, x: &Var, runs: Runs, dtype: DType, row_piece: usize) -> Var {
-        let y =
-            multiply(&self.pass, &x.value, &runs, Tensor::transposed, runs[0].0.shape[0], dtype);
+        let (first_slot, _) = &runs[0];
+        let width = first_slot.shape[0];
+        let y = multiply(&self.pass, &x.value, &runs, Tensor::transposed, width, dtype);
         let Var { node, value: x } = x.clone();
         self.record(y, move |back, grad| {
             for (slot, rows) in &runs {
-                let [grad, x] = [&grad, &x].map(|matrix| matrix.row_range(rows.clone()));
+                let grad = grad.row_range(rows.clone());
+                let x = x.row_range(rows.clone());
                 grad.transposed().add_product_to(x.plain(), back.gradient(*slot), row_piece);
             }
-            back.add(
-                node,
-                multiply(&back.pass, &grad, &runs, Tensor::plain, x.cols(), back.grad_type(node)),
-            );
+            let grad_type = back.grad_type(node);
+            let x_grad = multiply(&back.pass, &grad, &runs, Tensor::plain, x.cols(), grad_type);
+            back.add(node, x_grad);
             Ok(())
         })
     }
 
     fn project_all(&mut self, module: &str, x: &Var, dtype: DType) -> Var {
-        self.project(
-            x,
-            vec![(self.slot(module), 0..x.value.rows())],
-            dtype,
-            self.pass.numerics.granule(),
-        )
+        let runs = vec![(self.slot(module), 0..x.value.rows())];
+        self.project(x, runs, dtype, self.pass.numerics.granule())
     }
 
     /// A replicated layer, or a colwise one if `x` has been shared.
@@ -87,14 +81,14 @@ impl Graph<'_> {
     ) -> Result<Var, Failure> {
         let slot = self.slot(module);
         let inputs = &self.pass.batch.inputs;
-        let row = |id: usize| id.checked_sub(slot.first).filter(|&row| row < slot.shape[0]);
-        let rows = |skipped: Option<usize>| -> Vec<i64> {
-            let found =
-                inputs.iter().map(|&id| row(id as usize).filter(|_| Some(id as usize) != skipped));
-            found.map(|row| row.map_or(NO_ROW, |row| row as i64)).collect()
+        let row = |id: u32| match (id as usize).checked_sub(slot.first) {
+            Some(row) if row < slot.shape[0] => row as i64,
+            _ => NO_ROW,
         };
-        let found = self.pass.weight(slot).gather_rows(&rows(None));
-        let trained = rows(pad_token);
+        let trained_row = |id: u32| if Some(id as usize) == pad_token { NO_ROW } else { row(id) };
+        let rows: Vec<i64> = inputs.iter().map(|&id| row(id)).collect();
+        let trained: Vec<i64> = inputs.iter().map(|&id| trained_row(id)).collect();
+        let found = self.pass.weight(slot).gather_rows(&rows);
         let partial = Partial(self.record(found, move |back, grad| {
             grad.add_rows_to(back.gradient(slot), &trained);
             Ok(())

@@ -3,7 +3,7 @@
 use parity_kernels::{LOSS_GRID_BITS, Reduce, Tensor};
 
 use crate::graph::{Graph, Var};
-use crate::{Across, Collective, Exchange, Failure, Rows, Slot};
+use crate::{Across, ActivationLabel, Collective, Exchange, Failure, Rows, Slot};
 
 /// A microbatch's losses, still on the device.
 pub struct TokenLosses {
@@ -20,14 +20,14 @@ impl TokenLosses {
             _ => (sum as f64 * unit).ln() - target as f64 * unit,
         };
         let sums = self.sums.to_i64()?;
-        Ok(sums
-            .as_chunks()
-            .0
-            .iter()
-            .zip(&self.counted)
-            .filter(|(_, counted)| **counted)
-            .map(|(sums, _)| loss(sums))
-            .collect())
+        let (pairs, _) = sums.as_chunks::<2>();
+        let mut losses = Vec::new();
+        for (pair, &is_counted) in pairs.iter().zip(&self.counted) {
+            if is_counted {
+                losses.push(loss(pair));
+            }
+        }
+        Ok(losses)
     }
 }
 
@@ -42,16 +42,17 @@ impl Graph<'_> {
     ) -> Result<(Var, TokenLosses), Failure> {
         let pass = self.pass;
         let columns = Rows { total: vocab, granule: head.piece };
-        let (gather, first) = if pass.loss_parallel {
-            (Exchange::Stay, head.first)
-        } else {
-            (Exchange::JoinColumns(columns), 0)
-        };
+        let gather =
+            if pass.loss_parallel { Exchange::Stay } else { Exchange::JoinColumns(columns) };
+        let first = if pass.loss_parallel { head.first } else { 0 };
         let Var { node, value: logits } =
-            self.exchange(logits, gather, Across::Tensor, "logits")?;
-        let whole = |reduce, x| match pass.loss_parallel {
-            true => pass.peers.run(Across::Tensor, Collective::AllReduce(reduce), "softmax", x),
-            false => Ok(x),
+            self.exchange(logits, gather, Across::Tensor, ActivationLabel::Logits)?;
+        let whole = |reduce: Reduce, x: Tensor| -> Result<Tensor, Failure> {
+            if !pass.loss_parallel {
+                return Ok(x);
+            }
+            let label = ActivationLabel::Softmax.name();
+            pass.peers.run(Across::Tensor, Collective::AllReduce(reduce), label, x)
         };
 
         let column = |id: u32| (id as usize).checked_sub(first).unwrap_or(logits.cols()) as i64;
@@ -66,10 +67,8 @@ impl Graph<'_> {
             counted: pass.batch.targets.iter().map(Option::is_some).collect(),
         };
         let end = self.record(sums.clone(), move |back, _| {
-            back.add(
-                node,
-                logits.cross_entropy_backward(&shifts, &sums, &targets, back.pass.batch.loss_scale),
-            );
+            let scale = back.pass.batch.loss_scale;
+            back.add(node, logits.cross_entropy_backward(&shifts, &sums, &targets, scale));
             Ok(())
         });
         Ok((end, losses))

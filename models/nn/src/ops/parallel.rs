@@ -1,7 +1,7 @@
 //! Exchanges, on the tape.
 
 use crate::graph::{Graph, Partial, Var};
-use crate::{Across, Exchange, Failure};
+use crate::{Across, ActivationLabel, Exchange, Failure};
 
 impl Graph<'_> {
     pub(super) fn exchange(
@@ -9,18 +9,15 @@ impl Graph<'_> {
         x: &Var,
         exchange: Exchange,
         across: Across,
-        label: &'static str,
+        label: ActivationLabel,
     ) -> Result<Var, Failure> {
         let node = x.node;
         let activations = self.pass.numerics.activations;
-        let y = exchange.apply(self.pass.peers, across, label, x.value.clone())?.cast(activations);
+        let moved = exchange.apply(self.pass.peers, across, label.name(), x.value.clone())?;
+        let y = moved.cast(activations);
         Ok(self.record(y, move |back, grad| {
-            let grad = exchange.backward().apply(
-                back.pass.peers,
-                across,
-                label,
-                back.pass.numerics.rounded(&grad),
-            )?;
+            let grad = back.pass.numerics.rounded(&grad);
+            let grad = exchange.backward().apply(back.pass.peers, across, label.name(), grad)?;
             back.add(node, grad.cast(activations));
             Ok(())
         }))
@@ -32,7 +29,7 @@ impl Graph<'_> {
         x: &Var,
         exchange: Exchange,
         across: Across,
-        label: &'static str,
+        label: ActivationLabel,
     ) -> Result<Var, Failure> {
         let mut y = self.exchange(x, exchange, across, label)?;
         y.node.shared = true;
@@ -41,10 +38,11 @@ impl Graph<'_> {
 
     /// Hands the residual stream to colwise layers. Backward all-reduces over tp. With sequence
     /// parallelism, forward all-gathers and backward reduce-scatters.
-    pub(crate) fn share(&mut self, x: &Var, label: &'static str) -> Result<Var, Failure> {
-        let exchange = match self.pass.sequence_parallel {
-            true => Exchange::GatherToShare(self.pass.token_split()),
-            false => Exchange::Share,
+    pub(crate) fn share(&mut self, x: &Var, label: ActivationLabel) -> Result<Var, Failure> {
+        let exchange = if self.pass.sequence_parallel {
+            Exchange::GatherToShare(self.pass.token_split())
+        } else {
+            Exchange::Share
         };
         self.share_by(x, exchange, Across::Tensor, label)
     }
@@ -52,10 +50,11 @@ impl Graph<'_> {
     /// Returns partial sums to the residual stream. Forward all-reduces over tp. With sequence
     /// parallelism, forward reduce-scatters and backward all-gathers.
     pub(super) fn sum(&mut self, Partial(x): Partial) -> Result<Var, Failure> {
-        let exchange = match self.pass.sequence_parallel {
-            true => Exchange::SumToRows(self.pass.token_split()),
-            false => Exchange::Sum,
+        let exchange = if self.pass.sequence_parallel {
+            Exchange::SumToRows(self.pass.token_split())
+        } else {
+            Exchange::Sum
         };
-        self.exchange(&x, exchange, Across::Tensor, "partial sum")
+        self.exchange(&x, exchange, Across::Tensor, ActivationLabel::PartialSum)
     }
 }

@@ -28,14 +28,9 @@ impl Graph<'_> {
         let node = x.node;
         self.record(x.value.columns(columns.clone()), move |back, grad| {
             let zeros = |width| grad.device().zeros([grad.rows(), width], grad.dtype());
-            back.add(
-                node,
-                Tensor::join_columns(&[
-                    zeros(columns.start),
-                    grad.clone(),
-                    zeros(node.shape[1] - columns.end),
-                ]),
-            );
+            let before = zeros(columns.start);
+            let after = zeros(node.shape[1] - columns.end);
+            back.add(node, Tensor::join_columns(&[before, grad.clone(), after]));
             Ok(())
         })
     }
@@ -56,8 +51,8 @@ impl Graph<'_> {
         let node = x.node;
         self.record(x.value.gather_rows(&rows), move |back, grad| {
             let dtype = back.grad_type(node);
-            let mut sums =
-                grad.device().zeros(node.shape, if node.shared { dtype } else { dtype.compute() });
+            let sum_type = if node.shared { dtype } else { dtype.compute() };
+            let mut sums = grad.device().zeros(node.shape, sum_type);
             grad.add_rows_to(sums.out(), &rows);
             back.add(node, sums.cast(dtype));
             Ok(())

@@ -2,8 +2,8 @@
 
 use parity_kernels::{Rotation, Tensor};
 
-use crate::Failure;
 use crate::graph::{Graph, Var};
+use crate::{ActivationLabel, Failure};
 
 /// RoPE's angles, and the position of each of the microbatch's tokens.
 pub(crate) struct Rotary {
@@ -16,7 +16,9 @@ impl Graph<'_> {
     pub(crate) fn add(&mut self, a: &Var, b: &Var) -> Var {
         let nodes = [a.node, b.node];
         self.record(a.value.plus(&b.value), move |back, grad| {
-            nodes.into_iter().for_each(|node| back.add(node, grad.clone()));
+            for node in nodes {
+                back.add(node, grad.clone());
+            }
             Ok(())
         })
     }
@@ -69,7 +71,7 @@ impl Graph<'_> {
 
     /// A SwiGLU feed-forward layer, split by its inner columns.
     pub(crate) fn feed_forward(&mut self, module: &str, x: &Var) -> Result<Var, Failure> {
-        let x = self.share(x, "mlp")?;
+        let x = self.share(x, ActivationLabel::Mlp)?;
         let gate = self.linear(&format!("{module}.gate_proj"), &x)?;
         let up = self.linear(&format!("{module}.up_proj"), &x)?;
         let inner = self.swiglu(&gate, &up);
