@@ -12,7 +12,7 @@ use parity_spec::ModelConfig;
 
 use crate::collector::Collector;
 use crate::transport::pool::Pool;
-use crate::transport::{NCCL_SETTINGS, Sink, Task, local};
+use crate::transport::{NCCL_SETTINGS, Sink, Task, WorkerCommand, local};
 use crate::{Hardware, Job, Launcher, saved_state};
 
 /// Why an arm could not run.
@@ -20,6 +20,7 @@ use crate::{Hardware, Job, Launcher, saved_state};
 #[error(transparent)]
 pub struct EngineError(#[from] Failure);
 
+/// What an arm's ranks run as, and how their tensors travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum TransportKind {
     /// A thread for each rank, on one device.
@@ -32,6 +33,7 @@ pub enum TransportKind {
 }
 
 impl TransportKind {
+    /// Its spelling in flags and results.
     pub fn name(self) -> &'static str {
         match self {
             Self::Local => "local",
@@ -41,13 +43,16 @@ impl TransportKind {
     }
 }
 
+/// What all the arms of one [`Engine`] have in common.
 #[derive(Clone, Debug)]
 pub struct Options {
+    /// What the ranks of local arms compute on.
     pub hardware: Hardware,
     /// Receives the workers' logs. Under a launcher, every machine must see it.
     pub logs: PathBuf,
     /// How long every worker may be silent before its arm is ended.
     pub timeout: Duration,
+    /// Present if a launcher started this process. Its other processes then start the workers.
     pub launcher: Option<Launcher>,
     /// The host name or address that workers on other machines reach this one by.
     pub address: Option<String>,
@@ -56,8 +61,10 @@ pub struct Options {
 }
 
 impl Options {
+    /// The [`timeout`](Self::timeout) that [`Self::new`] sets.
     pub const DEFAULT_TIMEOUT_SECONDS: u64 = 300;
 
+    /// For one machine, with no launcher.
     pub fn new(hardware: Hardware, logs: PathBuf) -> Self {
         let timeout = Duration::from_secs(Self::DEFAULT_TIMEOUT_SECONDS);
         Self { hardware, logs, timeout, launcher: None, address: None, stop: Arc::default() }
@@ -67,14 +74,23 @@ impl Options {
 /// Local arms may run side by side. Arms on workers take turns.
 pub struct Engine {
     options: Options,
+    /// The executable that worker processes run.
+    worker: Option<PathBuf>,
     pool: Mutex<Option<Pool>>,
 }
 
 impl Engine {
+    /// As [`Self::with_worker`], where the running program is the worker executable.
     pub fn open(options: Options) -> Result<Self, EngineError> {
+        Self::with_worker(options, std::env::current_exe().ok())
+    }
+
+    /// Worker processes run `worker`: the `parity` executable, or another program that answers
+    /// [`crate::WORKER_COMMAND`] with [`crate::serve_as_worker`]. With `None`, only local arms run.
+    pub fn with_worker(options: Options, worker: Option<PathBuf>) -> Result<Self, EngineError> {
         // A launcher's other processes are waiting, whether or not an arm will need them.
-        let pool = options.launcher.as_ref().map(|_| Pool::open(&options)).transpose()?;
-        Ok(Self { options, pool: Mutex::new(pool) })
+        let pool = if options.launcher.is_some() { Some(Pool::open(&options)?) } else { None };
+        Ok(Self { options, worker, pool: Mutex::new(pool) })
     }
 
     fn pool(&self) -> MutexGuard<'_, Option<Pool>> {
@@ -86,7 +102,9 @@ impl Engine {
         let mut platform = self.options.hardware.platform();
         if let Some(version) = self.pool().as_ref().and_then(|pool| pool.nccl_version.clone()) {
             platform.versions.insert("nccl".into(), version);
-            platform.versions.extend(NCCL_SETTINGS.map(|(name, it)| (name.into(), it.into())));
+            for (name, value) in NCCL_SETTINGS {
+                platform.versions.insert(name.into(), value.into());
+            }
         }
         platform
     }
@@ -103,7 +121,9 @@ impl Engine {
         for segment in job.segments() {
             collector.begin_segment(segment.job.strategy.layout.ranks());
             let task = Task::Train(Box::new(segment.clone()));
-            self.run(&task, transport, &mut |rank, it, values| collector.accept(rank, it, values))?;
+            self.run(&task, transport, &mut |rank, report, values| {
+                collector.accept(rank, report, values)
+            })?;
             collector.end_segment(segment.loads.is_some());
             if segment.saves {
                 saved_state::seal(&saved_state::folder(&job.folder), *segment.job.steps.end())?;
@@ -125,11 +145,19 @@ impl Engine {
         if transport == TransportKind::Local {
             return local::run(task, &self.options.hardware.open()?, &self.options.stop, sink);
         }
+        let Some(executable) = self.worker.as_deref() else {
+            return Err(Failure(format!(
+                "the {} transport needs worker processes, and this engine has no executable to \
+                 start them from; name the `parity` executable in `Engine::with_worker`",
+                transport.name()
+            )));
+        };
+        let command = WorkerCommand { executable, nccl: transport == TransportKind::Nccl };
         let mut pool = self.pool();
         let pool = match &mut *pool {
             Some(pool) => pool,
             closed => closed.insert(Pool::open(&self.options)?),
         };
-        pool.run(task, transport == TransportKind::Nccl, sink)
+        pool.run(task, command, sink)
     }
 }

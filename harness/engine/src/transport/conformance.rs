@@ -8,6 +8,14 @@ use super::CallSignature;
 use crate::mesh::Group;
 use crate::rank::RankContext;
 
+/// One collective, and what it must give this rank.
+struct Check {
+    collective: Collective,
+    /// The rows that this rank puts in.
+    rows: usize,
+    due: Vec<i64>,
+}
+
 pub(super) fn run(ranks: usize, context: &RankContext) -> Result<(), Failure> {
     let same_parity = (context.rank % 2..ranks).step_by(2).collect();
     for members in [(0..ranks).collect::<Vec<_>>(), same_parity] {
@@ -31,15 +39,27 @@ fn exercise(group: &Group, dtype: DType, context: &RankContext) -> Result<(), Fa
     // One message from the first member to the last, as a pipeline sends.
     let message = |from: usize, to: usize| if (from, to) == (0, size - 1) { 5 } else { 0 };
 
-    let mut cases: Vec<(Collective, usize, Vec<i64>)> = vec![
-        (Collective::AllReduce(Reduce::Sum), 5, (0..5).map(|row| column(row).sum()).collect()),
-        (Collective::AllGather, 3, (0..size).flat_map(|member| rows_of(member, 0..3)).collect()),
-        (
-            Collective::ReduceScatter,
-            3 * size,
-            (3 * me..3 * me + 3).map(|row| column(row).sum()).collect(),
-        ),
-        (Collective::Broadcast { root: size - 1 }, 4, rows_of(size - 1, 0..4).collect()),
+    let mut checks = vec![
+        Check {
+            collective: Collective::AllReduce(Reduce::Sum),
+            rows: 5,
+            due: (0..5).map(|row| column(row).sum()).collect(),
+        },
+        Check {
+            collective: Collective::AllGather,
+            rows: 3,
+            due: (0..size).flat_map(|member| rows_of(member, 0..3)).collect(),
+        },
+        Check {
+            collective: Collective::ReduceScatter,
+            rows: 3 * size,
+            due: (3 * me..3 * me + 3).map(|row| column(row).sum()).collect(),
+        },
+        Check {
+            collective: Collective::Broadcast { root: size - 1 },
+            rows: 4,
+            due: rows_of(size - 1, 0..4).collect(),
+        },
     ];
     for count in [&uneven as &dyn Fn(usize, usize) -> usize, &message] {
         let sent: Vec<usize> = (0..size).map(|to| count(me, to)).collect();
@@ -49,17 +69,18 @@ fn exercise(group: &Group, dtype: DType, context: &RankContext) -> Result<(), Fa
             rows_of(from, start..start + count(from, me))
         });
         let rows = sent.iter().sum();
-        cases.push((Collective::AllToAll { sent, received }, rows, due.collect()));
+        let collective = Collective::AllToAll { sent, received };
+        checks.push(Check { collective, rows, due: due.collect() });
     }
     if dtype == DType::I64 {
-        cases.push((
-            Collective::AllReduce(Reduce::Max),
-            5,
-            (0..5).flat_map(|row| column(row).max()).collect(),
-        ));
+        checks.push(Check {
+            collective: Collective::AllReduce(Reduce::Max),
+            rows: 5,
+            due: (0..5).flat_map(|row| column(row).max()).collect(),
+        });
     }
 
-    for (index, (collective, rows, due)) in cases.into_iter().enumerate() {
+    for (index, Check { collective, rows, due }) in checks.into_iter().enumerate() {
         // A window, so that the tensor does not start where its buffer does.
         let own: Vec<i64> = std::iter::once(9).chain(rows_of(me, 0..rows)).collect();
         let floats: Vec<f64> = own.iter().map(|&value| value as f64).collect();

@@ -12,7 +12,7 @@ use super::{CallSignature, Sink, Task, Transport, guarded, interrupted};
 use crate::rank::RankContext;
 use crate::report::{Report, Reporter};
 
-/// A call that every member has come to.
+/// A call that every member has arrived at.
 struct MatchedCall {
     contributions: Vec<Contribution>,
     /// An output that is the same for all is worked out once.
@@ -21,11 +21,13 @@ struct MatchedCall {
 
 struct MatchState {
     matcher: Matcher<Contribution>,
+    /// By rank, the call whose output it has yet to take.
     matched: Vec<Option<Arc<MatchedCall>>>,
     /// The first failure, which ends every rank.
     failure: Option<Failure>,
 }
 
+/// What the threads of one run have in common.
 struct World<'a, 'sink> {
     state: Mutex<MatchState>,
     /// One for each rank, so that a call wakes its members alone.
@@ -44,21 +46,25 @@ impl World<'_, '_> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn fail(&self, state: &mut MatchState, problem: String) -> Failure {
+    /// Ends every rank, and returns the run's first failure.
+    fn fail(&self, state: &mut MatchState, failure: Failure) -> Failure {
         self.wakeups.iter().for_each(Condvar::notify_one);
-        state.failure.get_or_insert(Failure(problem)).clone()
+        state.failure.get_or_insert(failure).clone()
     }
 
     fn finish(&self, rank: usize, outcome: Result<(), Failure>) {
         let mut state = self.state();
-        let outcome = outcome
-            .map_err(|failure| match self.wakeups.len() {
-                1 => failure.0,
-                _ => format!("rank {rank} failed: {failure}; {}", state.matcher.last_call(rank)),
-            })
-            .and_then(|()| state.matcher.finish(rank));
-        if let Err(problem) = outcome {
-            self.fail(&mut state, problem);
+        let is_only_rank = self.wakeups.len() == 1;
+        let outcome = match outcome {
+            Ok(()) => state.matcher.finish(rank),
+            Err(failure) if is_only_rank => Err(failure),
+            Err(failure) => {
+                let last_call = state.matcher.last_call(rank);
+                Err(Failure(format!("rank {rank} failed: {failure}; {last_call}")))
+            }
+        };
+        if let Err(failure) = outcome {
+            self.fail(&mut state, failure);
         }
     }
 }
@@ -76,7 +82,7 @@ impl Transport for Thread<'_, '_, '_> {
         let contribution = Contribution::new(&signature, x);
         let mut state = world.state();
         match state.matcher.arrive(self.rank, signature, contribution) {
-            Err(problem) => return Err(world.fail(&mut state, problem)),
+            Err(failure) => return Err(world.fail(&mut state, failure)),
             Ok(None) => {}
             Ok(Some(contributions)) => {
                 let matched = Arc::new(MatchedCall { contributions, common: OnceLock::new() });
@@ -90,13 +96,10 @@ impl Transport for Thread<'_, '_, '_> {
             if let Some(failure) = &state.failure {
                 return Err(failure.clone());
             }
-            match state.matched[self.rank].take() {
-                Some(matched) => break matched,
-                None => {
-                    state =
-                        world.wakeups[self.rank].wait(state).unwrap_or_else(PoisonError::into_inner)
-                }
+            if let Some(matched) = state.matched[self.rank].take() {
+                break matched;
             }
+            state = world.wakeups[self.rank].wait(state).unwrap_or_else(PoisonError::into_inner);
         };
         drop(state);
         let output = || rank_order::output(collective, &matched.contributions, index, group.run);
@@ -157,7 +160,11 @@ fn run_threads(
             }
         }
     });
-    world.state().failure.take().map_or(Ok(()), Err)
+    let failure = world.state().failure.take();
+    match failure {
+        Some(failure) => Err(failure),
+        None => Ok(()),
+    }
 }
 
 #[cfg(test)]

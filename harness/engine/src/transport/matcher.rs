@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use parity_nn::Failure;
+
 use super::CallSignature;
 
 enum Status<T> {
@@ -10,7 +12,7 @@ enum Status<T> {
     Finished,
 }
 
-/// `T` is what each rank brings to a call.
+/// `T` is a rank's contribution to a call.
 pub(super) struct Matcher<T> {
     ranks: Vec<Status<T>>,
     last_calls: Vec<Option<String>>,
@@ -21,51 +23,60 @@ impl<T> Matcher<T> {
         Self { ranks: (0..ranks).map(|_| Status::Running).collect(), last_calls: vec![None; ranks] }
     }
 
-    /// Once the whole group has come, returns what its members brought, in their order.
+    /// Once the whole group has arrived, returns its members' contributions, in their order.
     pub(super) fn arrive(
         &mut self,
         rank: usize,
         signature: CallSignature,
-        item: T,
-    ) -> Result<Option<Vec<T>>, String> {
+        contribution: T,
+    ) -> Result<Option<Vec<T>>, Failure> {
+        let waiting = self.count_waiting(rank, &signature)?;
+        let members = signature.group.members.clone();
+        self.last_calls[rank] = Some(signature.call.clone());
+        self.ranks[rank] = Status::Waiting(signature, contribution);
+        if waiting + 1 < members.len() {
+            self.check_progress()?;
+            return Ok(None);
+        }
+        let mut contributions = Vec::with_capacity(members.len());
+        for member in members {
+            let status = std::mem::replace(&mut self.ranks[member], Status::Running);
+            if let Status::Waiting(_, contribution) = status {
+                contributions.push(contribution);
+            }
+        }
+        Ok(Some(contributions))
+    }
+
+    /// The members that already wait in the group of `signature`. Fails if one wants another call.
+    fn count_waiting(&self, rank: usize, signature: &CallSignature) -> Result<usize, Failure> {
         let own = signature.index(rank);
-        let mut present = 1;
+        let mut waiting = 0;
         for (index, &member) in signature.group.members.iter().enumerate() {
             let Status::Waiting(other, _) = &self.ranks[member] else { continue };
             if other.group != signature.group {
                 continue;
             }
-            let sizes_agree = (signature.rows.iter().zip(&other.rows))
-                .all(|(a, b)| a[0][index] == b[1][own] && a[1][index] == b[0][own]);
-            if other.call != signature.call || !sizes_agree {
-                let describe = |it: &CallSignature| match &it.rows {
-                    Some([sent, due]) => format!("{}, sending {sent:?} for {due:?}", it.call),
-                    None => it.call.clone(),
-                };
-                return Err(format!(
-                    "ranks disagree about their next collective: rank {member} is at {}, and rank \
-                     {rank} is at {}",
-                    describe(other),
-                    describe(&signature)
-                ));
+            let splits_agree = match (&signature.splits, &other.splits) {
+                (Some(ours), Some(theirs)) => {
+                    ours.sent[index] == theirs.received[own]
+                        && ours.received[index] == theirs.sent[own]
+                }
+                _ => true,
+            };
+            if other.call != signature.call || !splits_agree {
+                return Err(disagreement(&format!(
+                    "rank {member} is at {}, and rank {rank} is at {}",
+                    other.describe(),
+                    signature.describe()
+                )));
             }
-            present += 1;
+            waiting += 1;
         }
-        let members = signature.group.members.clone();
-        self.last_calls[rank] = Some(signature.call.clone());
-        self.ranks[rank] = Status::Waiting(signature, item);
-        if present < members.len() {
-            return self.check_progress().map(|()| None);
-        }
-        let take = |member: usize| match std::mem::replace(&mut self.ranks[member], Status::Running)
-        {
-            Status::Waiting(_, item) => Some(item),
-            _ => None,
-        };
-        Ok(Some(members.into_iter().filter_map(take).collect()))
+        Ok(waiting)
     }
 
-    pub(super) fn finish(&mut self, rank: usize) -> Result<(), String> {
+    pub(super) fn finish(&mut self, rank: usize) -> Result<(), Failure> {
         self.ranks[rank] = Status::Finished;
         self.check_progress()
     }
@@ -86,22 +97,26 @@ impl<T> Matcher<T> {
         }
     }
 
-    fn check_progress(&self) -> Result<(), String> {
+    fn check_progress(&self) -> Result<(), Failure> {
         if self.running().next().is_some() || self.all_finished() {
             return Ok(());
         }
-        let mut places: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        let mut ranks_by_state: BTreeMap<String, Vec<String>> = BTreeMap::new();
         for (rank, status) in self.ranks.iter().enumerate() {
-            let place = match status {
+            let state = match status {
                 Status::Waiting(signature, _) => format!("waiting at {}", signature.call),
                 _ => "finished".into(),
             };
-            places.entry(place).or_default().push(rank.to_string());
+            ranks_by_state.entry(state).or_default().push(rank.to_string());
         }
-        let places: Vec<_> = places
-            .iter()
-            .map(|(place, ranks)| format!("rank {} {place}", ranks.join(", ")))
-            .collect();
-        Err(format!("ranks disagree about their next collective: {}", places.join("; ")))
+        let mut clauses = Vec::new();
+        for (state, ranks) in ranks_by_state {
+            clauses.push(format!("rank {} {state}", ranks.join(", ")));
+        }
+        Err(disagreement(&clauses.join("; ")))
     }
+}
+
+fn disagreement(details: &str) -> Failure {
+    Failure(format!("ranks disagree about their next collective: {details}"))
 }

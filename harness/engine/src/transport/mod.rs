@@ -1,5 +1,6 @@
-//! How ranks meet. `local` runs them as threads. `pool` runs a `worker` process for each, whose
-//! tensors travel over NCCL. Either way a `matcher` first checks that they all want the same call.
+//! How ranks communicate. `local` runs them as threads. `pool` runs a `worker` process for each,
+//! whose tensors travel over NCCL. Either way a `matcher` first checks that they all want the same
+//! call.
 
 mod conformance;
 mod launcher;
@@ -18,8 +19,8 @@ use parity_nn::{Collective, Failure};
 use serde::{Deserialize, Serialize};
 
 pub use self::launcher::Launcher;
-pub(crate) use self::spawn::NCCL_SETTINGS;
 pub use self::spawn::WORKER_COMMAND;
+pub(crate) use self::spawn::{NCCL_SETTINGS, WorkerCommand};
 pub use self::worker::serve_as_worker;
 use crate::job::{Inputs, Segment};
 use crate::mesh::Group;
@@ -36,28 +37,53 @@ pub(crate) trait Transport {
     ) -> Result<Tensor, Failure>;
 }
 
-/// One rank's idea of its next collective.
+/// How one rank describes its next collective. The members' signatures must match.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct CallSignature {
     group: Group,
     /// The same on every member.
     call: String,
-    /// For an all-to-all, the rows that go to and come from each member.
-    rows: Option<[Vec<usize>; 2]>,
+    /// Present for an all-to-all.
+    splits: Option<Splits>,
+}
+
+/// The rows that one rank of an all-to-all sends to, and receives from, each member.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Splits {
+    sent: Vec<usize>,
+    received: Vec<usize>,
 }
 
 impl CallSignature {
     pub(crate) fn new(group: Group, purpose: String, collective: &Collective, x: &Tensor) -> Self {
         let dtype = x.dtype();
         let [length, width] = x.shape();
-        let (call, rows) = match collective {
-            Collective::AllToAll { sent, received } => (
-                format!("{purpose} (rows of {width} {dtype:?})"),
-                Some([sent.clone(), received.clone()]),
-            ),
-            _ => (format!("{purpose} ({length} x {width} {dtype:?})"), None),
-        };
-        Self { group, call, rows }
+        match collective {
+            Collective::AllToAll { sent, received } => {
+                let call = format!("{purpose} (rows of {width} {dtype:?})");
+                let splits = Splits { sent: sent.clone(), received: received.clone() };
+                Self { group, call, splits: Some(splits) }
+            }
+            _ => {
+                let call = format!("{purpose} ({length} x {width} {dtype:?})");
+                Self { group, call, splits: None }
+            }
+        }
+    }
+
+    /// The rows for each member of an all-to-all. Empty for any other collective.
+    fn sent(&self) -> Vec<usize> {
+        self.splits.as_ref().map_or_else(Vec::new, |splits| splits.sent.clone())
+    }
+
+    /// The call, with any splits, as an error quotes it.
+    fn describe(&self) -> String {
+        match &self.splits {
+            Some(Splits { sent, received }) => {
+                format!("{}, sending {sent:?} for {received:?}", self.call)
+            }
+            None => self.call.clone(),
+        }
     }
 
     fn index(&self, rank: usize) -> usize {

@@ -14,8 +14,8 @@ use parity_nn::Failure;
 
 use self::listener::Listener;
 use super::matcher::Matcher;
-use super::spawn::{self, Process};
-use super::wire::{self, FromWorker, ToAgent, ToWorker};
+use super::spawn::{self, WorkerCommand, WorkerId, WorkerProcess};
+use super::wire::{self, FromWorker, RawContribution, ToAgent, ToWorker};
 use super::{Sink, Task, interrupted};
 use crate::Options;
 
@@ -23,7 +23,11 @@ const POLL: Duration = Duration::from_millis(20);
 /// Bounds the reports that wait in memory.
 const BACKLOG: usize = 16;
 
-type Incoming = (usize, io::Result<(FromWorker, Vec<u8>)>);
+/// A worker's message with its bytes, or the error that ended its connection.
+struct Incoming {
+    rank: usize,
+    message: io::Result<(FromWorker, Vec<u8>)>,
+}
 
 pub(crate) struct Pool {
     options: Options,
@@ -36,7 +40,7 @@ pub(crate) struct Pool {
 struct Workers {
     streams: BTreeMap<usize, TcpStream>,
     /// The workers that this process started itself.
-    processes: BTreeMap<usize, Process>,
+    processes: BTreeMap<usize, WorkerProcess>,
     sender: SyncSender<Incoming>,
     inbox: Receiver<Incoming>,
 }
@@ -50,7 +54,10 @@ impl Workers {
 
 impl Drop for Workers {
     fn drop(&mut self) {
-        self.streams.values().for_each(|stream| drop(stream.shutdown(Shutdown::Both)));
+        for stream in self.streams.values() {
+            // It may be closed already.
+            let _ = stream.shutdown(Shutdown::Both);
+        }
     }
 }
 
@@ -60,9 +67,16 @@ impl Pool {
         Ok(Self { options: options.clone(), listener, workers: Workers::new(), nccl_version: None })
     }
 
-    pub(crate) fn run(&mut self, task: &Task, nccl: bool, sink: &mut Sink) -> Result<(), Failure> {
-        let outcome =
-            self.start_workers(task.ranks(), nccl).and_then(|()| self.supervise(task, sink));
+    pub(crate) fn run(
+        &mut self,
+        task: &Task,
+        command: WorkerCommand<'_>,
+        sink: &mut Sink,
+    ) -> Result<(), Failure> {
+        let outcome = match self.start_workers(task.ranks(), command) {
+            Ok(()) => self.supervise(task, sink),
+            Err(failure) => Err(failure),
+        };
         if outcome.is_err() {
             self.workers = Workers::new();
             self.listener.tell_agents(&ToAgent::Stop);
@@ -75,9 +89,10 @@ impl Pool {
     }
 
     /// Starts whichever of the first `ranks` workers are not running, and waits for them.
-    fn start_workers(&mut self, ranks: usize, nccl: bool) -> Result<(), Failure> {
+    fn start_workers(&mut self, ranks: usize, command: WorkerCommand<'_>) -> Result<(), Failure> {
         let Options { logs, timeout, launcher, .. } = &self.options;
         let started = Instant::now();
+        let start = ToAgent::Start { nccl: command.nccl };
         let mut unasked: Vec<usize> =
             (0..ranks).filter(|rank| !self.workers.streams.contains_key(rank)).collect();
         while let Some(absent) = (0..ranks).find(|rank| !self.workers.streams.contains_key(rank)) {
@@ -85,10 +100,10 @@ impl Pool {
             for rank in std::mem::take(&mut unasked) {
                 if launcher.is_none() || rank == 0 {
                     let local_rank = launcher.as_ref().map_or(rank, |it| it.local_rank);
-                    let rendezvous = &self.listener.rendezvous;
-                    let process = spawn::worker(rendezvous, [rank, local_rank], nccl, logs)?;
+                    let id = WorkerId { rank, local_rank };
+                    let process = spawn::worker(command, id, &self.listener.rendezvous, logs)?;
                     self.workers.processes.insert(rank, process);
-                } else if !self.listener.tell_agent(rank, &ToAgent::Start { nccl }) {
+                } else if !self.listener.tell_agent(rank, &start) {
                     unasked.push(rank);
                 }
             }
@@ -102,7 +117,7 @@ impl Pool {
                 self.nccl_version = handshake.nccl_version;
             }
             let process = self.workers.processes.get_mut(&absent);
-            let problem = match process.and_then(|it| it.child.try_wait().ok().flatten()) {
+            let problem = match process.and_then(WorkerProcess::exit_status) {
                 Some(status) => format!("ended as it started ({status})"),
                 None if started.elapsed() > *timeout => {
                     format!("did not start in {} s", timeout.as_secs())
@@ -115,67 +130,97 @@ impl Pool {
         Ok(())
     }
 
-    fn supervise(&mut self, task: &Task, sink: &mut Sink) -> Result<(), Failure> {
+    fn supervise(&self, task: &Task, sink: &mut Sink) -> Result<(), Failure> {
         let mut matcher = Matcher::new(task.ranks());
-        let blame = |matcher: &Matcher<_>, rank: usize, problem: &str| {
-            let last = matcher.last_call(rank);
-            let log = spawn::log_ending(&self.options.logs, rank);
-            Failure(format!("rank {rank} {problem}; {last}; {log}"))
-        };
-        let tell = |matcher: &Matcher<_>, rank: usize, message: &ToWorker, bytes: &[u8]| {
-            wire::send(&self.workers.streams[&rank], message, bytes)
-                .map_err(|error| blame(matcher, rank, &format!("cannot be reached ({error})")))
-        };
-        let order = ToWorker::Run(task.clone());
-        (0..task.ranks()).try_for_each(|rank| tell(&matcher, rank, &order, &[]))?;
+        let run = ToWorker::Run(task.clone());
+        for rank in 0..task.ranks() {
+            self.tell(&matcher, rank, &run, &[])?;
+        }
 
         let mut heard = Instant::now();
         while !matcher.all_finished() {
             self.check_stop()?;
-            let Ok((rank, message)) = self.workers.inbox.recv_timeout(POLL) else {
+            let Ok(Incoming { rank, message }) = self.workers.inbox.recv_timeout(POLL) else {
                 if heard.elapsed() < self.options.timeout {
                     continue;
                 }
-                let silent: Vec<usize> = matcher.running().collect();
-                let others = match &silent[1..] {
-                    [] => String::new(),
-                    others => format!(", and so were ranks {others:?}"),
-                };
-                let seconds = self.options.timeout.as_secs();
-                let problem = format!("was silent for the --timeout of {seconds} s{others}");
-                return Err(blame(&matcher, silent[0], &problem));
+                return Err(self.blame_silent(&matcher));
             };
             heard = Instant::now();
             match message {
                 Err(_) if rank >= task.ranks() => {
                     return Err(Failure(format!("the idle worker of rank {rank} died")));
                 }
-                Err(_) => return Err(blame(&matcher, rank, "died")),
+                Err(_) => return Err(self.blame(&matcher, rank, "died")),
                 Ok((FromWorker::Failed(cause), _)) => {
-                    return Err(blame(&matcher, rank, &format!("failed: {cause}")));
+                    return Err(self.blame(&matcher, rank, &format!("failed: {cause}")));
                 }
-                Ok((FromWorker::Done, _)) => matcher.finish(rank).map_err(Failure)?,
+                Ok((FromWorker::Done, _)) => matcher.finish(rank)?,
                 Ok((FromWorker::Report(report), bytes)) => {
                     sink(rank, report, &bytemuck::pod_collect_to_vec(&bytes))?;
                 }
                 Ok((FromWorker::Arrive(signature), bytes)) => {
                     let members = signature.group.members.clone();
-                    let sent = signature.rows.clone().map_or_else(Vec::new, |[sent, _]| sent);
-                    let Some(all) =
-                        matcher.arrive(rank, signature, (bytes, sent)).map_err(Failure)?
-                    else {
-                        continue;
-                    };
-                    let (bytes, sent): (Vec<Vec<u8>>, _) = all.into_iter().unzip();
-                    let go = ToWorker::Go { lengths: bytes.iter().map(Vec::len).collect(), sent };
-                    let joined = bytes.concat();
-                    members
-                        .into_iter()
-                        .try_for_each(|member| tell(&matcher, member, &go, &joined))?;
+                    let contribution = RawContribution { bytes, sent: signature.sent() };
+                    if let Some(contributions) = matcher.arrive(rank, signature, contribution)? {
+                        self.release(&matcher, &members, contributions)?;
+                    }
                 }
             }
         }
         Ok(())
+    }
+
+    /// Lets a matched collective go, and gives each member every contribution.
+    fn release(
+        &self,
+        matcher: &Matcher<RawContribution>,
+        members: &[usize],
+        contributions: Vec<RawContribution>,
+    ) -> Result<(), Failure> {
+        let mut joined: Vec<u8> = Vec::new();
+        let mut lengths = Vec::new();
+        let mut sent = Vec::new();
+        for contribution in contributions {
+            joined.extend_from_slice(&contribution.bytes);
+            lengths.push(contribution.bytes.len());
+            sent.push(contribution.sent);
+        }
+        let go = ToWorker::Go { lengths, sent };
+        for &member in members {
+            self.tell(matcher, member, &go, &joined)?;
+        }
+        Ok(())
+    }
+
+    fn tell(
+        &self,
+        matcher: &Matcher<RawContribution>,
+        rank: usize,
+        message: &ToWorker,
+        bytes: &[u8],
+    ) -> Result<(), Failure> {
+        wire::send(&self.workers.streams[&rank], message, bytes)
+            .map_err(|error| self.blame(matcher, rank, &format!("cannot be reached ({error})")))
+    }
+
+    /// A failure that names a rank, its last collective and the end of its log.
+    fn blame(&self, matcher: &Matcher<RawContribution>, rank: usize, problem: &str) -> Failure {
+        let last = matcher.last_call(rank);
+        let log = spawn::log_ending(&self.options.logs, rank);
+        Failure(format!("rank {rank} {problem}; {last}; {log}"))
+    }
+
+    /// Blames the first of the ranks that the others are waiting for.
+    fn blame_silent(&self, matcher: &Matcher<RawContribution>) -> Failure {
+        let silent: Vec<usize> = matcher.running().collect();
+        let others = match &silent[1..] {
+            [] => String::new(),
+            others => format!(", and so were ranks {others:?}"),
+        };
+        let seconds = self.options.timeout.as_secs();
+        let problem = format!("was silent for the --timeout of {seconds} s{others}");
+        self.blame(matcher, silent[0], &problem)
     }
 }
 
@@ -184,7 +229,7 @@ fn forward(rank: usize, stream: &TcpStream, to: &SyncSender<Incoming>) {
     loop {
         let message = wire::receive(stream, u64::MAX);
         let is_last = message.is_err();
-        if to.send((rank, message)).is_err() || is_last {
+        if to.send(Incoming { rank, message }).is_err() || is_last {
             return;
         }
     }

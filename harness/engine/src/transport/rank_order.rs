@@ -6,7 +6,7 @@ use parity_nn::Collective;
 
 use super::CallSignature;
 
-/// What one member brought.
+/// One member's input to a collective.
 pub(super) struct Contribution {
     pub(super) tensor: Tensor,
     /// For an all-to-all, its rows for each member.
@@ -15,10 +15,7 @@ pub(super) struct Contribution {
 
 impl Contribution {
     pub(super) fn new(signature: &CallSignature, tensor: Tensor) -> Self {
-        Self {
-            tensor,
-            sent: signature.rows.as_ref().map_or_else(Vec::new, |[sent, _]| sent.clone()),
-        }
+        Self { tensor, sent: signature.sent() }
     }
 }
 

@@ -1,11 +1,12 @@
 //! Starting a worker process, with the environment that NCCL needs.
 
-use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, ExitStatus};
 
 use parity_kernels::{Gpus, Nccl};
 use parity_nn::Failure;
+use parity_process::{Reach, Supervised, log_tail};
 use serde::{Deserialize, Serialize};
 
 use super::wire::Rendezvous;
@@ -34,16 +35,33 @@ pub(super) struct WorkerConfig {
     pub(super) gpu: Option<usize>,
 }
 
+/// What the workers of an arm are started as.
+#[derive(Clone, Copy)]
+pub(crate) struct WorkerCommand<'a> {
+    /// A program that serves [`WORKER_COMMAND`].
+    pub(crate) executable: &'a Path,
+    pub(crate) nccl: bool,
+}
+
+/// Which worker to start.
+#[derive(Clone, Copy)]
+pub(super) struct WorkerId {
+    pub(super) rank: usize,
+    /// Counts the ranks on its machine.
+    pub(super) local_rank: usize,
+}
+
 /// Killed when it is dropped.
-pub(super) struct Process {
-    pub(super) child: Child,
+pub(super) struct WorkerProcess {
+    process: Supervised,
+    /// Declared last, so that it is removed only after the process has ended.
     _library: Option<tempfile::TempDir>,
 }
 
-impl Drop for Process {
-    fn drop(&mut self) {
-        // It may have ended already.
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+impl WorkerProcess {
+    /// `None` while it runs, and where the system cannot say.
+    pub(super) fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.process.exit_status().ok().flatten()
     }
 }
 
@@ -54,23 +72,26 @@ fn log_path(logs: &Path, rank: usize) -> PathBuf {
 /// Where a worker's log is, and how it ends.
 pub(super) fn log_ending(logs: &Path, rank: usize) -> String {
     let path = log_path(logs, rank);
-    let text = String::from_utf8_lossy(&std::fs::read(&path).unwrap_or_default()).into_owned();
-    let lines: Vec<&str> = text.lines().collect();
-    match lines[lines.len().saturating_sub(LOG_LINES_SHOWN)..].join("\n") {
-        ending if ending.is_empty() => format!("its log, {}, is empty", path.display()),
-        ending => format!("its log, {}, ends:\n{ending}", path.display()),
+    let ending = log_tail(&path, LOG_LINES_SHOWN);
+    if ending.is_empty() {
+        format!("its log, {}, is empty", path.display())
+    } else {
+        format!("its log, {}, ends:\n{ending}", path.display())
     }
 }
 
-/// `local_rank` counts the ranks on this machine.
+pub(super) fn cannot_start(rank: usize, error: io::Error) -> Failure {
+    Failure(format!("cannot start the worker of rank {rank}: {error}"))
+}
+
 pub(super) fn worker(
+    WorkerCommand { executable, nccl }: WorkerCommand<'_>,
+    WorkerId { rank, local_rank }: WorkerId,
     rendezvous: &Rendezvous,
-    [rank, local_rank]: [usize; 2],
-    nccl: bool,
     logs: &Path,
-) -> Result<Process, Failure> {
-    let failed = |error| Failure(format!("cannot start the worker of rank {rank}: {error}"));
-    let mut command = Command::new(std::env::current_exe().map_err(failed)?);
+) -> Result<WorkerProcess, Failure> {
+    let failed = |error: io::Error| cannot_start(rank, error);
+    let mut command = Command::new(executable);
     let mut gpu = None;
     let mut library = None;
     if nccl {
@@ -88,19 +109,22 @@ pub(super) fn worker(
             command.env("NCCL_HOSTID", format!("parity-{rank}"));
         }
         // cudarc looks for `libnccl.so`, a name that only development packages install.
-        let folder = library.insert(tempfile::tempdir().map_err(failed)?).path().to_owned();
-        std::os::unix::fs::symlink(Nccl::locate()?, folder.join("libnccl.so")).map_err(failed)?;
-        let mut search = folder.into_os_string();
+        let folder = tempfile::tempdir().map_err(failed)?;
+        let alias = folder.path().join("libnccl.so");
+        std::os::unix::fs::symlink(Nccl::locate()?, alias).map_err(failed)?;
+        let mut search = folder.path().as_os_str().to_owned();
         if let Some(rest) = std::env::var_os("LD_LIBRARY_PATH").filter(|rest| !rest.is_empty()) {
-            search.extend([":".into(), rest]);
+            search.push(":");
+            search.push(rest);
         }
         command.env("LD_LIBRARY_PATH", search);
+        library = Some(folder);
     }
-    std::fs::create_dir_all(logs).map_err(failed)?;
-    let log =
-        File::options().create(true).append(true).open(log_path(logs, rank)).map_err(failed)?;
     let config = serde_json::json!(WorkerConfig { rendezvous: rendezvous.clone(), rank, gpu });
-    command.arg(WORKER_COMMAND).env(CONFIG_VARIABLE, config.to_string()).stdin(Stdio::null());
-    command.stdout(log.try_clone().map_err(failed)?).stderr(log);
-    Ok(Process { child: command.spawn().map_err(failed)?, _library: library })
+    command.arg(WORKER_COMMAND);
+    command.env(CONFIG_VARIABLE, config.to_string());
+    std::fs::create_dir_all(logs).map_err(failed)?;
+    let log = log_path(logs, rank);
+    let process = Supervised::spawn(command, &log, Reach::Process).map_err(failed)?;
+    Ok(WorkerProcess { process, _library: library })
 }

@@ -20,6 +20,7 @@ pub(super) struct Rendezvous {
     pub(super) token: String,
 }
 
+/// The first message on a connection to the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Handshake {
     pub(super) token: String,
@@ -27,6 +28,13 @@ pub(super) struct Handshake {
     /// A launcher's process, which starts its rank's worker.
     pub(super) is_agent: bool,
     pub(super) nccl_version: Option<String>,
+}
+
+/// One member's input to a collective, as it passes through the coordinator.
+pub(super) struct RawContribution {
+    pub(super) bytes: Vec<u8>,
+    /// For an all-to-all, its rows for each member.
+    pub(super) sent: Vec<usize>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,7 +48,7 @@ pub(super) enum FromWorker {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToWorker {
     Run(Task),
-    /// Every member has come. The bytes are what each brought, joined, and `sent` their rows.
+    /// Every member has arrived. The bytes are their contributions, joined, and `sent` their rows.
     Go {
         lengths: Vec<usize>,
         sent: Vec<Vec<usize>>,
@@ -62,7 +70,8 @@ impl Rendezvous {
     pub(super) fn connect(&self, handshake: &Handshake) -> io::Result<TcpStream> {
         let stream = TcpStream::connect_timeout(&self.address, Duration::from_secs(10))?;
         stream.set_nodelay(true)?;
-        send(&stream, handshake, &[]).map(|()| stream)
+        send(&stream, handshake, &[])?;
+        Ok(stream)
     }
 }
 
@@ -79,12 +88,17 @@ pub(super) fn receive<T: DeserializeOwned>(
 ) -> io::Result<(T, Vec<u8>)> {
     let mut lengths = [[0; 8]; 2];
     from.read_exact(lengths.as_flattened_mut())?;
-    let [json, bytes] = lengths.map(u64::from_le_bytes).map(|length| {
-        if length > limit {
-            return Err(io::Error::other("the message is too long"));
-        }
-        let mut buffer = vec![0; length as usize];
-        from.read_exact(&mut buffer).map(|()| buffer)
-    });
-    Ok((serde_json::from_slice(&json?)?, bytes?))
+    let [json_length, bytes_length] = lengths.map(u64::from_le_bytes);
+    let json = read_bytes(from, json_length, limit)?;
+    let bytes = read_bytes(from, bytes_length, limit)?;
+    Ok((serde_json::from_slice(&json)?, bytes))
+}
+
+fn read_bytes(mut from: &TcpStream, length: u64, limit: u64) -> io::Result<Vec<u8>> {
+    if length > limit {
+        return Err(io::Error::other("the message is too long"));
+    }
+    let mut buffer = vec![0; length as usize];
+    from.read_exact(&mut buffer)?;
+    Ok(buffer)
 }

@@ -13,7 +13,7 @@ use parity_nn::{Collective, Failure};
 
 use super::rank_order::{self, Contribution};
 use super::spawn::{CONFIG_VARIABLE, WorkerConfig};
-use super::wire::{self, FromWorker, Handshake, ToWorker};
+use super::wire::{self, FromWorker, Handshake, RawContribution, ToWorker};
 use super::{CallSignature, Task, Transport, guarded};
 use crate::EngineError;
 use crate::rank::RankContext;
@@ -28,9 +28,6 @@ struct Worker {
     /// By members. They outlive an arm, because making one takes a second.
     communicators: RefCell<BTreeMap<Vec<usize>, Communicator>>,
 }
-
-/// A member's bytes, and its rows for each member.
-type RawContribution = (Vec<u8>, Vec<usize>);
 
 fn lost(error: impl std::fmt::Display) -> Failure {
     Failure(format!("the connection to the coordinator failed: {error}"))
@@ -51,33 +48,41 @@ pub fn serve_as_worker() -> Result<(), EngineError> {
     let (sender, inbox) = channel();
     let reader = stream.try_clone().map_err(lost)?;
     std::thread::spawn(move || {
-        while wire::receive(&reader, u64::MAX).is_ok_and(|message| sender.send(message).is_ok()) {}
+        while let Ok(message) = wire::receive(&reader, u64::MAX) {
+            if sender.send(message).is_err() {
+                break;
+            }
+        }
         // An orderly exit would wait for a GPU that may be stuck in a collective.
         kill(Pid::this(), Signal::SIGKILL)
     });
     let worker = Worker { rank, gpu, stream, inbox, nccl, communicators: RefCell::default() };
     while let Ok((ToWorker::Run(task), _)) = worker.inbox.recv() {
-        let outcome = guarded(|| worker.perform(&task));
-        worker.tell(
-            &outcome.map_or_else(|it| FromWorker::Failed(it.0), |()| FromWorker::Done),
-            &[],
-        )?;
+        let outcome = match guarded(|| worker.perform(&task)) {
+            Ok(()) => FromWorker::Done,
+            Err(Failure(cause)) => FromWorker::Failed(cause),
+        };
+        worker.tell(&outcome, &[])?;
     }
     Ok(())
 }
 
 impl Worker {
     fn perform(&self, task: &Task) -> Result<(), Failure> {
-        let device = self.gpu.map_or_else(|| Ok(Device::cpu()), Device::cuda)?;
-        task.program()?(RankContext { rank: self.rank, device, transport: self, reporter: self })
+        let device = match self.gpu {
+            Some(gpu) => Device::cuda(gpu)?,
+            None => Device::cpu(),
+        };
+        let program = task.program()?;
+        program(RankContext { rank: self.rank, device, transport: self, reporter: self })
     }
 
     fn tell(&self, message: &FromWorker, bytes: &[u8]) -> Result<(), Failure> {
         wire::send(&self.stream, message, bytes).map_err(lost)
     }
 
-    /// Waits for the whole group.
-    fn meet(
+    /// Waits for the whole group, and returns every member's contribution.
+    fn arrive(
         &self,
         signature: CallSignature,
         bytes: &[u8],
@@ -87,8 +92,12 @@ impl Worker {
             return Err(lost("it sent a task in the middle of one"));
         };
         let mut rest = &joined[..];
-        let mut take = |length| rest.split_off(..length).unwrap_or_default().to_vec();
-        Ok(lengths.into_iter().map(&mut take).zip(sent).collect())
+        let mut contributions = Vec::new();
+        for (length, sent) in lengths.into_iter().zip(sent) {
+            let bytes = rest.split_off(..length).unwrap_or_default().to_vec();
+            contributions.push(RawContribution { bytes, sent });
+        }
+        Ok(contributions)
     }
 }
 
@@ -102,26 +111,27 @@ impl Transport for Worker {
         let index = signature.index(self.rank);
         let group = signature.group.clone();
         let Some(nccl) = &self.nccl else {
-            let contribution = |(bytes, sent): (Vec<u8>, Vec<usize>)| {
+            let mut contributions = Vec::new();
+            for RawContribution { bytes, sent } in self.arrive(signature, &x.to_bytes()?)? {
                 let rows = if sent.is_empty() { x.rows() } else { sent.iter().sum() };
-                Contribution {
-                    tensor: x.device().from_bytes(&bytes, [rows, x.cols()], x.dtype()),
-                    sent,
-                }
-            };
-            let contributions: Vec<_> =
-                self.meet(signature, &x.to_bytes()?)?.into_iter().map(contribution).collect();
+                let tensor = x.device().from_bytes(&bytes, [rows, x.cols()], x.dtype());
+                contributions.push(Contribution { tensor, sent });
+            }
             return Ok(rank_order::output(collective, &contributions, index, group.run));
         };
 
-        // NCCL hangs on a call that members disagree about, so they meet before each one.
+        // NCCL hangs on a call that members disagree about, so each one is matched first.
         let size = group.members.len();
         let mut communicators = self.communicators.borrow_mut();
         let communicator = match communicators.entry(group.members) {
-            Entry::Occupied(known) => self.meet(signature, &[]).map(|_| known.into_mut())?,
+            Entry::Occupied(known) => {
+                self.arrive(signature, &[])?;
+                known.into_mut()
+            }
             Entry::Vacant(new) => {
                 let id = if index == 0 { nccl.unique_id()? } else { Vec::new() };
-                new.insert(nccl.join(&self.meet(signature, &id)?[0].0, index, size)?)
+                let contributions = self.arrive(signature, &id)?;
+                new.insert(nccl.join(&contributions[0].bytes, index, size)?)
             }
         };
         Ok(match collective {

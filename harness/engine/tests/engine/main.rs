@@ -4,3 +4,4 @@ mod bitwise;
 mod case;
 mod exact;
 mod reference;
+mod workers;

@@ -7,11 +7,14 @@ use super::*;
 use crate::mesh::Group;
 
 /// A rank whose every group is all the ranks.
-struct Everyone<'a>(RankContext<'a>, usize);
+struct Everyone<'a> {
+    context: RankContext<'a>,
+    ranks: usize,
+}
 
 impl Peers for Everyone<'_> {
     fn place(&self, _: Across) -> Place {
-        Place { index: self.0.rank, size: self.1 }
+        Place { index: self.context.rank, size: self.ranks }
     }
 
     fn run(
@@ -21,8 +24,8 @@ impl Peers for Everyone<'_> {
         label: &'static str,
         x: Tensor,
     ) -> Result<Tensor, Failure> {
-        let group = Group { members: (0..self.1).collect(), run: self.1 };
-        self.0.transport.run(CallSignature::new(group, label.into(), &call, &x), &call, x)
+        let group = Group { members: (0..self.ranks).collect(), run: self.ranks };
+        self.context.transport.run(CallSignature::new(group, label.into(), &call, &x), &call, x)
     }
 }
 
@@ -30,12 +33,12 @@ fn on_ranks(
     ranks: usize,
     program: impl Fn(Everyone) -> Result<(), Failure> + Sync,
 ) -> Result<(), Failure> {
-    let program = |context: RankContext| program(Everyone(context, ranks));
+    let program = |context: RankContext| program(Everyone { context, ranks });
     run_threads(ranks, &Device::cpu(), &AtomicBool::new(false), &mut |_, _, _| Ok(()), &program)
 }
 
 fn sum(rank: &Everyone, label: &'static str) -> Result<(), Failure> {
-    let x = rank.0.device.from_i64(&[1]);
+    let x = rank.context.device.from_i64(&[1]);
     rank.run(Across::Tensor, Collective::AllReduce(Reduce::Sum), label, x).map(drop)
 }
 
@@ -51,7 +54,7 @@ fn the_conformance_suite_passes() {
 fn a_panic_ends_every_rank_and_is_named() {
     let failure = on_ranks(3, |rank| {
         sum(&rank, "first")?;
-        assert!(rank.0.rank != 1, "broken");
+        assert!(rank.context.rank != 1, "broken");
         sum(&rank, "second")
     });
     let text = failure.unwrap_err().0;
@@ -63,13 +66,13 @@ fn a_panic_ends_every_rank_and_is_named() {
 
 #[test]
 fn ranks_that_disagree_are_named_with_their_calls() {
-    let text = on_ranks(2, |rank| sum(&rank, ["this", "that"][rank.0.rank])).unwrap_err().0;
+    let text = on_ranks(2, |rank| sum(&rank, ["this", "that"][rank.context.rank])).unwrap_err().0;
     assert!(text.contains("rank 0 is at this") && text.contains("rank 1 is at that"), "{text}");
 }
 
 #[test]
 fn a_rank_that_leaves_early_is_no_hang() {
-    let text = on_ranks(3, |rank| if rank.0.rank == 2 { Ok(()) } else { sum(&rank, "this") });
+    let text = on_ranks(3, |rank| if rank.context.rank == 2 { Ok(()) } else { sum(&rank, "this") });
     assert!(text.unwrap_err().0.contains("rank 2 finished; rank 0, 1 waiting at this"));
 }
 
@@ -77,7 +80,7 @@ fn a_rank_that_leaves_early_is_no_hang() {
 fn uneven_sizes_that_do_not_match_are_refused() {
     let failure = on_ranks(2, |rank| {
         let call = Collective::AllToAll { sent: vec![0, 1], received: vec![0, 0] };
-        rank.run(Across::Expert, call, "dispatch", rank.0.device.from_i64(&[1])).map(drop)
+        rank.run(Across::Expert, call, "dispatch", rank.context.device.from_i64(&[1])).map(drop)
     });
     assert!(failure.unwrap_err().0.contains("sending [0, 1] for [0, 0]"));
 }
@@ -92,8 +95,8 @@ proptest! {
     ) {
         let products = Mutex::new([0.0; 2]);
         on_ranks(ranks, |rank| {
-            let me = rank.0.rank;
-let rows = Rows { total, granule };
+            let me = rank.context.rank;
+            let rows = Rows { total, granule };
             let part = parity_spec::split(total, ranks, me, granule).len();
             let sent: Vec<usize> = (0..ranks).map(|to| (me + 2 * to + total) % 3).collect();
             let received = (0..ranks).map(|from| (from + 2 * me + total) % 3).collect();
@@ -111,7 +114,7 @@ let rows = Rows { total, granule };
             let draw = |side: usize, shape: [usize; 2]| {
                 let key = seed ^ (100 * (2 * if alike[side] { 0 } else { me } + side)) as u64;
                 let values = (0..shape[0] * shape[1]).map(|at| (parity_spec::digest::mix(key.wrapping_add(at as u64)) % 17) as f32);
-                rank.0.device.from_f32(&values.collect::<Vec<_>>(), shape)
+                rank.context.device.from_f32(&values.collect::<Vec<_>>(), shape)
             };
             let x = draw(0, shape);
             let moved = exchange.apply(&rank, Across::Tensor, "x", x.clone())?;

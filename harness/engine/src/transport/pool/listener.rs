@@ -19,8 +19,14 @@ pub(super) struct Listener {
     pub(super) rendezvous: Rendezvous,
     arrivals: Receiver<(Handshake, TcpStream)>,
     agents: BTreeMap<usize, TcpStream>,
-    /// Under a launcher: the rendezvous's file, and the number of agents.
-    posted: Option<(PathBuf, usize)>,
+    /// Present under a launcher.
+    published: Option<Published>,
+}
+
+/// The rendezvous file, and how many agents will read it.
+struct Published {
+    path: PathBuf,
+    agents: usize,
 }
 
 impl Listener {
@@ -33,7 +39,7 @@ impl Listener {
             [0, 1].map(|half| format!("{:016x}", RandomState::new().hash_one(half))).concat();
         let rendezvous = Rendezvous { address: socket.local_addr().map_err(failed)?, token };
 
-        let mut posted = None;
+        let mut published = None;
         if let Some(launcher) = &options.launcher {
             let path = Launcher::rendezvous_path(&options.logs);
             std::fs::create_dir_all(&options.logs).map_err(failed)?;
@@ -41,7 +47,7 @@ impl Listener {
             let mut file = tempfile::NamedTempFile::new_in(&options.logs).map_err(failed)?;
             write!(file, "{}", serde_json::json!(rendezvous)).map_err(failed)?;
             file.persist(&path).map_err(|failure| failed(failure.error))?;
-            posted = Some((path, launcher.world - 1));
+            published = Some(Published { path, agents: launcher.world - 1 });
         }
 
         let (sender, arrivals) = channel();
@@ -53,7 +59,7 @@ impl Listener {
                 std::thread::spawn(move || admit(stream, &token, &sender));
             }
         });
-        Ok(Self { rendezvous, arrivals, agents: BTreeMap::new(), posted })
+        Ok(Self { rendezvous, arrivals, agents: BTreeMap::new(), published })
     }
 
     /// Waits for one arrival. An agent is kept here.
@@ -81,12 +87,13 @@ impl Listener {
 impl Drop for Listener {
     /// An agent that has not come yet would wait in vain, so it is given a moment.
     fn drop(&mut self) {
-        let (Some((path, agents)), started) = (self.posted.take(), Instant::now()) else { return };
+        let Some(Published { path, agents }) = self.published.take() else { return };
+        let started = Instant::now();
         while self.agents.len() < agents && started.elapsed() < HANDSHAKE_TIME {
             self.next_worker(Duration::from_millis(50));
         }
         self.tell_agents(&ToAgent::Exit);
-        // A file that stays behind only invites agents to a closed port.
+        // A file that stays behind only sends agents to a closed port.
         let _ = std::fs::remove_file(path);
     }
 }
@@ -118,14 +125,14 @@ mod tests {
     fn only_this_runs_peers_are_admitted_and_only_on_loopback() {
         let mut listener = Listener::open(&Options::new(Hardware::Cpu, PathBuf::new())).unwrap();
         assert!(listener.rendezvous.address.ip().is_loopback());
-        let greet = |rank, token: &str| {
+        let connect_as = |rank, token: &str| {
             let handshake =
                 Handshake { token: token.into(), rank, is_agent: false, nccl_version: None };
             listener.rendezvous.connect(&handshake).unwrap()
         };
-        let stranger = greet(7, "another run's");
+        let stranger = connect_as(7, "another run's");
         assert!(wire::receive::<ToAgent>(&stranger, HANDSHAKE_BYTES).is_err());
-        let _peer = greet(1, &listener.rendezvous.token);
+        let _peer = connect_as(1, &listener.rendezvous.token);
         assert_eq!(listener.next_worker(HANDSHAKE_TIME).unwrap().0.rank, 1);
         assert!(listener.next_worker(Duration::ZERO).is_none());
     }
