@@ -1,4 +1,4 @@
-//! The one way out of a rank. Every collective is issued here, traced, and then waited for.
+//! A rank's collectives. Each is issued here, traced, and then waited for.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -8,6 +8,7 @@ use parity_kernels::{DType, Tensor};
 use parity_nn::{Collective, Failure};
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Wait};
 
+use crate::label::Label;
 use crate::mesh::Mesh;
 use crate::transport::{CallSignature, Transport};
 use crate::units::Role;
@@ -17,8 +18,7 @@ pub(crate) struct Call {
     pub(crate) axis: Axis,
     pub(crate) collective: Collective,
     pub(crate) payload: Payload,
-    /// What the tensor is, such as `rotary key`.
-    pub(crate) label: &'static str,
+    pub(crate) label: Label,
     /// The size to trace, where the tensor is padded.
     pub(crate) elements: Option<usize>,
     /// Where the collective only carries messages: this rank's sends and receives.
@@ -26,12 +26,7 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    pub(crate) fn new(
-        axis: Axis,
-        collective: Collective,
-        payload: Payload,
-        label: &'static str,
-    ) -> Self {
+    pub(crate) fn new(axis: Axis, collective: Collective, payload: Payload, label: Label) -> Self {
         Self { axis, collective, payload, label, elements: None, messages: None }
     }
 
@@ -60,52 +55,54 @@ impl Handle {
     }
 }
 
+/// What calls are traced under.
+#[derive(Clone, Copy)]
+pub(crate) struct Scope {
+    pub(crate) phase: Phase,
+    pub(crate) unit: Option<Role>,
+}
+
 pub(crate) struct Collectives<'a> {
     pub(crate) mesh: Mesh,
     transport: &'a dyn Transport,
-    /// The phase and the unit that calls are traced under.
-    scope: Cell<(Phase, Option<Role>)>,
+    scope: Cell<Scope>,
     events: RefCell<Vec<Event>>,
     opened: Instant,
 }
 
 impl<'a> Collectives<'a> {
     pub(crate) fn new(mesh: Mesh, transport: &'a dyn Transport) -> Self {
-        let scope = Cell::new((Phase::Forward, None));
+        let scope = Cell::new(Scope { phase: Phase::Forward, unit: None });
         let opened = Instant::now();
         Self { mesh, transport, scope, events: RefCell::default(), opened }
     }
 
     pub(crate) fn enter(&self, phase: Phase, unit: Option<Role>) {
-        self.scope.set((phase, unit));
+        self.scope.set(Scope { phase, unit });
     }
 
-    pub(crate) fn scope(&self) -> (Phase, Option<Role>) {
+    pub(crate) fn scope(&self) -> Scope {
         self.scope.get()
     }
 
     /// Runs a call and leaves no trace of it.
     pub(crate) fn untraced(&self, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
         let group = self.mesh.group(call.axis);
-        let (phase, unit) = self.scope();
+        let Scope { phase, unit } = self.scope();
         // The two ends of a message are in different phases and units.
-        let purpose = match (&call.messages, unit) {
-            (Some(_), _) => format!("exchange over {} of {}", call.axis, call.label),
-            (None, unit) => {
-                let unit = unit.map_or_else(String::new, |unit| format!(" in {}", unit.name()));
-                format!("{phase} {} over {} of {}{unit}", call.kind(), call.axis, call.label)
-            }
+        let purpose = if call.messages.is_some() {
+            format!("exchange over {} of {}", call.axis, call.label)
+        } else {
+            let unit = unit.map_or_else(String::new, |unit| format!(" in {}", unit.name()));
+            format!("{phase} {} over {} of {}{unit}", call.kind(), call.axis, call.label)
         };
-        self.transport.run(
-            CallSignature::new(group, purpose, &call.collective, &x),
-            &call.collective,
-            x,
-        )
+        let signature = CallSignature::new(group, purpose, &call.collective, &x);
+        self.transport.run(signature, &call.collective, x)
     }
 
     pub(crate) fn issue(&self, call: &Call, x: Tensor) -> Result<Handle, Failure> {
         let microseconds = || self.opened.elapsed().as_secs_f64() * 1e6;
-        let (phase, unit) = self.scope();
+        let Scope { phase, unit } = self.scope();
         let start_us = microseconds();
         let sent = x.len();
         let output = self.untraced(call, x)?;
@@ -139,15 +136,18 @@ impl<'a> Collectives<'a> {
 
     pub(crate) fn wait(&self, handle: Handle) -> Tensor {
         for event in &mut self.events.borrow_mut()[handle.events] {
-            event.wait = if event.wait == Wait::Never { Wait::Waited } else { event.wait };
+            if event.wait == Wait::Never {
+                event.wait = Wait::Waited;
+            }
         }
         handle.output
     }
 
     /// What the output's buffer holds before the wait: nothing has arrived.
     pub(crate) fn read_early(&self, handle: &Handle) -> Tensor {
-        let mut events = self.events.borrow_mut();
-        events[handle.events.clone()].iter_mut().for_each(|event| event.wait = Wait::ReadEarly);
+        for event in &mut self.events.borrow_mut()[handle.events.clone()] {
+            event.wait = Wait::ReadEarly;
+        }
         handle.output.device().zeros(handle.output.shape(), handle.output.dtype())
     }
 

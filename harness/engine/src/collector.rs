@@ -5,6 +5,7 @@ use std::collections::btree_map::Entry;
 use std::path::PathBuf;
 
 use parity_nn::Failure;
+use parity_schema::optimizer::{AdamWState, StateSlot};
 use parity_schema::record::{Audit, Record, ReplicaMismatch, UpdateResidual};
 use parity_schema::writer::TensorWriter;
 use parity_spec::digest::{self, hex};
@@ -34,7 +35,8 @@ impl Copies {
 /// The first holder, and the first whose value is not the same.
 fn disagreement(mut values: impl Iterator<Item = (usize, u64)>) -> Option<[usize; 2]> {
     let (first, value) = values.next()?;
-    values.find(|other| other.1 != value).map(|other| [first, other.0])
+    let (other, _) = values.find(|&(_, other_value)| other_value != value)?;
+    Some([first, other])
 }
 
 fn unwritten(error: std::io::Error) -> Failure {
@@ -51,8 +53,8 @@ pub(crate) struct Collector<'a> {
     ranks: usize,
     pending: BTreeMap<usize, BTreeMap<usize, StepReport>>,
     seconds: Vec<f64>,
-    loaded: [Copies; 3],
-    saved: [Copies; 3],
+    loaded: AdamWState<Copies>,
+    saved: AdamWState<Copies>,
 }
 
 impl<'a> Collector<'a> {
@@ -66,14 +68,14 @@ impl<'a> Collector<'a> {
             ranks: 0,
             pending: BTreeMap::new(),
             seconds: Vec::new(),
-            loaded: Default::default(),
-            saved: Default::default(),
+            loaded: AdamWState::default(),
+            saved: AdamWState::default(),
         }
     }
 
     pub(crate) fn begin_segment(&mut self, ranks: usize) {
         self.ranks = ranks;
-        self.loaded = Default::default();
+        self.loaded = AdamWState::default();
     }
 
     pub(crate) fn accept(
@@ -83,8 +85,10 @@ impl<'a> Collector<'a> {
         mut values: &[f32],
     ) -> Result<(), Failure> {
         match report {
-            Report::State { saved: true, part, terms } => self.saved[part].add(&terms),
-            Report::State { saved: false, part, terms } => self.loaded[part].add(&terms),
+            Report::State { saved, slot, terms } => {
+                let state = if saved { &mut self.saved } else { &mut self.loaded };
+                state.slot_mut(slot).add(&terms);
+            }
             Report::Values { file, tensor, runs } => {
                 let writer = self.writer(file)?;
                 for run in runs {
@@ -109,14 +113,16 @@ impl<'a> Collector<'a> {
     pub(crate) fn end_segment(&mut self, resumed: bool) {
         let name = |param: usize| self.table.params[param].name.clone();
         if !resumed {
-            let digests = self.loaded[0].first_copies().map(|(param, it)| (name(param), hex(it)));
+            let weights = self.loaded.weight.first_copies();
+            let digests = weights.map(|(param, digest)| (name(param), hex(digest)));
             self.record.digests.weights = digests.collect();
             return;
         }
         let mut lost = Vec::new();
-        for (part, (_, words)) in saved_state::PARTS.iter().enumerate() {
-            for (param, digest) in self.saved[part].first_copies() {
-                let loaded = self.loaded[part].0.get(&param);
+        for &slot in StateSlot::ALL {
+            let words = saved_state::words(slot);
+            for (param, digest) in self.saved.slot(slot).first_copies() {
+                let loaded = self.loaded.slot(slot).0.get(&param);
                 if loaded.is_none_or(|copies| copies.values().any(|copy| *copy != digest)) {
                     lost.push(format!("the {words} of {}", name(param)));
                 }
@@ -138,33 +144,7 @@ impl<'a> Collector<'a> {
             Entry::Occupied(open) => return Ok(open.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
-        let shape = |param: &Param| (param.name.clone(), param.shape.clone());
-        let at = |kind: &str, step| job.folder.join(format!("{kind}/step-{step}.safetensors"));
-        let (path, shapes): (PathBuf, Vec<_>) = match file {
-            ExportFile::Gradients { step } => {
-                (at("grads", step), table.trained().map(shape).collect())
-            }
-            ExportFile::Weights { step } => {
-                (at("weights", step), table.params.iter().map(shape).collect())
-            }
-            ExportFile::Routing { step } => {
-                let tokens = job.training.global_batch * job.training.seq_len;
-                let layers = table.blocks.iter().enumerate();
-                let routed = layers.filter_map(|(layer, block)| Some((layer, block.routing?)));
-                let shapes = routed.flat_map(|(layer, routing)| {
-                    [("scores", routing.experts), ("choices", routing.per_token)]
-                        .map(|(name, width)| (format!("{layer}.{name}"), vec![tokens, width]))
-                });
-                (at("routing", step), shapes.collect())
-            }
-            ExportFile::Saved { part } => (
-                saved_state::folder(&job.folder).join(saved_state::PARTS[part].0),
-                match part {
-                    0 => table.params.iter().map(shape).collect(),
-                    _ => table.trained().map(shape).collect(),
-                },
-            ),
-        };
+        let path = export_path(job, file);
         let paths = vec![path.clone()];
         let probes = &mut record.probes;
         match file {
@@ -175,7 +155,9 @@ impl<'a> Collector<'a> {
             ExportFile::Routing { step } => probes.entry(step as i64).or_default().routing = paths,
             ExportFile::Saved { .. } => {}
         }
-        Ok(vacant.insert(TensorWriter::create(&path, shapes).map_err(unwritten)?))
+        let shapes = export_shapes(job, table, file);
+        let writer = TensorWriter::create(&path, shapes).map_err(unwritten)?;
+        Ok(vacant.insert(writer))
     }
 
     /// `reports` is in rank order.
@@ -198,14 +180,17 @@ impl<'a> Collector<'a> {
         digests.ops.extend(ops.into_values().map(|(name, sum)| (name, hex(sum))));
 
         let Some(mismatches) = replicas else { return };
-        let (sums, counts): (Vec<f64>, Vec<usize>) =
-            reports.iter().map(|it| it.token_losses).unzip();
-        token_means.push(sums.iter().sum::<f64>() / counts.iter().sum::<usize>() as f64);
+        let loss_sum: f64 = reports.iter().map(|report| report.token_loss_sum).sum();
+        let token_count: usize = reports.iter().map(|report| report.token_count).sum();
+        token_means.push(loss_sum / token_count as f64);
         let sequences = reports.iter().flat_map(|report| report.sequences.iter().copied());
         digests.batches.insert(step, hex(digest::of_batch(sequences)));
         let mut updated = Copies::default();
-        reports.iter().for_each(|report| updated.add(&report.updated));
-        digests.updated.insert(step, hex(digest::of_list(updated.first_copies().map(|it| it.1))));
+        for report in &reports {
+            updated.add(&report.updated);
+        }
+        let first_copies = updated.first_copies().map(|(_, digest)| digest);
+        digests.updated.insert(step, hex(digest::of_list(first_copies)));
 
         let norms = reports.iter().map(|report| report.grad_norm_bits).enumerate();
         let weights = updated.0.iter().rev().map(|(&param, copies)| {
@@ -213,15 +198,54 @@ impl<'a> Collector<'a> {
             (self.table.params[param].name.as_str(), disagreement(copies))
         });
         for (tensor, ranks) in weights.chain([("the gradient norm", disagreement(norms))]) {
-            if let Some(ranks) = ranks.filter(|_| mismatches.iter().all(|it| it.tensor != tensor)) {
+            let Some(ranks) = ranks else { continue };
+            let is_new = mismatches.iter().all(|known| known.tensor != tensor);
+            if is_new {
                 mismatches.push(ReplicaMismatch { step, tensor: tensor.to_owned(), ranks });
             }
         }
         for report in reports {
             traces.extend(report.trace);
             if let Some(audit) = report.audit {
-                merge_audit(probes.entry(step).or_default().audit.get_or_insert_default(), audit);
+                let probe = probes.entry(step).or_default();
+                merge_audit(probe.audit.get_or_insert_default(), audit);
             }
+        }
+    }
+}
+
+fn export_path(job: &Job, file: ExportFile) -> PathBuf {
+    let at = |kind: &str, step: usize| job.folder.join(format!("{kind}/step-{step}.safetensors"));
+    match file {
+        ExportFile::Gradients { step } => at("grads", step),
+        ExportFile::Weights { step } => at("weights", step),
+        ExportFile::Routing { step } => at("routing", step),
+        ExportFile::Saved { slot } => {
+            saved_state::folder(&job.folder).join(saved_state::file_name(slot))
+        }
+    }
+}
+
+/// The name and the shape of each tensor in the file. Buffers count as weights.
+fn export_shapes(job: &Job, table: &Table, file: ExportFile) -> Vec<(String, Vec<usize>)> {
+    let shape = |param: &Param| (param.name.clone(), param.shape.clone());
+    match file {
+        ExportFile::Weights { .. } | ExportFile::Saved { slot: StateSlot::Weight } => {
+            table.params.iter().map(shape).collect()
+        }
+        ExportFile::Gradients { .. }
+        | ExportFile::Saved { slot: StateSlot::ExpAvg | StateSlot::ExpAvgSq } => {
+            table.trained().map(shape).collect()
+        }
+        ExportFile::Routing { .. } => {
+            let tokens = job.training.global_batch * job.training.seq_len;
+            let mut shapes = Vec::new();
+            for (layer, block) in table.blocks.iter().enumerate() {
+                let Some(routing) = block.routing else { continue };
+                shapes.push((format!("{layer}.scores"), vec![tokens, routing.experts]));
+                shapes.push((format!("{layer}.choices"), vec![tokens, routing.per_token]));
+            }
+            shapes
         }
     }
 }
@@ -236,9 +260,12 @@ fn merge_audit(all: &mut Audit, one: Audit) {
         kept.weight_if_undecayed = kept.weight_if_undecayed.max(residual.weight_if_undecayed);
     }
     all.updates = worst.into_values().collect();
-    for (all, one) in [(&mut all.stale, one.stale), (&mut all.bf16_sums, one.bf16_sums)] {
-        all.extend(one);
-        all.sort();
-        all.dedup();
-    }
+    merge_names(&mut all.stale, one.stale);
+    merge_names(&mut all.bf16_sums, one.bf16_sums);
+}
+
+fn merge_names(all: &mut Vec<String>, more: Vec<String>) {
+    all.extend(more);
+    all.sort();
+    all.dedup();
 }

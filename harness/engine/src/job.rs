@@ -5,22 +5,29 @@ use std::path::PathBuf;
 
 use parity_nn::Failure;
 use parity_schema::arm::{Resume, Strategy};
+use parity_schema::optimizer::{AdamWState, StateSlot};
 use parity_schema::settings::Training;
 use parity_spec::{Checkpoint, ModelConfig, Table, TensorSet, Tokens};
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::{Fault, saved_state};
 
+/// One run of one arm: what to train, under which layout, and what to record.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Job {
     /// The model's `config.json`.
     pub config: serde_json::Value,
+    /// The safetensors files that together hold the starting weights.
     pub weights: Vec<PathBuf>,
-    /// A `.npy` file.
+    /// A `.npy` file of token ids.
     pub tokens: PathBuf,
+    /// The batch's shape, the optimizer's settings and the learning-rate schedule.
     pub training: Training,
+    /// The layout that the run ends under, with its options.
     pub strategy: Strategy,
+    /// Where to save, stop and load again, and the layout until then.
     pub resume: Option<Resume>,
+    /// The bug to plant. Without one, the run is honest.
     pub fault: Option<Fault>,
     /// Counted from 1. The optimizer starts fresh at the first.
     pub steps: RangeInclusive<usize>,
@@ -28,6 +35,7 @@ pub struct Job {
     pub probes: Vec<usize>,
     /// Whether to record digests, replicas and traces, and each probe's weights and audit.
     pub watched: bool,
+    /// Noise for the starting weights, to measure how fast nearby runs part.
     pub perturbation: Option<Perturbation>,
     /// A probe's routing, which the first step follows in place of its own.
     pub pinned_routing: Vec<PathBuf>,
@@ -42,7 +50,9 @@ pub struct Job {
 /// Moves each starting weight up or down by `relative` of its size.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Perturbation {
+    /// Decides which way each weight moves.
     pub seed: u64,
+    /// The size of the move, as a fraction of the weight's own.
     pub relative: f64,
 }
 
@@ -78,14 +88,16 @@ impl Job {
     pub(crate) fn segments(&self) -> Vec<Segment> {
         let whole = Segment { job: self.clone(), saves: false, loads: None };
         let (first, last) = self.steps.clone().into_inner();
-        let Some(resume) = self.resume.filter(|resume| resume.step >= first) else {
-            return vec![whole];
+        let resume = match self.resume {
+            Some(resume) if resume.step >= first => resume,
+            _ => return vec![whole],
         };
+        // A fault belongs to the arm's own layout.
+        let fault = if resume.layout == self.strategy.layout { self.fault } else { None };
         let before = Self {
             strategy: resume.strategy(self.strategy),
             steps: first..=last.min(resume.step),
-            // A fault belongs to the arm's own layout.
-            fault: self.fault.filter(|_| resume.layout == self.strategy.layout),
+            fault,
             ..self.clone()
         };
         if last <= resume.step {
@@ -94,11 +106,7 @@ impl Job {
         let after = Self { steps: resume.step + 1..=last, perturbation: None, ..self.clone() };
         vec![
             Segment { job: before, saves: true, loads: None },
-            Segment {
-                job: after,
-                saves: false,
-                loads: Some(crate::saved_state::folder(&self.folder)),
-            },
+            Segment { job: after, saves: false, loads: Some(saved_state::folder(&self.folder)) },
         ]
     }
 }
@@ -112,12 +120,36 @@ pub(crate) struct Segment {
     pub(crate) loads: Option<PathBuf>,
 }
 
+/// The whole tensors that a segment starts from.
+pub(crate) enum InitialState {
+    /// The job's weights. The moments start at zero.
+    Fresh(TensorSet),
+    Resumed(AdamWState<TensorSet>),
+}
+
+impl InitialState {
+    pub(crate) fn weights(&self) -> &TensorSet {
+        match self {
+            Self::Fresh(weights) => weights,
+            Self::Resumed(state) => &state.weight,
+        }
+    }
+
+    /// `None` for a slot that starts at zero.
+    pub(crate) fn slot(&self, slot: StateSlot) -> Option<&TensorSet> {
+        match (self, slot) {
+            (Self::Fresh(weights), StateSlot::Weight) => Some(weights),
+            (Self::Fresh(_), StateSlot::ExpAvg | StateSlot::ExpAvgSq) => None,
+            (Self::Resumed(state), _) => Some(state.slot(slot)),
+        }
+    }
+}
+
 /// A segment's files, opened. Ranks in one process share them.
 pub(crate) struct Inputs {
     pub(crate) config: ModelConfig,
     pub(crate) table: Table,
-    /// The weights and, after a resume, their two moments.
-    pub(crate) state: Vec<TensorSet>,
+    pub(crate) state: InitialState,
     pub(crate) tokens: Tokens,
     pub(crate) pinned_routing: TensorSet,
 }
@@ -126,8 +158,10 @@ impl Inputs {
     pub(crate) fn open(Segment { job, loads, .. }: &Segment) -> Result<Self, Failure> {
         let config = ModelConfig::from_json(job.config.clone()).map_err(Failure)?;
         let state = match loads {
-            Some(folder) => crate::saved_state::open(folder, job.steps.start() - 1)?,
-            None => vec![TensorSet::open(&job.weights)?],
+            Some(folder) => {
+                InitialState::Resumed(saved_state::open(folder, job.steps.start() - 1)?)
+            }
+            None => InitialState::Fresh(TensorSet::open(&job.weights)?),
         };
         let needed = job.steps.end() * job.training.global_batch * job.training.seq_len + 1;
         Ok(Self {

@@ -10,6 +10,7 @@ mod engine;
 mod faults;
 mod fit;
 mod job;
+mod label;
 mod machine;
 mod mesh;
 mod rank;

@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
-use parity_nn::Failure;
+use parity_nn::{Failure, Tap};
 use parity_schema::collective::Trace;
+use parity_schema::optimizer::StateSlot;
 use parity_schema::record::Audit;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +15,7 @@ pub(crate) enum ExportFile {
     Gradients { step: usize },
     Weights { step: usize },
     Routing { step: usize },
-    Saved { part: usize },
+    Saved { slot: StateSlot },
 }
 
 /// One rank's term of the digest of one copy of a parameter.
@@ -25,11 +26,27 @@ pub(crate) struct DigestTerm {
     pub(crate) digest: u64,
 }
 
+/// Sorts in the order of execution: outputs from the first op on, then gradients from the last.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct OpOrder {
+    is_gradient: bool,
+    /// Negated for a gradient, as `op` is.
+    depth: isize,
+    op: isize,
+}
+
+impl OpOrder {
+    pub(crate) fn of(tap: &Tap) -> Self {
+        let (depth, op) = tap.order;
+        let sign = if tap.gradient { -1 } else { 1 };
+        Self { is_gradient: tap.gradient, depth: sign * depth as isize, op: sign * op as isize }
+    }
+}
+
 /// One rank's term of the digest of an op's output or gradient.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct OpDigestTerm {
-    /// Sorts in the order of execution.
-    pub(crate) order: (bool, isize, isize),
+    pub(crate) order: OpOrder,
     pub(crate) name: String,
     pub(crate) digest: u64,
 }
@@ -39,8 +56,10 @@ pub(crate) struct StepReport {
     pub(crate) step: usize,
     pub(crate) loss_bits: u64,
     pub(crate) grad_norm_bits: u64,
-    /// The sum of this rank's finite token losses, and their number.
-    pub(crate) token_losses: (f64, usize),
+    /// The sum of this rank's finite token losses.
+    pub(crate) token_loss_sum: f64,
+    /// How many token losses it has, finite or not.
+    pub(crate) token_count: usize,
     pub(crate) seconds: f64,
     /// The digest of each of this rank's sequences.
     pub(crate) sequences: Vec<u64>,
@@ -54,10 +73,10 @@ pub(crate) struct StepReport {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Report {
-    /// One part of the state that a segment starts from, or that it saves.
+    /// One slot of the state that a segment starts from, or that it saves.
     State {
         saved: bool,
-        part: usize,
+        slot: StateSlot,
         terms: Vec<DigestTerm>,
     },
     /// Comes with the values that fill `runs`.
@@ -69,6 +88,7 @@ pub(crate) enum Report {
     Step(Box<StepReport>),
 }
 
+/// A rank's connection to the collector.
 pub(crate) trait Reporter {
     fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure>;
 

@@ -4,15 +4,10 @@ use std::path::{Path, PathBuf};
 
 use parity_nn::Failure;
 use parity_schema::FORMAT;
+use parity_schema::optimizer::{AdamWState, StateSlot};
 use parity_spec::{TensorSet, read_text};
 use serde::{Deserialize, Serialize};
 
-/// The file of each part of the state, and the part in words.
-pub(crate) const PARTS: [(&str, &str); 3] = [
-    ("model.safetensors", "weight"),
-    ("exp_avg.safetensors", "first moment"),
-    ("exp_avg_sq.safetensors", "second moment"),
-];
 const HEADER: &str = "state.json";
 
 #[derive(Serialize, Deserialize)]
@@ -25,7 +20,24 @@ pub(crate) fn folder(job_folder: &Path) -> PathBuf {
     job_folder.join("resume")
 }
 
-/// Marks the parts in `folder` as whole.
+pub(crate) fn file_name(slot: StateSlot) -> &'static str {
+    match slot {
+        StateSlot::Weight => "model.safetensors",
+        StateSlot::ExpAvg => "exp_avg.safetensors",
+        StateSlot::ExpAvgSq => "exp_avg_sq.safetensors",
+    }
+}
+
+/// What a finding calls the slot.
+pub(crate) fn words(slot: StateSlot) -> &'static str {
+    match slot {
+        StateSlot::Weight => "weight",
+        StateSlot::ExpAvg => "first moment",
+        StateSlot::ExpAvgSq => "second moment",
+    }
+}
+
+/// Marks the files in `folder` as whole.
 pub(crate) fn seal(folder: &Path, step: usize) -> Result<(), Failure> {
     let path = folder.join(HEADER);
     let header = serde_json::json!(Header { format: FORMAT, step });
@@ -33,18 +45,23 @@ pub(crate) fn seal(folder: &Path, step: usize) -> Result<(), Failure> {
         .map_err(|error| Failure(format!("cannot write {}: {error}", path.display())))
 }
 
-pub(crate) fn open(folder: &Path, step: usize) -> Result<Vec<TensorSet>, Failure> {
+pub(crate) fn open(folder: &Path, step: usize) -> Result<AdamWState<TensorSet>, Failure> {
     let path = folder.join(HEADER);
     let refuse = |problem: String| Failure(format!("{}: {problem}", path.display()));
-    let header: Header =
-        serde_json::from_str(&read_text(&path, 1 << 20)?).map_err(|it| refuse(it.to_string()))?;
+    let text = read_text(&path, 1 << 20)?;
+    let header: Header = serde_json::from_str(&text).map_err(|error| refuse(error.to_string()))?;
     if header.format > FORMAT {
         return Err(refuse(parity_schema::StoredError::Newer(header.format).to_string()));
     }
     if header.step != step {
         return Err(refuse(format!("it was saved after step {}, not {step}", header.step)));
     }
-    PARTS.iter().map(|(file, _)| Ok(TensorSet::open(&[folder.join(file)])?)).collect()
+    let open_slot = |slot: StateSlot| TensorSet::open(&[folder.join(file_name(slot))]);
+    Ok(AdamWState {
+        weight: open_slot(StateSlot::Weight)?,
+        exp_avg: open_slot(StateSlot::ExpAvg)?,
+        exp_avg_sq: open_slot(StateSlot::ExpAvgSq)?,
+    })
 }
 
 #[cfg(test)]
@@ -54,12 +71,11 @@ mod tests {
     #[test]
     fn a_checkpoint_of_format_1_opens_whole() {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/format-1/resume");
-        let parts = open(&folder, 1).unwrap();
-        for part in &parts {
-            let norm = part.read("model.norm.weight").unwrap().values;
+        let state = open(&folder, 1).unwrap();
+        for &slot in StateSlot::ALL {
+            let norm = state.slot(slot).read("model.norm.weight").unwrap().values;
             assert!(norm.len() == 8 && norm.iter().all(|value| *value != 0.0));
         }
-        assert_eq!(parts.len(), 3);
     }
 
     #[test]

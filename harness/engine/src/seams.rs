@@ -2,6 +2,7 @@
 
 use parity_kernels::{AdamW, DType, Tensor};
 use parity_nn::Failure;
+use parity_schema::optimizer::StateSlot;
 use parity_spec::Param;
 
 use crate::collectives::{Call, Collectives};
@@ -10,8 +11,8 @@ use crate::units::{ParamShard, Unit};
 pub(crate) trait Seams {
     fn begin_step(&self, _step: usize) {}
 
-    /// Sees a whole tensor on its way in. `part` is 0 for the weight, and 1 and 2 for its moments.
-    fn load(&self, _param: &Param, _part: usize, _values: &mut [f32]) {}
+    /// Sees a whole tensor on its way in.
+    fn load(&self, _param: &Param, _slot: StateSlot, _values: &mut [f32]) {}
 
     fn collective(
         &self,

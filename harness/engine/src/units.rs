@@ -1,6 +1,7 @@
 //! What a rank holds. Tensor parallelism slices each parameter, a unit joins slices into one flat
 //! buffer, and FSDP shards that buffer. DDP is the same with a single shard.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use parity_nn::Slot;
@@ -9,6 +10,7 @@ use parity_schema::collective::Axis;
 use parity_schema::settings::Pieces;
 use parity_spec::{Param, Placement, Site, Table, split};
 
+use crate::label::Label;
 use crate::mesh::Mesh;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,7 +67,7 @@ pub(crate) struct Unit {
     /// The axes along which ranks hold copies and see other tokens.
     pub(crate) copy_axes: &'static [Axis],
     /// The parts whose gradient tp ranks find for different tokens, and so must add up.
-    pub(crate) partial_over_tp: Vec<(&'static str, Range<usize>)>,
+    pub(crate) partial_over_tp: Vec<(Label, Range<usize>)>,
 }
 
 /// Decides what one rank holds.
@@ -90,7 +92,9 @@ impl Placer<'_> {
             Site::Block(layer) => {
                 let mut stages = (stage.index..self.strategy.stages()).step_by(stage.size);
                 let layers = |stage| self.strategy.stage_layers(stage, self.table.blocks.len());
-                stages.find(|&stage| layers(stage).contains(&layer))?;
+                if !stages.any(|stage| layers(stage).contains(&layer)) {
+                    return None;
+                }
                 match (param.expert, self.table.blocks[layer].routing) {
                     (Some(expert), Some(routing)) if ep.size > 1 => {
                         let owner = expert / (routing.experts / ep.size);
@@ -103,28 +107,35 @@ impl Placer<'_> {
     }
 
     pub(crate) fn units(&self) -> Vec<Unit> {
-        // Whole parameters come first, so that they lie alike on every tp rank.
-        let order = |param: &Param| match param.placement {
-            Placement::Replicated => 0,
-            Placement::Router => 1,
-            _ => 2,
-        };
-        let mut held: Vec<(Role, u8, usize)> = (self.table.params.iter().enumerate())
-            .filter(|(_, param)| param.placement != Placement::Buffer)
-            .filter_map(|(row, param)| Some((self.role(param)?, order(param), row)))
-            .collect();
-        held.sort_unstable();
-        let units = held.chunk_by(|a, b| a.0 == b.0).enumerate();
+        let params = &self.table.params;
+        let mut rows_by_role: BTreeMap<Role, Vec<usize>> = BTreeMap::new();
+        for (row, param) in params.iter().enumerate() {
+            if param.placement == Placement::Buffer {
+                continue;
+            }
+            if let Some(role) = self.role(param) {
+                rows_by_role.entry(role).or_default().push(row);
+            }
+        }
+        let mut units = Vec::new();
+        for (index, (role, mut rows)) in rows_by_role.into_iter().enumerate() {
+            // Whole parameters come first, so that they lie alike on every tp rank.
+            rows.sort_by_key(|&row| match params[row].placement {
+                Placement::Replicated => 0,
+                Placement::Router => 1,
+                _ => 2,
+            });
+            units.push(self.unit(index, role, rows));
+        }
         units
-            .map(|(index, held)| self.unit(index, held[0].0, held.iter().map(|it| it.2).collect()))
-            .collect()
     }
 
     /// The slice of `param` that tp rank `index` holds.
     fn slot(&self, param: &Param, role: Role, index: usize) -> Slot {
         let piece = self.pieces.map_or(1, |pieces| param.piece(pieces.tp));
         let mut slot = Slot { unit: 0, offset: 0, shape: param.matrix(), first: 0, piece };
-        if let Some(axis) = param.split_axis().filter(|_| !matches!(role, Role::Experts(_))) {
+        let is_experts = matches!(role, Role::Experts(_));
+        if !is_experts && let Some(axis) = param.split_axis() {
             let slice = split(slot.shape[axis], self.mesh.layout.tp, index, piece);
             slot.first = slice.start;
             slot.shape[axis] = slice.len();
@@ -136,12 +147,10 @@ impl Placer<'_> {
         let mesh = self.mesh;
         let params = &self.table.params;
         let is_experts = matches!(role, Role::Experts(_));
-        let (shard_axis, copy_axes): (_, &[Axis]) = match is_experts {
-            true => (Axis::ExpertFsdp, &[Axis::Ddp]),
-            false => (Axis::Fsdp, &[Axis::Ddp, Axis::Cp]),
-        };
+        let shard_axis = if is_experts { Axis::ExpertFsdp } else { Axis::Fsdp };
+        let copy_axes: &'static [Axis] =
+            if is_experts { &[Axis::Ddp] } else { &[Axis::Ddp, Axis::Cp] };
         // Every tp rank pads to the first's size, the largest. Copies are then summed alike.
-        let area = |slot: Slot| slot.shape[0] * slot.shape[1];
         let widest: usize = rows.iter().map(|&row| area(self.slot(&params[row], role, 0))).sum();
         let place = mesh.place(shard_axis);
         let length = widest.div_ceil(place.size);
@@ -159,33 +168,53 @@ impl Placer<'_> {
             let is_split = param.split_axis().is_some() && !is_experts;
             let copy = mesh.first(shard_axis);
             let is_first = |axis| mesh.place(axis).index == 0;
+            let leads_over_tp = is_split || is_first(Axis::Tp);
+            let leads_in_stage = is_experts || (is_first(Axis::Cp) && leads_over_tp);
+            let leads_over_pp = role != Role::Tied || is_first(Axis::Pp);
             param_shards.push(ParamShard {
                 param: row,
                 slot,
                 runs: runs(param, slot, held.start.saturating_sub(slot.offset), held.len()),
                 in_shard: held.start - shard.start..held.end - shard.start,
                 copy: if is_split { copy.first(Axis::Tp).rank } else { copy.rank },
-                leads: (is_experts || is_first(Axis::Cp) && (is_split || is_first(Axis::Tp)))
-                    && (role != Role::Tied || is_first(Axis::Pp)),
+                leads: leads_in_stage && leads_over_pp,
             });
         }
 
-        let span = |placement| {
-            let mut slots =
-                param_shards.iter().filter(|it| params[it.param].placement == placement);
-            let first = slots.next()?.slot;
-            let last = slots.next_back().map_or(first, |shard| shard.slot);
-            Some(first.offset..last.offset + area(last))
-        };
-        let partial = [
-            ("replicated", span(Placement::Replicated).filter(|_| self.strategy.sequence_parallel)),
-            ("router", span(Placement::Router).filter(|_| mesh.layout.ep > 1)),
-        ];
-        let partial_over_tp = (partial.into_iter().filter(|_| mesh.layout.tp > 1))
-            .filter_map(|(label, span)| Some((label, span?)))
-            .collect();
+        let partial_over_tp = self.partial_over_tp(&param_shards);
         Unit { role, param_shards, elements, shard, shard_axis, copy_axes, partial_over_tp }
     }
+
+    fn partial_over_tp(&self, param_shards: &[ParamShard]) -> Vec<(Label, Range<usize>)> {
+        let layout = self.mesh.layout;
+        let mut partial = Vec::new();
+        if layout.tp == 1 {
+            return partial;
+        }
+        if self.strategy.sequence_parallel
+            && let Some(span) = self.span(param_shards, Placement::Replicated)
+        {
+            partial.push((Label::ReplicatedGradients, span));
+        }
+        if layout.ep > 1
+            && let Some(span) = self.span(param_shards, Placement::Router)
+        {
+            partial.push((Label::RouterGradients, span));
+        }
+        partial
+    }
+
+    /// Where a unit's parameters of one placement lie in its flat buffer. They are neighbours.
+    fn span(&self, param_shards: &[ParamShard], placement: Placement) -> Option<Range<usize>> {
+        let is_placed = |shard: &&ParamShard| self.table.params[shard.param].placement == placement;
+        let first = param_shards.iter().find(is_placed)?.slot;
+        let last = param_shards.iter().rfind(is_placed)?.slot;
+        Some(first.offset..last.offset + area(last))
+    }
+}
+
+fn area(slot: Slot) -> usize {
+    slot.shape[0] * slot.shape[1]
 }
 
 /// Where `count` elements of a slice, from its element `skip`, lie in the whole parameter.
@@ -232,12 +261,9 @@ mod tests {
                 for shard in units.iter().flat_map(|unit| &unit.param_shards).filter(|it| it.leads)
                 {
                     assert_eq!(shard.runs.iter().cloned().flatten().count(), shard.in_shard.len());
-                    shard
-                        .runs
-                        .iter()
-                        .cloned()
-                        .flatten()
-                        .for_each(|at| holders[shard.param][at] += 1);
+                    for at in shard.runs.iter().cloned().flatten() {
+                        holders[shard.param][at] += 1;
+                    }
                 }
             }
             for (param, holders) in table.params.iter().zip(holders) {

@@ -1,4 +1,4 @@
-//! Each fault's name, what goes wrong, and what an arm needs to host it.
+//! Each fault's name, what goes wrong, and what an arm needs for it.
 
 #[derive(Clone, Copy)]
 pub(super) enum Need {
@@ -59,20 +59,24 @@ impl Need {
 
 macro_rules! faults {
     ($($variant:ident $name:literal [$($need:ident),*] $summary:literal;)+) => {
+        /// A bug that real trainers have had, which a job can plant in its arm.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub enum Fault {
             $(#[doc = $summary] $variant),+
         }
 
         impl Fault {
+            /// Every fault, in the order of declaration.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
+            /// Its spelling in scenarios and flags, such as `own-init`.
             pub fn name(self) -> &'static str {
                 match self {
                     $(Self::$variant => $name),+
                 }
             }
 
+            /// What goes wrong, as a clause in lower case.
             pub fn summary(self) -> &'static str {
                 match self {
                     $(Self::$variant => $summary),+

@@ -7,6 +7,7 @@ mod planted;
 use std::fmt;
 use std::str::FromStr;
 
+use parity_nn::ActivationLabel;
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::settings::Training;
 use parity_spec::Placement;
@@ -52,17 +53,19 @@ impl TargetArm<'_> {
             Need::TwoSteps => *self.job.steps.end() > 1,
             Need::WeightDecay => training.weight_decay > 0.0,
             Need::Tied => self.inputs.config.tied,
-            Need::RotaryKey => self.inputs.table.blocks[0].colwise_inputs.contains(&"rotary key"),
+            Need::RotaryKey => {
+                let colwise_inputs = &self.inputs.table.blocks[0].colwise_inputs;
+                colwise_inputs.contains(&ActivationLabel::RotaryKey.name())
+            }
             Need::RoutingBias => self.has_routing_bias(),
             Need::Resume => self.job.resume.is_some(),
         }
     }
 
     fn has_routing_bias(&self) -> bool {
-        let is_set = |name| {
-            self.inputs.state[0]
-                .read(name)
-                .is_ok_and(|it| it.values.iter().any(|value| *value != 0.0))
+        let is_set = |name: &str| match self.inputs.state.weights().read(name) {
+            Ok(bias) => bias.values.iter().any(|value| *value != 0.0),
+            Err(_) => false,
         };
         let mut biases =
             self.inputs.table.params.iter().filter(|it| it.placement == Placement::Buffer);
@@ -73,27 +76,32 @@ impl TargetArm<'_> {
         let Training { seq_len, global_batch, ignore_id, .. } = self.job.training.clone();
         let ranks = self.job.strategy.layout.data_parallel();
         let held = global_batch / ranks;
-        let ignored = |share: usize| {
-            let targets = (share * held..(share + 1) * held)
-                .flat_map(|it| &self.inputs.tokens.sequence(it, seq_len)[1..]);
+        // The ignored targets of one data-parallel rank in one step. Steps count from 0 here.
+        let ignored = |step: usize, rank: usize| {
+            let first = (step * ranks + rank) * held;
+            let sequences =
+                (first..first + held).map(|it| self.inputs.tokens.sequence(it, seq_len));
+            let targets = sequences.flat_map(|ids| &ids[1..]);
             targets.filter(|&&id| Some(i64::from(id)) == ignore_id).count()
         };
-        (0..self.job.steps.end() * ranks)
-            .any(|share| ignored(share) != ignored(share / ranks * ranks))
+        let is_uneven =
+            |step: usize| (1..ranks).any(|rank| ignored(step, rank) != ignored(step, 0));
+        (0..*self.job.steps.end()).any(is_uneven)
     }
 }
 
 impl Fault {
-    /// What an arm must have to host it, in words.
+    /// What an arm must have for it to be planted, in words.
     pub fn needs(self) -> String {
         let words: Vec<_> = self.requirements().iter().map(|need| need.words()).collect();
         if words.is_empty() { "nothing".into() } else { words.join("; ") }
     }
 
-    /// Fails if the arm cannot host this fault.
+    /// Fails with what the arm lacks, if this fault cannot be planted in it.
     pub fn check_host(self, job: &Job) -> Result<(), String> {
         let segment = Segment { job: job.clone(), saves: false, loads: None };
-        let arm = TargetArm { job, inputs: Inputs::open(&segment).map_err(|failure| failure.0)? };
+        let inputs = Inputs::open(&segment).map_err(|failure| failure.0)?;
+        let arm = TargetArm { job, inputs };
         match self.requirements().iter().find(|&&need| !arm.has(need)) {
             Some(need) => {
                 Err(format!("the fault `{self}` needs {}, which this arm lacks", need.words()))
@@ -104,9 +112,15 @@ impl Fault {
 
     /// Whether the arm's precision leaves this fault nothing to break.
     pub fn is_inert(self, strategy: &Strategy) -> bool {
-        self == Self::UncastCollective
-            && (strategy.precision != Precision::Bf16
-                || strategy.reduce_precision == Precision::Bf16)
+        if self != Self::UncastCollective {
+            return false;
+        }
+        // The cast that it loses widens bf16 gradients.
+        match (strategy.precision, strategy.reduce_precision) {
+            (Precision::Bf16, Precision::Fp32 | Precision::Fp64) => false,
+            (Precision::Bf16, Precision::Bf16) => true,
+            (Precision::Fp32 | Precision::Fp64, _) => true,
+        }
     }
 }
 
@@ -120,11 +134,12 @@ impl FromStr for Fault {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        Self::ALL.iter().copied().find(|fault| fault.name() == text).ok_or_else(|| {
-            let guess = parity_spec::closest(text, Self::ALL.iter().map(|fault| fault.name()));
-            let guess = guess.map_or_else(String::new, |name| format!("did you mean `{name}`? "));
-            format!("there is no fault `{text}`; {guess}`parity faults` lists them")
-        })
+        if let Some(&fault) = Self::ALL.iter().find(|fault| fault.name() == text) {
+            return Ok(fault);
+        }
+        let guess = parity_spec::closest(text, Self::ALL.iter().map(|fault| fault.name()));
+        let guess = guess.map_or_else(String::new, |name| format!("did you mean `{name}`? "));
+        Err(format!("there is no fault `{text}`; {guess}`parity faults` lists them"))
     }
 }
 

@@ -4,13 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 
 use parity_kernels::{AdamW, DType, Reduce, Tensor};
-use parity_nn::{Collective, Failure};
+use parity_nn::{ActivationLabel, Collective, Failure};
 use parity_schema::collective::{Axis, Kind, Payload, Phase};
+use parity_schema::optimizer::StateSlot;
 use parity_spec::{Param, Placement, Site, digest};
 
 use super::Fault::{self, *};
-use crate::collectives::{Call, Collectives};
+use crate::collectives::{Call, Collectives, Scope};
 use crate::job::{Inputs, Job};
+use crate::label::Label;
 use crate::mesh::Mesh;
 use crate::seams::{Honest, Seams};
 use crate::units::{ParamShard, Role, Unit};
@@ -20,9 +22,9 @@ struct Planted<'a> {
     job: &'a Job,
     inputs: &'a Inputs,
     mesh: Mesh,
-    /// The block that a fault of one block strikes.
+    /// The block that a fault of one block acts on.
     layer: usize,
-    /// Whether a fault that strikes once a step has done so.
+    /// Whether a fault that fires once a step has done so.
     has_fired: Cell<bool>,
     /// What the fault holds back, by unit.
     held: RefCell<BTreeMap<Role, Vec<Tensor>>>,
@@ -74,19 +76,23 @@ impl Planted<'_> {
         }
     }
 
-    fn leaves_out(&self, call: &Call, (phase, unit): (Phase, Option<Role>)) -> bool {
-        let label = call.label;
+    fn leaves_out(&self, call: &Call, Scope { phase, unit }: Scope) -> bool {
+        let moves = |activation: ActivationLabel| call.label == Label::Activation(activation);
         let in_block = unit == Some(Role::Block(self.layer));
         let sums_gradients = call.payload == Payload::Gradients;
         let sums_backward = phase == Phase::Backward && call.kind() != Kind::AllGather;
         match self.fault {
             SkipGradSync => sums_gradients && call.axis == Axis::Ddp && in_block,
-            PartialInputGrad => sums_backward && in_block && matches!(label, "attention" | "query"),
-            RopeKeyUnsummed => sums_backward && label == "rotary key",
-            MissingAllToAll => sums_backward && label == "dispatch",
+            PartialInputGrad => {
+                let feeds_attention =
+                    moves(ActivationLabel::Attention) || moves(ActivationLabel::Query);
+                sums_backward && in_block && feeds_attention
+            }
+            RopeKeyUnsummed => sums_backward && moves(ActivationLabel::RotaryKey),
+            MissingAllToAll => sums_backward && moves(ActivationLabel::Dispatch),
             ExpertGradUnscattered => sums_gradients && call.axis == Axis::ExpertFsdp,
-            RouterGradUnsummed => label == "router",
-            SpNormUnsummed => label == "replicated" && unit == Some(Role::Root),
+            RouterGradUnsummed => call.label == Label::RouterGradients,
+            SpNormUnsummed => call.label == Label::ReplicatedGradients && unit == Some(Role::Root),
             CpNoGradSync => sums_gradients && call.axis == Axis::Cp,
             PpTiedUnsynced => sums_gradients && call.axis == Axis::Pp,
             _ => false,
@@ -122,11 +128,14 @@ impl Planted<'_> {
         call: &Call,
         x: Tensor,
     ) -> Result<Tensor, Failure> {
-        let role = collectives.scope().1.unwrap_or(Role::Root);
+        let role = collectives.scope().unit.unwrap_or(Role::Root);
         let mut held = self.held.borrow_mut();
         if call.kind() == Kind::ReduceScatter {
             let early = held.remove(&role).and_then(|mut shards| shards.pop());
-            return early.map_or_else(|| collectives.issue_and_wait(call, x), Ok);
+            return match early {
+                Some(shard) => Ok(shard),
+                None => collectives.issue_and_wait(call, x),
+            };
         }
         if held.get(&role).is_none() {
             let dtype = match self.job.training.pieces {
@@ -148,19 +157,19 @@ impl Seams for Planted<'_> {
         self.has_fired.set(false);
     }
 
-    fn load(&self, param: &Param, part: usize, values: &mut [f32]) {
+    fn load(&self, param: &Param, slot: StateSlot, values: &mut [f32]) {
         let config = &self.inputs.config;
         let in_block = param.site == Site::Block(self.layer);
-        match (self.fault, part) {
-            (OwnInit, 0) => {
+        match (self.fault, slot) {
+            (OwnInit, StateSlot::Weight) => {
                 values.copy_from_slice(&param.draw(config, digest::of_text("own")).values)
             }
-            (FusedSplit, 0)
+            (FusedSplit, StateSlot::Weight)
                 if in_block && matches!(param.placement, Placement::Colwise { heads: Some(_) }) =>
             {
                 values.rotate_left(param.matrix()[1]);
             }
-            (ResumeDropsState, 2) if in_block => values.fill(0.0),
+            (ResumeDropsState, StateSlot::ExpAvgSq) if in_block => values.fill(0.0),
             _ => {}
         }
     }
@@ -171,7 +180,7 @@ impl Seams for Planted<'_> {
         call: &Call,
         x: Tensor,
     ) -> Result<Tensor, Failure> {
-        let (phase, _) = collectives.scope();
+        let phase = collectives.scope().phase;
         let is_backward = match &call.messages {
             Some(messages) => messages.iter().any(|(phase, _)| *phase == Phase::Backward),
             None => phase == Phase::Backward,
@@ -198,14 +207,16 @@ impl Seams for Planted<'_> {
                     && call.collective == Collective::AllReduce(Reduce::Sum)
                     && matches!(call.axis, Axis::Fsdp | Axis::Tp) =>
             {
-                collectives.issue_and_wait(call, x.clone()).map(|_| x)
+                collectives.issue_and_wait(call, x.clone())?;
+                Ok(x)
             }
             UnorderedSum if is_sum && is_float(&x) && self.mesh.place(call.axis).size > 2 => {
                 self.reduce_unordered(collectives, call, x)
             }
-            ExtraAllToAll if call.label == "dispatch" => collectives
-                .issue_and_wait(call, x.clone())
-                .and_then(|_| collectives.issue_and_wait(call, x)),
+            ExtraAllToAll if call.label == Label::Activation(ActivationLabel::Dispatch) => {
+                collectives.issue_and_wait(call, x.clone())?;
+                collectives.issue_and_wait(call, x)
+            }
             ExpertScatterFirst if is_backward && call.axis == Axis::ExpertFsdp => {
                 self.scatter_first(collectives, call, x)
             }
@@ -219,11 +230,8 @@ impl Seams for Planted<'_> {
             return current;
         }
         let mut held = self.held.borrow_mut();
-        let [before, latest] =
-            &mut held.entry(unit.role).or_insert_with(|| vec![current.clone(); 2])[..]
-        else {
-            return current;
-        };
+        let versions = held.entry(unit.role).or_insert_with(|| vec![current.clone(); 2]);
+        let [before, latest] = versions.as_mut_slice() else { return current };
         if !self.has_fired.replace(true) {
             *before = std::mem::replace(latest, current);
         }
@@ -253,7 +261,8 @@ impl Seams for Planted<'_> {
         match self.fault {
             ClearedAccumulation => fresh,
             Bf16Accumulation => {
-                let [sum, fresh] = [sum, fresh].map(|term| term.cast(DType::Bf16));
+                let sum = sum.cast(DType::Bf16);
+                let fresh = fresh.cast(DType::Bf16);
                 sum.plus(&fresh).cast(DType::F32)
             }
             PpRescale => float(&sum).scaled(1.0 / count as f64).plus(&float(&fresh)),
@@ -283,7 +292,8 @@ impl Seams for Planted<'_> {
                 ExpertGradScale if param.expert.is_some() => own.scaled(layout.ep as f64),
                 TiedGradTwice if param.site == Site::Tied => own.scaled(2.0),
                 OneUlpGradient if shard.runs[0].start == 0 && param.name == "model.norm.weight" => {
-                    own.device().from_f32(&[own.row_range(0..1).to_f32()?[0].next_up()], [1, 1])
+                    let first = own.row_range(0..1).to_f32()?[0];
+                    own.device().from_f32(&[first.next_up()], [1, 1])
                 }
                 _ => continue,
             };

@@ -1,17 +1,32 @@
 //! Holds a rank to its own state at a probe step, on the host and with none of its kernels.
 
 use half::bf16;
+use parity_judge::adamw::AdamWStep;
 use parity_kernels::{DType, Tensor};
 use parity_nn::Failure;
-use parity_schema::record::{Audit, UpdateResidual};
+use parity_schema::optimizer::AdamWState;
+use parity_schema::record::Audit;
 
 use super::Rank;
 use crate::units::{Role, Unit};
 
-/// The largest relative error of one fp32 operation.
-const ROUNDING: f64 = f32::EPSILON as f64 / 2.0;
-/// Below this a device may flush a result to zero.
-const UNDERFLOW: f64 = 1e-37;
+/// One step of the optimizer on this rank's shard of a unit.
+pub(super) struct ShardUpdate<'a> {
+    pub(super) step: usize,
+    /// What clipping multiplies the gradient by.
+    pub(super) clip: f64,
+    pub(super) gradient: &'a Tensor,
+    pub(super) before: AdamWState<Tensor>,
+    pub(super) after: AdamWState<Tensor>,
+}
+
+fn to_host(state: &AdamWState<Tensor>) -> Result<AdamWState<Vec<f32>>, Failure> {
+    Ok(AdamWState {
+        weight: state.weight.to_f32()?,
+        exp_avg: state.exp_avg.to_f32()?,
+        exp_avg_sq: state.exp_avg_sq.to_f32()?,
+    })
+}
 
 /// Looks at a unit's sum over microbatches. An expert may honestly have tokens in just one.
 pub(super) fn audit_sum(unit: &Unit, sum: &Tensor, audit: &mut Audit) -> Result<(), Failure> {
@@ -42,51 +57,37 @@ impl Rank<'_> {
             _ => master == used,
         };
         for shard in &unit.param_shards {
-            if !master[shard.in_shard.clone()]
-                .iter()
-                .zip(&used[shard.in_shard.clone()])
-                .all(is_cast)
-            {
+            let master = &master[shard.in_shard.clone()];
+            let used = &used[shard.in_shard.clone()];
+            if !master.iter().zip(used).all(is_cast) {
                 audit.stale.push(self.inputs.table.params[shard.param].name.clone());
             }
         }
         Ok(())
     }
 
-    /// Each tolerance counts the roundings of an fp32 AdamW, at their worst.
+    /// Records how far each parameter's update is from AdamW's, by the judge's measure.
     pub(super) fn audit_update(
         &self,
-        index: usize,
-        [before, after]: [[Tensor; 3]; 2],
-        gradient: &Tensor,
-        (step, clip): (usize, f64),
+        unit: &Unit,
+        update: &ShardUpdate<'_>,
         audit: &mut Audit,
     ) -> Result<(), Failure> {
-        let rule = self.job.training.adamw(step);
-        let tensors = before.iter().chain(&after).chain([gradient]);
-        let columns = tensors.map(Tensor::to_f32).collect::<Result<Vec<_>, _>>()?;
-        for shard in &self.units[index].param_shards {
-            let tensor = self.inputs.table.params[shard.param].name.clone();
-            let mut worst = UpdateResidual { tensor, ..UpdateResidual::default() };
-            for at in shard.in_shard.clone() {
-                let [weight, mean, square, new_weight, new_mean, new_square, grad] =
-                    std::array::from_fn(|column| f64::from(columns[column][at]));
-                let grad = grad * clip;
-                let share = |gap: f64, size: f64| gap.abs() / (ROUNDING * size + UNDERFLOW);
-                let [due_mean, due_square] = rule.moments([mean, square], grad);
-                let change = rule.change([new_mean, new_square]);
-                let size = 3.0 * weight.abs() * rule.decay.abs().max(1.0) + 12.0 * change.abs();
-                let decayed = share(new_weight + change - weight * rule.decay, size);
-                // `max` skips NaN: a run that is not finite is the loss check's to report.
-                worst.weight = worst.weight.max(decayed);
-                worst.weight_if_undecayed = worst
-                    .weight_if_undecayed
-                    .max(decayed.min(share(new_weight + change - weight, size)));
-                worst.moments = (worst.moments)
-                    .max(share(new_mean - due_mean, 6.0 * (mean.abs() + grad.abs())))
-                    .max(share(new_square - due_square, 10.0 * due_square));
-            }
-            audit.updates.push(worst);
+        let rule = self.job.training.adamw(update.step);
+        let before = to_host(&update.before)?;
+        let after = to_host(&update.after)?;
+        let gradient = update.gradient.to_f32()?;
+        for shard in &unit.param_shards {
+            let elements = &shard.in_shard;
+            let step = AdamWStep {
+                rule,
+                clip: update.clip,
+                gradient: &gradient[elements.clone()],
+                before: before.map(|values| &values[elements.clone()]),
+                after: after.map(|values| &values[elements.clone()]),
+            };
+            let name = &self.inputs.table.params[shard.param].name;
+            audit.updates.push(step.residual(name));
         }
         Ok(())
     }

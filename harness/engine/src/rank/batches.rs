@@ -8,6 +8,7 @@ use parity_spec::digest;
 
 use super::Rank;
 use crate::collectives::Call;
+use crate::label::Label;
 
 /// Losses are added as whole numbers of this, so their sum does not depend on the layout.
 const LOSS_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
@@ -16,7 +17,7 @@ pub(super) struct Batches {
     pub(super) microbatches: Vec<Microbatch>,
     /// Of each sequence's inputs.
     pub(super) digests: Vec<u64>,
-    /// The place of this rank's first sequence in the global batch.
+    /// The index of this rank's first sequence in the global batch.
     first_sequence: usize,
     /// The targets that count, in the global batch.
     counted: usize,
@@ -32,29 +33,35 @@ impl Batches {
             .map(|index| rank.inputs.tokens.sequence((step - 1) * global_batch + index, seq_len))
             .collect();
 
-        let target = |id: u32| Some(id).filter(|&id| Some(i64::from(id)) != ignore_id);
+        let target = |id: u32| if Some(i64::from(id)) == ignore_id { None } else { Some(id) };
         let own = sequences.iter().flat_map(|ids| &ids[1..]).filter_map(|&id| target(id)).count();
         let counted = match ignore_id {
             None => global_batch * seq_len,
             Some(_) => {
-                let purpose = (Phase::Metrics, "target counts");
                 let axes = [Axis::Fsdp, Axis::Ddp];
-                rank.reduce_integers(purpose, &axes, Reduce::Sum, &[own as i64])?[0] as usize
+                let all = rank.reduce_integers(
+                    Phase::Metrics,
+                    Label::TargetCounts,
+                    &axes,
+                    Reduce::Sum,
+                    &[own as i64],
+                )?;
+                all[0] as usize
             }
         };
         let loss_factor = rank.seams.loss_factor(own, counted);
 
         let microbatch = |sequences: &[&[u32]]| {
-            let at = |offset: usize| {
-                let places = rank.positions.iter().map(move |position| position + offset);
-                sequences.iter().flat_map(move |ids| places.clone().map(|place| ids[place]))
-            };
-            Microbatch {
-                sequences: sequences.len(),
-                inputs: at(0).collect(),
-                targets: at(1).map(target).collect(),
-                loss_scale: loss_factor / counted as f64,
+            let mut inputs = Vec::new();
+            let mut targets = Vec::new();
+            for ids in sequences {
+                for &position in &rank.positions {
+                    inputs.push(ids[position]);
+                    targets.push(target(ids[position + 1]));
+                }
             }
+            let loss_scale = loss_factor / counted as f64;
+            Microbatch { sequences: sequences.len(), inputs, targets, loss_scale }
         };
         let size = held / rank.job.strategy.microbatches;
         Ok(Self {
@@ -73,7 +80,7 @@ impl Batches {
         counted.next().is_some_and(|first| counted.any(|other| other.targets != first.targets))
     }
 
-    /// The place in the global batch of one of a microbatch's tokens.
+    /// The index in the global batch of one of a microbatch's tokens.
     pub(super) fn global_token(&self, rank: &Rank, microbatch: usize, token: usize) -> usize {
         let before = self.first_sequence + microbatch * self.microbatches[microbatch].sequences;
         let held = rank.positions.len();
@@ -90,14 +97,16 @@ impl Batches {
         let limbs = [(units >> 32) as i64, (units & 0xffff_ffff) as i64, not_finite];
         let axes = [Axis::Fsdp, Axis::Ddp, Axis::Cp];
         let mut limbs =
-            rank.reduce_integers((Phase::Metrics, "the loss"), &axes, Reduce::Sum, &limbs)?;
-        if let root @ 1.. = rank.mesh.layout.pp - 1 {
+            rank.reduce_integers(Phase::Metrics, Label::Loss, &axes, Reduce::Sum, &limbs)?;
+        if rank.mesh.layout.pp > 1 {
+            // Only the last stage has seen the losses.
+            let root = rank.mesh.layout.pp - 1;
             rank.collectives.enter(Phase::Metrics, None);
             let call = Call::new(
                 Axis::Pp,
                 Collective::Broadcast { root },
                 Payload::Statistics,
-                "the loss",
+                Label::Loss,
             );
             limbs = rank.call(&call, rank.device.from_i64(&limbs))?.to_i64()?;
         }

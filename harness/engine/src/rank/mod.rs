@@ -16,9 +16,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
 
 use parity_kernels::{DType, Device, Reduce, Tensor};
-use parity_nn::{Across, Collective, Failure, Model, Numerics, Peers, Place, Slot, TokenLosses};
+use parity_nn::{
+    Across, ActivationLabel, Collective, Failure, Model, Numerics, Peers, Place, Slot,
+};
 use parity_schema::arm::Precision;
 use parity_schema::collective::{Axis, Event, Payload, Phase, Trace};
+use parity_schema::optimizer::StateSlot;
 use parity_schema::record::Audit;
 
 use self::batches::Batches;
@@ -27,6 +30,7 @@ use self::passes::Passes;
 use self::state::State;
 use crate::collectives::{Call, Collectives};
 use crate::job::{Inputs, Job, Segment};
+use crate::label::Label;
 use crate::mesh::Mesh;
 use crate::report::{ExportFile, Report, Reporter, StepReport};
 use crate::schedule::{self, Action};
@@ -70,9 +74,11 @@ pub(crate) fn train(
     let rank = Rank::new(&segment.job, inputs, context);
     let mut state = State::load(&rank)?;
     if segment.job.watched {
-        for part in 0..inputs.state.len() {
-            let terms = state.digest_terms(&rank, part)?;
-            rank.reporter.send(Report::State { saved: false, part, terms }, &[])?;
+        for &slot in StateSlot::ALL {
+            if inputs.state.slot(slot).is_some() {
+                let terms = state.digest_terms(&rank, slot)?;
+                rank.reporter.send(Report::State { saved: false, slot, terms }, &[])?;
+            }
         }
     }
     let mut traced = BTreeSet::new();
@@ -84,12 +90,12 @@ pub(crate) fn train(
         }
         rank.reporter.send(Report::Step(Box::new(report)), &[])?;
     }
-    for part in (0..3).filter(|_| segment.saves) {
-        state.export(&rank, part, ExportFile::Saved { part })?;
-        rank.reporter.send(
-            Report::State { saved: true, part, terms: state.digest_terms(&rank, part)? },
-            &[],
-        )?;
+    if segment.saves {
+        for &slot in StateSlot::ALL {
+            state.export(&rank, slot, ExportFile::Saved { slot })?;
+            let terms = state.digest_terms(&rank, slot)?;
+            rank.reporter.send(Report::State { saved: true, slot, terms }, &[])?;
+        }
     }
     Ok(())
 }
@@ -118,7 +124,10 @@ impl<'a> Rank<'a> {
         let mesh = Mesh { layout: strategy.layout, rank: context.rank };
         let placer = Placer { table, strategy: *strategy, pieces: training.pieces, mesh };
         let units = placer.units();
-        let param_shards = units.iter().flat_map(|unit| &unit.param_shards);
+        let mut slots = BTreeMap::new();
+        for shard in units.iter().flat_map(|unit| &unit.param_shards) {
+            slots.insert(table.params[shard.param].name.clone(), shard.slot);
+        }
         let is_buffer = |&row: &usize| {
             let param = &table.params[row];
             param.placement == parity_spec::Placement::Buffer && placer.role(param).is_some()
@@ -146,7 +155,7 @@ impl<'a> Rank<'a> {
                 numerics,
                 &positions.repeat(sequences),
             ),
-            slots: param_shards.map(|it| (table.params[it.param].name.clone(), it.slot)).collect(),
+            slots,
             buffers: (0..table.params.len()).filter(is_buffer).collect(),
             device: context.device,
             units,
@@ -160,16 +169,20 @@ impl<'a> Rank<'a> {
         let is_probe = self.job.probes.contains(&step);
         let mut audit = (is_probe && job.watched).then(Audit::default);
         if audit.is_some() && step > 1 {
-            state.export(self, 0, ExportFile::Weights { step })?;
+            state.export(self, StateSlot::Weight, ExportFile::Weights { step })?;
         }
         self.seams.begin_step(step);
 
         let started = Instant::now();
         let batches = Batches::take(self, step)?;
         let observer = StepObserver::new(self, state, &batches, step)?;
-        let (gradients, losses) = Passes::run(self, state, &batches, &observer, audit.as_mut())?;
+        let (gradients, microbatch_losses) =
+            Passes::run(self, state, &batches, &observer, audit.as_mut())?;
         let seen = observer.finish()?;
-        let losses = losses.iter().map(TokenLosses::read).collect::<Result<Vec<_>, _>>()?.concat();
+        let mut losses: Vec<f64> = Vec::new();
+        for microbatch in &microbatch_losses {
+            losses.extend(microbatch.read()?);
+        }
         let loss = batches.mean_loss(self, &losses)?;
         let grad_norm = self.gradient_norm(&gradients)?;
         self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
@@ -185,15 +198,19 @@ impl<'a> Rank<'a> {
         if is_probe {
             self.export(&gradients, ExportFile::Gradients { step })?;
         }
+        // NaN has many spellings, and ranks that all hold one agree.
+        let grad_norm = if grad_norm.is_nan() { f64::NAN } else { grad_norm };
+        let updated =
+            if job.watched { state.digest_terms(self, StateSlot::Weight)? } else { Vec::new() };
         Ok(StepReport {
             step,
             loss_bits: loss.to_bits(),
-            // NaN has many spellings, and ranks that all hold one agree.
-            grad_norm_bits: if grad_norm.is_nan() { f64::NAN } else { grad_norm }.to_bits(),
-            token_losses: (losses.iter().filter(|loss| loss.is_finite()).sum(), losses.len()),
+            grad_norm_bits: grad_norm.to_bits(),
+            token_loss_sum: losses.iter().filter(|loss| loss.is_finite()).sum(),
+            token_count: losses.len(),
             seconds,
             sequences: batches.digests,
-            updated: if job.watched { state.digest_terms(self, 0)? } else { Vec::new() },
+            updated,
             routing: seen.routing,
             ops: seen.ops,
             trace: None,
@@ -213,7 +230,8 @@ impl<'a> Rank<'a> {
     /// Reduces a few integers over each of `axes` in turn. Integers have no order of summation.
     fn reduce_integers(
         &self,
-        (phase, label): (Phase, &'static str),
+        phase: Phase,
+        label: Label,
         axes: &[Axis],
         reduce: Reduce,
         values: &[i64],
@@ -222,10 +240,12 @@ impl<'a> Rank<'a> {
             return Ok(values.to_vec());
         }
         self.collectives.enter(phase, None);
-        let call =
-            |axis| Call::new(axis, Collective::AllReduce(reduce), Payload::Statistics, label);
-        let start = self.device.from_i64(values);
-        Ok(axes.iter().try_fold(start, |x, &axis| self.call(&call(axis), x))?.to_i64()?)
+        let mut x = self.device.from_i64(values);
+        for &axis in axes {
+            let call = Call::new(axis, Collective::AllReduce(reduce), Payload::Statistics, label);
+            x = self.call(&call, x)?;
+        }
+        Ok(x.to_i64()?)
     }
 }
 
@@ -249,8 +269,14 @@ impl Peers for Rank<'_> {
         label: &'static str,
         x: Tensor,
     ) -> Result<Tensor, Failure> {
+        let Some(activation) = ActivationLabel::from_name(label) else {
+            return Err(Failure(format!(
+                "the model moves `{label}`, which is no known activation"
+            )));
+        };
         let payload = if across == Across::Expert { Payload::Tokens } else { Payload::Activations };
-        self.call(&Call::new(axis(across), collective, payload, label), x)
+        let call = Call::new(axis(across), collective, payload, Label::Activation(activation));
+        self.call(&call, x)
     }
 }
 

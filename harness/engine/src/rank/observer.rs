@@ -11,7 +11,7 @@ use parity_spec::digest;
 use super::Rank;
 use super::batches::Batches;
 use super::state::State;
-use crate::report::{ExportFile, OpDigestTerm, Report};
+use crate::report::{ExportFile, OpDigestTerm, OpOrder, Report};
 
 #[derive(Default)]
 pub(super) struct Seen {
@@ -19,8 +19,25 @@ pub(super) struct Seen {
     pub(super) expert_tokens: BTreeMap<usize, Vec<i64>>,
     pub(super) routing: u64,
     pub(super) ops: Vec<OpDigestTerm>,
-    /// At a probe: rows of the routing's tensors, each with its values.
-    rows: Vec<(String, Vec<Range<usize>>, Vec<f32>)>,
+    /// Filled at a probe only.
+    excerpts: Vec<RoutingExcerpt>,
+}
+
+/// Some tokens' values in one of the routing's tensors.
+struct RoutingExcerpt {
+    tensor: String,
+    /// Where `values` lie in the whole tensor.
+    runs: Vec<Range<usize>>,
+    values: Vec<f32>,
+}
+
+impl RoutingExcerpt {
+    /// Each of `tokens` has `width` values.
+    fn new(tensor: String, tokens: &[usize], width: usize, values: Vec<f32>) -> Self {
+        let neighbours = tokens.chunk_by(|a, b| a + 1 == *b);
+        let runs = neighbours.map(|run| run[0] * width..(run[0] + run.len()) * width).collect();
+        Self { tensor, runs, values }
+    }
 }
 
 pub(super) struct StepObserver<'a> {
@@ -45,20 +62,30 @@ impl<'a> StepObserver<'a> {
     ) -> Result<Self, Failure> {
         let mut pinned = BTreeMap::new();
         let routing = &rank.inputs.pinned_routing;
-        for layer in (0..rank.inputs.config.layers).filter(|_| step == *rank.job.steps.start()) {
-            let name = format!("{layer}.choices");
-            if routing.shape(&name).is_some() {
-                pinned.insert(layer, routing.read(&name)?.values);
+        if step == *rank.job.steps.start() {
+            for layer in 0..rank.inputs.config.layers {
+                let name = format!("{layer}.choices");
+                if routing.shape(&name).is_some() {
+                    pinned.insert(layer, routing.read(&name)?.values);
+                }
             }
         }
-        let (microbatch, recomputing, seen) = Default::default();
-        Ok(Self { rank, state, batches, step, pinned, microbatch, recomputing, seen })
+        Ok(Self {
+            rank,
+            state,
+            batches,
+            step,
+            pinned,
+            microbatch: Cell::new(0),
+            recomputing: Cell::new(false),
+            seen: RefCell::default(),
+        })
     }
 
     pub(super) fn finish(self) -> Result<Seen, Failure> {
         let mut seen = self.seen.into_inner();
         let file = ExportFile::Routing { step: self.step };
-        for (tensor, runs, values) in seen.rows.drain(..) {
+        for RoutingExcerpt { tensor, runs, values } in seen.excerpts.drain(..) {
             self.rank.reporter.send(Report::Values { file, tensor, runs }, &values)?;
         }
         Ok(seen)
@@ -80,14 +107,11 @@ impl<'a> StepObserver<'a> {
             }
         }
         if self.rank.job.probes.contains(&self.step) {
+            let name = format!("{layer}.scores");
+            seen.excerpts.push(RoutingExcerpt::new(name, tokens, routing.experts, scores));
+            let name = format!("{layer}.choices");
             let choices = choices.iter().map(|&expert| expert as f32).collect();
-            for (name, width, values) in
-                [("scores", routing.experts, scores), ("choices", routing.per_token, choices)]
-            {
-                let neighbours = tokens.chunk_by(|a, b| a + 1 == *b);
-                let runs = neighbours.map(|run| run[0] * width..(run[0] + run.len()) * width);
-                seen.rows.push((format!("{layer}.{name}"), runs.collect(), values));
-            }
+            seen.excerpts.push(RoutingExcerpt::new(name, tokens, routing.per_token, choices));
         }
     }
 }
@@ -107,10 +131,14 @@ impl Observer for StepObserver<'_> {
         if !is_copy && !self.recomputing.get() {
             self.note_routing(layer, &tokens, scores, choices);
         }
-        if let Some(pinned) = self.pinned.get(&layer).filter(|_| !tokens.is_empty()) {
+        if !tokens.is_empty()
+            && let Some(pinned) = self.pinned.get(&layer)
+        {
             let per_token = choices.len() / tokens.len();
             let experts = tokens.iter().flat_map(|token| &pinned[token * per_token..][..per_token]);
-            choices.iter_mut().zip(experts).for_each(|(choice, &expert)| *choice = expert as usize);
+            for (choice, &expert) in choices.iter_mut().zip(experts) {
+                *choice = expert as usize;
+            }
         }
     }
 
@@ -128,9 +156,9 @@ impl Observer for StepObserver<'_> {
             let start = (self.global(token) << 32) + tap.first_column;
             sum = sum.wrapping_add(digest::of_floats(start, row));
         }
-        let (sign, what) = if tap.gradient { (-1, "gradient") } else { (1, "output") };
+        let what = if tap.gradient { "gradient" } else { "output" };
         self.seen.borrow_mut().ops.push(OpDigestTerm {
-            order: (tap.gradient, sign * tap.order.0 as isize, sign * tap.order.1 as isize),
+            order: OpOrder::of(&tap),
             name: format!("the {what} of {}", tap.op),
             digest: sum,
         });

@@ -14,6 +14,7 @@ use super::observer::StepObserver;
 use super::reduce::Gradients;
 use super::state::State;
 use crate::collectives::Call;
+use crate::label::Label;
 use crate::schedule::Action;
 use crate::units::Role;
 
@@ -65,11 +66,18 @@ impl<'a> Passes<'a> {
         observer: &'a StepObserver,
         audit: Option<&'a mut Audit>,
     ) -> Result<(Vec<Tensor>, Vec<TokenLosses>), Failure> {
-        let weights = vec![None; rank.units.len()];
-        let gradients = Gradients::new(rank);
-        let (kept, inbox, losses) = Default::default();
-        let mut passes =
-            Self { rank, state, batches, observer, audit, weights, gradients, kept, inbox, losses };
+        let mut passes = Self {
+            rank,
+            state,
+            batches,
+            observer,
+            audit,
+            weights: vec![None; rank.units.len()],
+            gradients: Gradients::new(rank),
+            kept: BTreeMap::new(),
+            inbox: BTreeMap::new(),
+            losses: Vec::new(),
+        };
         for tick in &rank.ticks {
             let output = match tick[rank.mesh.place(Axis::Pp).index] {
                 Some(action) if action.phase == Phase::Forward => passes.forward(action)?,
@@ -105,13 +113,16 @@ impl<'a> Passes<'a> {
             }
             x = y;
         }
-        let mut output = Some(x);
-        if let Some(x) = output.take_if(|_| action.stage + 1 == strategy.stages()) {
+        let is_last_stage = action.stage + 1 == strategy.stages();
+        let output = if is_last_stage {
             self.gather(Phase::Forward, Role::Root)?;
             let (losses, tape) = rank.model.head(pass!(self), x)?;
             self.losses.push(losses);
             kept.push((Role::Root, Kept::Tape(tape)));
-        }
+            None
+        } else {
+            Some(x)
+        };
         self.kept.insert((action.stage, action.microbatch), kept);
         Ok(output)
     }
@@ -125,22 +136,29 @@ impl<'a> Passes<'a> {
         let mut grad = self.inbox.remove(&action);
         for (role, kept) in parts.into_iter().rev() {
             self.gather(Phase::Backward, role)?;
-            let tape = match (kept, role.layer()) {
-                (Kept::Tape(tape), _) => tape,
-                (Kept::Input(x), layer) => {
+            let tape = match kept {
+                Kept::Tape(tape) => tape,
+                Kept::Input(x) => {
+                    let layer = role.layer().unwrap_or_default();
                     self.observer.recomputing.set(true);
-                    let (_, tape) = rank.model.block(pass!(self), layer.unwrap_or_default(), x)?;
+                    let (_, tape) = rank.model.block(pass!(self), layer, x)?;
                     self.observer.recomputing.set(false);
                     tape
                 }
             };
-            rank.units_of(role).for_each(|unit| self.gradients.open(rank, unit));
+            for unit in rank.units_of(role) {
+                self.gradients.open(rank, unit);
+            }
             // The head's backward starts from the loss.
             let incoming = grad.unwrap_or_else(|| rank.device.zeros([0, 0], rank.master_type()));
             grad = tape.backward(pass!(self), &mut self.gradients.fresh, incoming)?;
             if role != Role::Root {
                 self.reshard(role);
-                let audit = self.audit.as_deref_mut().filter(|_| self.batches.differ());
+                let audit = if self.audit.is_some() && self.batches.differ() {
+                    self.audit.as_deref_mut()
+                } else {
+                    None
+                };
                 self.gradients.close(rank, role, microbatch, audit)?;
             }
         }
@@ -158,10 +176,10 @@ impl<'a> Passes<'a> {
                 continue;
             }
             let unit = &rank.units[index];
-            let master = &self.state.parts[0][index];
+            let master = &self.state.shards.weight[index];
             rank.collectives.enter(phase, Some(unit.role));
             let call =
-                Call::new(unit.shard_axis, Collective::AllGather, Payload::Weights, "weights");
+                Call::new(unit.shard_axis, Collective::AllGather, Payload::Weights, Label::Weights);
             let shard = rank.seams.cast_weights(unit, master, rank.numerics.activations);
             let gathered = rank.call(&Call { elements: Some(unit.elements), ..call }, shard)?;
             if let Some(audit) = &mut self.audit {
@@ -209,7 +227,7 @@ impl<'a> Passes<'a> {
         let call = Call {
             elements: Some(shape[0] * shape[1]),
             messages: Some(sends.chain(receives).collect()),
-            ..Call::new(Axis::Pp, collective, Payload::Activations, "activations")
+            ..Call::new(Axis::Pp, collective, Payload::Activations, Label::StageOutputs)
         };
         rank.collectives.enter(Phase::Forward, None);
         let nothing = || rank.device.zeros([0, shape[1]], rank.numerics.activations);

@@ -8,6 +8,7 @@ use parity_schema::record::Audit;
 use super::audit::audit_sum;
 use super::{Rank, dtype};
 use crate::collectives::Call;
+use crate::label::Label;
 use crate::units::{Role, Unit};
 
 pub(super) struct Gradients {
@@ -38,9 +39,8 @@ impl Gradients {
         mut audit: Option<&mut Audit>,
     ) -> Result<(), Failure> {
         for index in rank.units_of(part) {
-            let (unit, Some(fresh)) = (&rank.units[index], self.fresh[index].take()) else {
-                continue;
-            };
+            let Some(fresh) = self.fresh[index].take() else { continue };
+            let unit = &rank.units[index];
             let fresh = rank.numerics.rounded(&fresh).cast(rank.numerics.accumulator());
             let mut sum = match self.sums[index].take() {
                 Some(sum) => rank.seams.accumulate(unit, microbatch, sum, fresh),
@@ -63,10 +63,11 @@ impl Gradients {
         if rank.mesh.layout.pp > 1 && rank.inputs.config.tied {
             rank.add_tied_copies(&mut shards)?;
         }
-        let shards = rank.units.iter().zip(shards);
-        shards
-            .map(|(unit, shard)| rank.seams.reduced(unit, shard.cast(rank.master_type())))
-            .collect()
+        let mut reduced = Vec::new();
+        for (unit, shard) in rank.units.iter().zip(shards) {
+            reduced.push(rank.seams.reduced(unit, shard.cast(rank.master_type()))?);
+        }
+        Ok(reduced)
     }
 }
 
@@ -83,17 +84,23 @@ impl Rank<'_> {
             Call::new(axis, Collective::AllReduce(Reduce::Sum), Payload::Gradients, label)
         };
         for (label, part) in &unit.partial_over_tp {
-            let whole =
-                self.call(&all_reduce(Axis::Tp, label), sum.row_range(part.clone()).copy())?;
+            let partial = sum.row_range(part.clone()).copy();
+            let whole = self.call(&all_reduce(Axis::Tp, *label), partial)?;
             whole.cast(sum.dtype()).copy_to(sum.window_mut(part.start, whole.shape()));
         }
-        let scatter =
-            Call::new(unit.shard_axis, Collective::ReduceScatter, Payload::Gradients, "gradients");
-        let shard = self.call(&Call { elements: Some(unit.elements), ..scatter }, sum)?;
         let elements = Some(unit.elements);
-        unit.copy_axes.iter().try_fold(shard, |shard, &axis| {
-            self.call(&Call { elements, ..all_reduce(axis, "gradients") }, shard)
-        })
+        let scatter = Call::new(
+            unit.shard_axis,
+            Collective::ReduceScatter,
+            Payload::Gradients,
+            Label::Gradients,
+        );
+        let mut shard = self.call(&Call { elements, ..scatter }, sum)?;
+        for &axis in unit.copy_axes {
+            let call = Call { elements, ..all_reduce(axis, Label::Gradients) };
+            shard = self.call(&call, shard)?;
+        }
+        Ok(shard)
     }
 
     /// The first and the last stage swap their shards of a tied embedding's gradient, and add.
@@ -104,11 +111,15 @@ impl Rank<'_> {
         let mut rows = vec![0; place.size];
         rows[place.size - 1 - place.index] = own.rows();
         let collective = Collective::AllToAll { sent: rows.clone(), received: rows };
-        let both_ways = [Kind::Send, Kind::Recv].map(|kind| (Phase::Backward, kind));
+        let messages = if tied.is_some() {
+            vec![(Phase::Backward, Kind::Send), (Phase::Backward, Kind::Recv)]
+        } else {
+            Vec::new()
+        };
         let call = Call {
             elements: tied.map(|index| self.units[index].elements),
-            messages: Some(tied.map_or_else(Vec::new, |_| both_ways.to_vec())),
-            ..Call::new(Axis::Pp, collective, Payload::Gradients, "tied gradients")
+            messages: Some(messages),
+            ..Call::new(Axis::Pp, collective, Payload::Gradients, Label::TiedGradients)
         };
         self.collectives.enter(Phase::Backward, Some(Role::Tied));
         let other = self.call(&call, own.clone())?;

@@ -45,7 +45,8 @@ fn an_fsdp4_rank_holds_a_quarter_of_the_weights_and_moments() {
 
     let mut state = State::load(&rank).unwrap();
     rank.step(&mut state, 1).unwrap();
-    let held: usize = state.parts.iter().flatten().map(Tensor::held_bytes).sum();
+    let shards = StateSlot::ALL.iter().flat_map(|&slot| state.shards.slot(slot));
+    let held: usize = shards.map(Tensor::held_bytes).sum();
     let whole = 3 * size_of::<f32>() * config.table().elements();
     approx::assert_relative_eq!(held as f64, whole as f64 / 4.0, max_relative = 0.01);
 }

@@ -5,16 +5,25 @@ use std::collections::BTreeMap;
 use parity_kernels::{AdamW, Reduce, SquareSum, Tensor};
 use parity_nn::Failure;
 use parity_schema::collective::{Axis, Phase};
+use parity_schema::optimizer::AdamWState;
 use parity_schema::record::Audit;
 use parity_schema::settings::Training;
 use parity_spec::Site;
 
 use super::Rank;
+use super::audit::ShardUpdate;
 use super::state::State;
+use crate::label::Label;
 use crate::units::ParamShard;
 
 /// Each ddp replica has the whole gradient, and finds the norm for itself.
 const NORM_AXES: [Axis; 4] = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp];
+
+/// Updates the shard of unit `index` in place.
+fn apply(optimizer: &AdamW, shards: &mut AdamWState<Vec<Tensor>>, index: usize, gradient: &Tensor) {
+    let AdamWState { weight, exp_avg, exp_avg_sq } = shards;
+    optimizer.apply([weight[index].out(), exp_avg[index].out(), exp_avg_sq[index].out()], gradient);
+}
 
 impl Rank<'_> {
     /// Squares are added as integers, so the norm has the same bits however it is sharded.
@@ -31,13 +40,14 @@ impl Rank<'_> {
         }
         // The bits of floats that are not negative sort as integers do.
         let own = Tensor::max_abs(&counted)?;
-        let purpose = (Phase::Clip, "the gradient norm");
-        let largest =
-            self.reduce_integers(purpose, &NORM_AXES, Reduce::Max, &[own.to_bits() as i64])?;
+        let over_ranks = |reduce: Reduce, values: &[i64]| {
+            self.reduce_integers(Phase::Clip, Label::GradientNorm, &NORM_AXES, reduce, values)
+        };
+        let largest = over_ranks(Reduce::Max, &[own.to_bits() as i64])?;
         let largest = f64::from_bits(largest[0] as u64);
         let squares = SquareSum::below(if largest.is_finite() { largest } else { 1.0 });
         let limbs = if largest.is_finite() { squares.limbs(&counted)? } else { [0; 2] };
-        let limbs = self.reduce_integers(purpose, &NORM_AXES, Reduce::Sum, &limbs)?;
+        let limbs = over_ranks(Reduce::Sum, &limbs)?;
         Ok(if largest.is_finite() { squares.norm([limbs[0], limbs[1]]) } else { f64::NAN })
     }
 
@@ -56,13 +66,15 @@ impl Rank<'_> {
             AdamW { step, lr, betas: *betas, eps: *eps, weight_decay: *weight_decay, clip };
         let optimizer = self.seams.optimizer(settings);
         for (index, gradient) in gradients.iter().enumerate() {
-            let before =
-                audit.is_some().then(|| state.parts.each_ref().map(|it| it[index].clone()));
-            optimizer.apply(state.parts.each_mut().map(|part| part[index].out()), gradient);
-            if let Some((before, audit)) = before.zip(audit.as_deref_mut()) {
-                let after = state.parts.each_ref().map(|part| part[index].clone());
-                self.audit_update(index, [before, after], gradient, (step, clip), audit)?;
-            }
+            let Some(audit) = audit.as_deref_mut() else {
+                apply(&optimizer, &mut state.shards, index, gradient);
+                continue;
+            };
+            let before = state.shards.map(|shards| shards[index].clone());
+            apply(&optimizer, &mut state.shards, index, gradient);
+            let after = state.shards.map(|shards| shards[index].clone());
+            let update = ShardUpdate { step, clip, gradient, before, after };
+            self.audit_update(&self.units[index], &update, audit)?;
         }
         Ok(())
     }
@@ -82,9 +94,9 @@ impl Rank<'_> {
             let Site::Block(layer) = self.inputs.table.params[row].site else { continue };
             own.extend(expert_tokens.get(&layer).cloned().unwrap_or_else(|| vec![0; bias.len()]));
         }
-        let purpose = (Phase::Optimizer, "expert loads");
         let axes = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp];
-        let all = self.reduce_integers(purpose, &axes, Reduce::Sum, &own)?;
+        let all =
+            self.reduce_integers(Phase::Optimizer, Label::ExpertLoads, &axes, Reduce::Sum, &own)?;
         let experts = state.buffers[0].len();
         for (bias, counts) in state.buffers.iter_mut().zip(all.chunks(experts)) {
             let total: i64 = counts.iter().sum();
