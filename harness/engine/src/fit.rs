@@ -10,12 +10,47 @@ const MAX_RANKS: usize = 1024;
 /// The longest piece of a sum over tokens under exact arithmetic.
 const MAX_TOKEN_PIECE: usize = 64;
 
-/// Fails with the arithmetic that does not work out, and what to change.
+/// Why a strategy does not fit: the arithmetic that does not work out, and then what to change.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Misfit {
+    message: String,
+}
+
+impl Misfit {
+    /// The message without its advice on what to change.
+    pub fn cause(&self) -> &str {
+        match self.message.split_once(';') {
+            Some((cause, _advice)) => cause,
+            None => &self.message,
+        }
+    }
+}
+
+/// As [`find_misfit`], with the misfit's whole message as the error.
 pub fn check_fit(table: &Table, training: &Training, strategy: &Strategy) -> Result<(), String> {
+    match find_misfit(table, training, strategy) {
+        Some(misfit) => Err(misfit.to_string()),
+        None => Ok(()),
+    }
+}
+
+/// The first reason why `strategy` cannot train this model on this batch, if there is one.
+pub fn find_misfit(table: &Table, training: &Training, strategy: &Strategy) -> Option<Misfit> {
+    if let Err(misfit) = check_layout(table, training, strategy) {
+        return Some(misfit);
+    }
+    check_precision(training, strategy).err()
+}
+
+fn require(holds: bool, message: String) -> Result<(), Misfit> {
+    if holds { Ok(()) } else { Err(Misfit { message }) }
+}
+
+fn check_layout(table: &Table, training: &Training, strategy: &Strategy) -> Result<(), Misfit> {
     let layout @ Layout { ddp, fsdp, tp, cp, ep, .. } = strategy.layout;
     let &Training { global_batch, seq_len, .. } = training;
     let microbatches = strategy.microbatches;
-    let require = |holds: bool, problem: String| if holds { Ok(()) } else { Err(problem) };
     let ranks = layout.ranks();
     let stages = strategy.stages();
     let layers = table.blocks.len();
@@ -53,13 +88,24 @@ pub fn check_fit(table: &Table, training: &Training, strategy: &Strategy) -> Res
             ),
         )?,
     }
-    let is_wide = strategy.precision == Precision::Fp64;
+    Ok(())
+}
+
+fn check_precision(training: &Training, strategy: &Strategy) -> Result<(), Misfit> {
+    let is_fp64 = |precision: Precision| match precision {
+        Precision::Bf16 | Precision::Fp32 => false,
+        Precision::Fp64 => true,
+    };
     require(
-        is_wide || strategy.reduce_precision != Precision::Fp64,
+        is_fp64(strategy.precision) || !is_fp64(strategy.reduce_precision),
         "reduce_precision = \"fp64\" needs precision = \"fp64\"".into(),
     )?;
+    let can_be_exact = match (strategy.precision, strategy.reduce_precision) {
+        (Precision::Bf16 | Precision::Fp32, Precision::Fp32) => true,
+        (Precision::Fp64, _) | (_, Precision::Bf16 | Precision::Fp64) => false,
+    };
     require(
-        training.pieces.is_none() || !is_wide && strategy.reduce_precision == Precision::Fp32,
+        training.pieces.is_none() || can_be_exact,
         "exact arithmetic sums in integers, in fp32 or bf16 runs; remove fp64 and reduce_precision"
             .into(),
     )
@@ -86,10 +132,15 @@ fn common_divisor(a: usize, b: usize) -> usize {
 pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Strategy) -> f64 {
     let table = config.table();
     let layout = strategy.layout;
-    let (activation, master) = match strategy.precision {
-        Precision::Bf16 => (2.0, 4.0),
-        Precision::Fp32 => (4.0, 4.0),
-        Precision::Fp64 => (8.0, 8.0),
+    // Bytes for each element.
+    let activation = match strategy.precision {
+        Precision::Bf16 => 2.0,
+        Precision::Fp32 => 4.0,
+        Precision::Fp64 => 8.0,
+    };
+    let master = match strategy.precision {
+        Precision::Bf16 | Precision::Fp32 => 4.0,
+        Precision::Fp64 => 8.0,
     };
     let accumulator = if training.pieces.is_some() { 8.0 } else { master };
     let parameters: f64 = table.params.iter().map(|param| param.elements() as f64).sum();
@@ -99,8 +150,9 @@ pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Stra
     let state = parameters * copies * (3.0 * master + activation + accumulator * (1.0 + unreduced));
 
     // The tape keeps about one input for each weight that a token meets.
-    let visits = |param: &&parity_spec::Param| {
-        param.expert.zip(table.routing()).is_none_or(|(expert, it)| expert < it.per_token)
+    let visits = |param: &&parity_spec::Param| match (param.expert, table.routing()) {
+        (Some(expert), Some(routing)) => expert < routing.per_token,
+        _ => true,
     };
     let widths: f64 = table.trained().filter(visits).map(|param| param.matrix()[1] as f64).sum();
     let kept = if strategy.recompute { 2.0 / config.layers as f64 } else { 1.0 };
@@ -109,4 +161,33 @@ pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Stra
         strategy.microbatches.min(strategy.stages()) as f64 / strategy.microbatches as f64;
     let tokens = training.global_batch as f64 * training.seq_len as f64 * in_flight;
     state + tokens * activation * (1.5 * widths * kept + logits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn misfit_of(layout: &str) -> Option<Misfit> {
+        let table = ModelConfig::preset("llama-tiny").unwrap().table();
+        let strategy = Strategy::new(layout.parse().unwrap(), Precision::Fp32);
+        find_misfit(&table, &Training::new(8, 4, 1, 1e-3), &strategy)
+    }
+
+    #[test]
+    fn a_layout_that_fits_has_no_misfit() {
+        assert_eq!(misfit_of("fsdp4"), None);
+    }
+
+    #[test]
+    fn a_cause_leaves_out_the_advice() {
+        let misfit = misfit_of("ddp3").unwrap();
+        assert!(misfit.cause().ends_with("does not divide the global batch of 4"), "{misfit}");
+        assert_eq!(misfit.to_string(), format!("{}; change one of them", misfit.cause()));
+    }
+
+    #[test]
+    fn a_message_without_advice_is_all_cause() {
+        let misfit = Misfit { message: "it has too many ranks".into() };
+        assert_eq!(misfit.cause(), misfit.to_string());
+    }
 }

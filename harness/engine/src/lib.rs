@@ -23,7 +23,7 @@ mod units;
 
 pub use engine::{Engine, EngineError, Options, TransportKind};
 pub use faults::Fault;
-pub use fit::{check_fit, choose_pieces, estimate_bytes};
+pub use fit::{Misfit, check_fit, choose_pieces, estimate_bytes, find_misfit};
 pub use job::{Job, Perturbation};
 pub use machine::{Diagnosis, Hardware, diagnose};
 pub use transport::{Launcher, WORKER_COMMAND, serve_as_worker};

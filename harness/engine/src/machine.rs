@@ -8,9 +8,12 @@ use parity_schema::result::Platform;
 
 use crate::EngineError;
 
+/// What a machine's ranks compute on.
 #[derive(Clone, Debug)]
 pub enum Hardware {
+    /// The processor, which every machine has.
     Cpu,
+    /// NVIDIA GPUs. Local arms use the first.
     Cuda(Gpus),
 }
 
@@ -20,10 +23,13 @@ impl Hardware {
         Ok(Self::Cuda(Gpus::find().map_err(Failure::from)?))
     }
 
+    /// Fails if NCCL's library cannot be found.
     pub fn check_nccl() -> Result<(), EngineError> {
-        Ok(Nccl::locate().map(drop).map_err(Failure::from)?)
+        Nccl::locate().map_err(Failure::from)?;
+        Ok(())
     }
 
+    /// How many GPUs there are: 0 for the CPU.
     pub fn gpus(&self) -> usize {
         match self {
             Self::Cpu => 0,
@@ -38,17 +44,30 @@ impl Hardware {
         }
     }
 
+    /// The device and the software versions, as a result records them.
     pub fn platform(&self) -> Platform {
-        let mut versions = BTreeMap::from([("parity".into(), env!("CARGO_PKG_VERSION").into())]);
-        let (device, model, device_name) = match self {
-            Self::Cpu => ("cpu", std::env::consts::ARCH.to_owned(), processor_name()),
+        let mut versions: BTreeMap<String, String> =
+            BTreeMap::from([("parity".into(), env!("CARGO_PKG_VERSION").into())]);
+        match self {
+            Self::Cpu => Platform {
+                key: format!("cpu-{}", std::env::consts::ARCH),
+                device: "cpu".into(),
+                device_name: processor_name(),
+                versions,
+            },
             Self::Cuda(gpus) => {
                 versions.insert("cuda driver".into(), gpus.driver.clone());
                 versions.insert("nvrtc".into(), gpus.nvrtc.clone());
-                ("cuda", gpus.names[0].to_lowercase().replace(' ', "-"), gpus.names[0].clone())
+                let device_name = gpus.names[0].clone();
+                let model = device_name.to_lowercase().replace(' ', "-");
+                Platform {
+                    key: format!("cuda-{model}"),
+                    device: "cuda".into(),
+                    device_name,
+                    versions,
+                }
             }
-        };
-        Platform { key: format!("{device}-{model}"), device: device.into(), device_name, versions }
+        }
     }
 }
 
@@ -60,28 +79,33 @@ fn processor_name() -> String {
 
 /// One thing that was looked for: what was found, or what is wrong and how to mend it.
 pub struct Diagnosis {
+    /// What was looked for, such as `NCCL`.
     pub subject: &'static str,
+    /// What was found, or the problem, in words for a user.
     pub outcome: Result<String, String>,
 }
 
+impl Diagnosis {
+    fn new(subject: &'static str, outcome: Result<String, DeviceError>) -> Self {
+        Self { subject, outcome: outcome.map_err(|error| error.to_string()) }
+    }
+}
+
+/// Looks for the processor, GPUs and NCCL, and tests the first GPU's kernels against the CPU's.
 pub fn diagnose() -> Vec<Diagnosis> {
-    let mut found = vec![("CPU", Ok(processor_name()))];
+    let mut found = vec![Diagnosis::new("CPU", Ok(processor_name()))];
     match Gpus::find() {
-        Err(error) => found.push(("GPUs", Err(error))),
+        Err(error) => found.push(Diagnosis::new("GPUs", Err(error))),
         Ok(gpus) => {
             let agreed = Device::cuda(0).and_then(|device| device.self_test());
-            found.extend([
-                ("GPUs", Ok(gpus.names.join(", "))),
-                ("driver", Ok(format!("CUDA {}", gpus.driver))),
-                ("NVRTC", Ok(gpus.nvrtc)),
-                ("kernels", agreed.map(|count| format!("{count} results agree with the CPU's"))),
-            ]);
+            let kernels = agreed.map(|count| format!("{count} results agree with the CPU's"));
+            found.push(Diagnosis::new("GPUs", Ok(gpus.names.join(", "))));
+            found.push(Diagnosis::new("driver", Ok(format!("CUDA {}", gpus.driver))));
+            found.push(Diagnosis::new("NVRTC", Ok(gpus.nvrtc)));
+            found.push(Diagnosis::new("kernels", kernels));
         }
     }
-    found.push(("NCCL", Nccl::locate().map(|path| path.display().to_string())));
-    let diagnosis = |(subject, outcome): (_, Result<_, DeviceError>)| Diagnosis {
-        subject,
-        outcome: outcome.map_err(|error| error.to_string()),
-    };
-    found.into_iter().map(diagnosis).collect()
+    let nccl = Nccl::locate().map(|path| path.display().to_string());
+    found.push(Diagnosis::new("NCCL", nccl));
+    found
 }

@@ -43,7 +43,8 @@ impl Mesh {
 
     /// The rank that is first along `axis`, and level with this one along the others.
     pub(crate) fn first(self, axis: Axis) -> Self {
-        Self { rank: self.rank - self.place(axis).index * self.stride_and_size(axis).0, ..self }
+        let (stride, _) = self.stride_and_size(axis);
+        Self { rank: self.rank - self.place(axis).index * stride, ..self }
     }
 
     pub(crate) fn group(self, axis: Axis) -> Group {

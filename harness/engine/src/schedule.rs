@@ -33,22 +33,23 @@ fn actions(strategy: &Strategy, rank: usize) -> VecDeque<Action> {
     let chunks = strategy.stages() / pp;
     // A rank takes a round of microbatches through each of its chunks in turn.
     let rounds = (microbatches / pp).max(1);
-    let in_order =
-        |phase| {
-            (0..rounds).flat_map(move |round| {
-                (0..chunks).flat_map(move |chunk| {
-                    let chunk = if phase == Phase::Forward { chunk } else { chunks - 1 - chunk };
-                    parity_spec::split(microbatches, rounds, round, 1).map(move |microbatch| {
-                        Action { phase, stage: chunk * pp + rank, microbatch }
-                    })
-                })
-            })
-        };
+    let in_order = |phase: Phase| {
+        let mut actions = Vec::new();
+        for round in 0..rounds {
+            for turn in 0..chunks {
+                let chunk = if phase == Phase::Forward { turn } else { chunks - 1 - turn };
+                for microbatch in parity_spec::split(microbatches, rounds, round, 1) {
+                    actions.push(Action { phase, stage: chunk * pp + rank, microbatch });
+                }
+            }
+        }
+        actions
+    };
     let ahead = match strategy.schedule {
         Schedule::GPipe if pp > 1 => usize::MAX,
         _ => chunks * (pp - 1 - rank) + (chunks - 1) * microbatches.div_ceil(rounds),
     };
-    let mut forwards = in_order(Phase::Forward);
+    let mut forwards = in_order(Phase::Forward).into_iter();
     let mut list: VecDeque<Action> = forwards.by_ref().take(ahead).collect();
     for backward in in_order(Phase::Backward) {
         list.extend(forwards.next());

@@ -84,7 +84,10 @@ impl Case {
             .collect();
         assert_eq!(record.curve.steps.len(), job.steps.clone().count());
         assert_eq!(record.replicas, Some(Vec::new()), "{strategy:?}");
-        let is_bf16 = strategy.precision == Precision::Bf16;
+        let is_bf16 = match strategy.precision {
+            Precision::Bf16 => true,
+            Precision::Fp32 | Precision::Fp64 => false,
+        };
         for ((row, loss), norm) in rows.iter().zip(record.curve.loss).zip(record.curve.grad_norm) {
             let loss_gap = (loss - row[1]).abs();
             let norm_gap = (norm.unwrap() / row[2] - 1.0).abs();
@@ -94,7 +97,10 @@ impl Case {
         let truth = TensorSet::open(&[self.folder.join("grads_step1.safetensors")]).unwrap();
         let seen = TensorSet::open(&record.probes[&1].gradients).unwrap();
         assert!(truth.names().eq(seen.names()));
-        for name in truth.names().filter(|_| !is_bf16) {
+        if is_bf16 {
+            return;
+        }
+        for name in truth.names() {
             let [truth, seen] = [&truth, &seen].map(|set| set.read(name).unwrap().values);
             let gap: f64 = truth.iter().zip(&seen).map(|(a, b)| f64::from(a - b).powi(2)).sum();
             let size: f64 = truth.iter().map(|a| f64::from(*a).powi(2)).sum();
