@@ -35,7 +35,7 @@ pub struct Job {
     pub probes: Vec<usize>,
     /// Whether to record digests, replicas and traces, and each probe's weights and audit.
     pub watched: bool,
-    /// Noise for the starting weights, to measure how fast nearby runs part.
+    /// Noise for the starting weights, to measure how fast nearby runs drift apart.
     pub perturbation: Option<Perturbation>,
     /// A probe's routing, which the first step follows in place of its own.
     pub pinned_routing: Vec<PathBuf>,

@@ -1,8 +1,8 @@
 //! One arm in, one run record out.
 //!
-//! Every rank runs `rank::train`: it holds only its shard (`units`), sees only its data, and reaches
-//! other ranks through traced `collectives` over a `transport`. Ranks `report` to a `collector`,
-//! which makes the record. A planted fault acts at the `seams`, and nowhere else.
+//! Every rank runs `rank::train`: it holds only its shard (`units`), sees only its data, and
+//! reaches other ranks through traced `collectives` over a `transport`. Ranks `report` to a
+//! `collector`, which makes the record. A planted fault acts at the `seams`, and nowhere else.
 
 mod collectives;
 mod collector;

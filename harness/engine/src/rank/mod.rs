@@ -189,7 +189,7 @@ impl<'a> Rank<'a> {
         self.balance_load(state, &seen.expert_tokens)?;
         if self.device.overflowed()? {
             return Err(Failure(format!(
-                "a sum left the range of exact arithmetic, or matched a NaN, at step {step}; lower \
+                "a sum left the range of exact arithmetic, or met a NaN, at step {step}; lower \
                  the learning rate, or use native arithmetic"
             )));
         }

@@ -71,7 +71,7 @@ impl Graph<'_> {
         let arrived =
             self.exchange(rows, dispatch.clone(), Across::Expert, ActivationLabel::Dispatch)?;
 
-        let mut experts = Vec::new();
+        let mut experts: Vec<usize> = Vec::new();
         for (at, &count) in incoming.iter().enumerate() {
             experts.extend(std::iter::repeat_n(at % held, count as usize));
         }
