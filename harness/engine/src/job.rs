@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
+use parity_judge::Perturbation;
 use parity_nn::Failure;
 use parity_schema::arm::{Resume, Strategy};
 use parity_schema::optimizer::{AdamWState, StateSlot};
@@ -45,15 +46,6 @@ pub struct Job {
     pub attempt: usize,
     /// Receives the probes' tensors and the saved state.
     pub folder: PathBuf,
-}
-
-/// Moves each starting weight up or down by `relative` of its size.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Perturbation {
-    /// Decides which way each weight moves.
-    pub seed: u64,
-    /// The size of the move, as a fraction of the weight's own.
-    pub relative: f64,
 }
 
 impl Job {

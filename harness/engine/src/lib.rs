@@ -24,6 +24,7 @@ mod units;
 pub use engine::{Engine, EngineError, Options, TransportKind};
 pub use faults::Fault;
 pub use fit::{Misfit, check_fit, choose_pieces, estimate_bytes, find_misfit};
-pub use job::{Job, Perturbation};
+pub use job::Job;
 pub use machine::{Diagnosis, Hardware, diagnose};
+pub use parity_judge::Perturbation;
 pub use transport::{Launcher, WORKER_COMMAND, serve_as_worker};
