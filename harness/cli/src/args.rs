@@ -5,8 +5,10 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use parity_engine::{Fault, Options, WORKER_COMMAND};
-use parity_judge::profile::CountExpectation;
+use parity_harness::{
+    CountExpectation, DEFAULT_SCENARIO, Fault, Options, SweepOptions, WORKER_COMMAND,
+    check_placeholder_name,
+};
 use parity_schema::arm::Precision;
 use parity_schema::layout::Layout;
 
@@ -57,6 +59,15 @@ Examples:
   parity diff a/tb b/tb --metric 'lm loss' --atol 1e-3
   parity diff base.log new.log --noise rerun1.log --noise rerun2.log")]
     Diff(DiffArgs),
+    /// Judge a run that was made with --records again, without training
+    #[command(after_help = "Example:\n  parity run --records && parity judge parity-out")]
+    Judge {
+        /// The run's --out
+        #[arg(default_value = Options::DEFAULT_OUT)]
+        result_dir: PathBuf,
+        #[command(flatten)]
+        output: OutputArgs,
+    },
     /// List the collectives in a profiler trace, or compare two traces
     #[command(after_help = "\
 Examples:
@@ -141,8 +152,6 @@ Examples:
     Worker,
 }
 
-pub(crate) const DEFAULT_SCENARIO: &str = "parity.toml";
-
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum DeviceChoice {
     Auto,
@@ -185,7 +194,7 @@ pub(crate) struct RunArgs {
     #[command(flatten)]
     pub(crate) plan: PlanArgs,
     /// Where results and reports go
-    #[arg(long, value_name = "DIR", default_value = "parity-out")]
+    #[arg(long, value_name = "DIR", default_value = Options::DEFAULT_OUT)]
     pub(crate) out: PathBuf,
     /// Hold every arm to its golden in DIR
     #[arg(long, value_name = "DIR")]
@@ -202,7 +211,7 @@ pub(crate) struct RunArgs {
     /// Print result.json in place of the table
     #[arg(long)]
     pub(crate) json: bool,
-    /// Keep each built-in arm's record folder, with its gradients, in --out
+    /// Keep each pair's records and noise in --out, for `parity judge` and `parity diff`
     #[arg(long)]
     pub(crate) records: bool,
     /// Pairs to run side by side [default: as cores and memory allow]
@@ -220,7 +229,7 @@ pub(crate) struct RunArgs {
 pub(crate) struct SweepArgs {
     /// Gives the model, data and settings [default: a tiny Llama]
     pub(crate) scenario: Option<PathBuf>,
-    #[arg(long, value_name = "N", default_value_t = 4, value_parser = counts(2, 128))]
+    #[arg(long, value_name = "N", default_value_t = SweepOptions::DEFAULT_RANKS, value_parser = counts(2, SweepOptions::MAX_RANKS as u64))]
     pub(crate) ranks: usize,
     /// Use exact arithmetic, so that every layout owes equal bits
     #[arg(long)]
@@ -266,6 +275,13 @@ pub(crate) struct DiffArgs {
     /// Compare only these steps: LAST, or FIRST..LAST
     #[arg(long, value_name = "RANGE", value_parser = step_range)]
     pub(crate) steps: Option<RangeInclusive<i64>>,
+    #[command(flatten)]
+    pub(crate) output: OutputArgs,
+}
+
+/// For a command that trains nothing, and so needs no folder.
+#[derive(Args)]
+pub(crate) struct OutputArgs {
     /// Write result.json and the reports here
     #[arg(long, value_name = "DIR")]
     pub(crate) out: Option<PathBuf>,
@@ -303,21 +319,25 @@ fn counts(least: u64, most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(least..=most)
 }
 
-fn assignment(text: &str) -> Result<(String, String), String> {
+/// Why a flag's value cannot be used. clap puts the flag and the value before it.
+type ValueError = Box<dyn std::error::Error + Send + Sync>;
+
+fn assignment(text: &str) -> Result<(String, String), ValueError> {
     let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
-    crate::outside::check_placeholder_name(name).map(|()| (name.into(), value.into()))
+    check_placeholder_name(name)?;
+    Ok((name.into(), value.into()))
 }
 
-fn tolerance(text: &str) -> Result<f64, String> {
+fn tolerance(text: &str) -> Result<f64, ValueError> {
     let value = text.parse().ok().filter(|value: &f64| value.is_finite() && *value >= 0.0);
     value.ok_or_else(|| "give a finite number that is not negative".into())
 }
 
-fn step_range(text: &str) -> Result<RangeInclusive<i64>, String> {
+fn step_range(text: &str) -> Result<RangeInclusive<i64>, ValueError> {
     let (first, last) = text.split_once("..").unwrap_or(("", text));
     let end = |text: &str, open: i64| if text.is_empty() { Some(open) } else { text.parse().ok() };
-    let range = end(first, i64::MIN).zip(end(last, i64::MAX)).map(|(first, last)| first..=last);
-    range
-        .filter(|range| !range.is_empty())
-        .ok_or_else(|| "write LAST or FIRST..LAST, as in 10..200".into())
+    match (end(first, i64::MIN), end(last, i64::MAX)) {
+        (Some(first), Some(last)) if first <= last => Ok(first..=last),
+        _ => Err("write LAST or FIRST..LAST, as in 10..200".into()),
+    }
 }

@@ -1,9 +1,6 @@
-//! Exit codes, and the errors that end a command.
+//! Exit codes.
 
-use std::fmt::{self, Display};
-use std::path::Path;
-
-use parity_schema::result::{RunResult, Verdict};
+use parity_harness::{Error, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Exit {
@@ -14,42 +11,19 @@ pub(crate) enum Exit {
     Interrupted = 130,
 }
 
-impl Exit {
-    pub(crate) fn of(result: &RunResult, no_skip: bool) -> Self {
-        let count = |verdict| result.pairs.iter().filter(|pair| pair.verdict == verdict).count();
-        let skipped = count(Verdict::Skipped);
-        if count(Verdict::Error) > 0 || skipped == result.pairs.len() || no_skip && skipped > 0 {
-            Self::CouldNotRun
-        } else if result.pairs.iter().filter(|pair| !pair.passed).count() > skipped {
-            Self::Failed
-        } else {
-            Self::Passed
+impl From<Status> for Exit {
+    fn from(status: Status) -> Self {
+        match status {
+            Status::Passed => Self::Passed,
+            Status::Failed => Self::Failed,
+            Status::CouldNotRun => Self::CouldNotRun,
+            Status::Interrupted => Self::Interrupted,
         }
     }
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct Problem {
-    pub(crate) exit: Exit,
-    message: String,
-}
-
-pub(crate) type Result<T, E = Problem> = std::result::Result<T, E>;
-
-pub(crate) fn bad_input(message: impl Display) -> Problem {
-    Problem { exit: Exit::BadInput, message: message.to_string() }
-}
-
-pub(crate) fn could_not_run(message: impl Display) -> Problem {
-    Problem { exit: Exit::CouldNotRun, message: message.to_string() }
-}
-
-pub(crate) fn unwritten(path: &Path) -> impl Fn(std::io::Error) -> Problem {
-    move |error| could_not_run(format!("cannot write {}: {error}", path.display()))
-}
-
-impl Display for Problem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+impl From<&Error> for Exit {
+    fn from(error: &Error) -> Self {
+        if error.is_bad_input() { Self::BadInput } else { Self::CouldNotRun }
     }
 }

@@ -1,20 +1,17 @@
-//! The `parity` binary: `scenario` -> `plan` -> `run` -> the judge -> reports.
+//! The `parity` binary. It parses arguments, calls `parity_harness`, and prints.
 
 mod args;
 mod commands;
 mod console;
 mod exit;
-mod goldens;
-mod out_folder;
-mod outside;
-mod plan;
-mod provenance;
-mod run;
-mod scenario;
+mod options;
+mod progress;
 
 use std::process::ExitCode;
 
 use clap::Parser;
+
+use self::exit::Exit;
 
 /// Ranks allocate and free large buffers at every step, which the system's allocator returns to
 /// the kernel each time.
@@ -22,9 +19,9 @@ use clap::Parser;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let exit = commands::dispatch(args::Cli::parse().command).unwrap_or_else(|problem| {
-        console::tell(&format!("error: {problem}"));
-        problem.exit
+    let exit = commands::dispatch(args::Cli::parse().command).unwrap_or_else(|error| {
+        console::tell(&format!("error: {error}"));
+        Exit::from(&error)
     });
     ExitCode::from(exit as u8)
 }

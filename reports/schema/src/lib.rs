@@ -18,4 +18,4 @@ mod stored;
 pub mod words;
 pub mod writer;
 
-pub use stored::{FORMAT, StoredError};
+pub use stored::{FORMAT, StoredError, from_json as from_stored_json};

@@ -17,7 +17,8 @@ pub enum StoredError {
     Damaged(#[from] serde_json::Error),
 }
 
-pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, StoredError> {
+/// Reads a document that has a `format`, and refuses one that a later release wrote.
+pub fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, StoredError> {
     #[derive(Deserialize)]
     struct Header {
         format: u32,

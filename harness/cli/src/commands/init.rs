@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use crate::args::DEFAULT_SCENARIO;
+use parity_harness::{DEFAULT_SCENARIO, Error, Result, shell_line};
+
 use crate::console;
-use crate::exit::{Result, bad_input, unwritten};
 
 const STARTER: &str = include_str!("../../templates/starter.toml");
 const PYTORCH: &str = include_str!("../../templates/pytorch.toml");
@@ -21,18 +21,16 @@ pub(super) fn init(path: &Path, with_pytorch: bool) -> Result<()> {
         files.extend(PYTORCH_FILES.map(|(name, text)| (scenario.with_file_name(name), text)));
     }
     if let Some((taken, _)) = files.iter().find(|(path, _)| path.symlink_metadata().is_ok()) {
-        return Err(bad_input(format!(
+        return Err(Error::BadInput(format!(
             "{} exists already; name another place, as in `parity init checks`",
             taken.display()
         )));
     }
     for (path, text) in &files {
-        parity_render::write_atomically(path, text.as_bytes()).map_err(unwritten(path))?;
+        parity_render::write_atomically(path, text.as_bytes())
+            .map_err(|cause| Error::Write { path: path.clone(), cause: cause.into() })?;
         console::print(&format!("wrote {}\n", path.display()))?;
     }
-    console::print(&format!(
-        "next: {}\n",
-        console::shell_line(["parity", "run", &scenario.to_string_lossy()])
-    ))?;
-    Ok(())
+    let command = shell_line(["parity", "run", &scenario.to_string_lossy()]);
+    console::print(&format!("next: {command}\n"))
 }

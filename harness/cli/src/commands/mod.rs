@@ -1,57 +1,54 @@
-//! One module for each command that has work of its own.
+//! One module for each command that has more to print than a line.
 
-mod accept;
 mod check;
 mod diff;
 mod doctor;
 mod faults;
 mod init;
 mod report;
-mod seed;
-mod sweep;
+mod run;
 mod trace;
 
 use clap::CommandFactory;
+use parity_harness::{Result, accept, judge_again, scenario_schema, seed, serve_as_worker};
+use parity_schema::words::counted;
 
 use crate::args::{Cli, Command};
-use crate::exit::{Exit, Result, could_not_run};
-use crate::run::{self, Suite};
-use crate::{console, scenario};
-
-pub(crate) const SCHEMA: &str = include_str!("../../templates/scenario.schema.json");
+use crate::console;
+use crate::exit::Exit;
 
 pub(crate) fn dispatch(command: Command) -> Result<Exit> {
-    let passed = |()| Exit::Passed;
     match command {
-        Command::Run { paths, args } => {
-            let suite = Suite {
-                scenarios: scenario::load_all(&paths)?,
-                left_out: Vec::new(),
-                generated_by: None,
-            };
-            let Some(finished) = run::run(suite, &args)? else { return Ok(Exit::Passed) };
-            console::print_result(&finished.result, args.json)?;
-            Ok(finished.exit)
+        // These have a verdict.
+        Command::Run { paths, args } => return run::run(&paths, &args),
+        Command::Sweep(args) => return run::sweep(&args),
+        Command::Faults { run: true, exact, args } => return faults::replay(exact, &args),
+        Command::Diff(args) => return diff::diff(&args),
+        Command::Judge { result_dir, output } => {
+            return diff::finish(&judge_again(&result_dir)?, &output);
         }
-        Command::Check { paths, args } => check::check(&paths, &args).map(passed),
-        Command::Diff(args) => diff::diff(&args),
-        Command::Trace(args) => trace::trace(&args),
-        Command::Sweep(args) => sweep::sweep(&args),
-        Command::Faults { run: true, exact, args } => faults::replay(exact, &args),
-        Command::Faults { args, .. } => faults::list(args.json).map(passed),
+        Command::Trace(args) => return trace::trace(&args),
+        Command::Doctor { transport, ranks } => return doctor::doctor(transport, ranks),
+
+        Command::Check { paths, args } => check::check(&paths, &args)?,
+        Command::Faults { args, .. } => faults::list(args.json)?,
         Command::Accept { result_dir, golden, force } => {
-            accept::accept(&result_dir, &golden, force).map(passed)
+            let goldens = counted(accept(&result_dir, &golden, force)?.len(), "golden");
+            console::print(&format!("accepted {goldens} into {}\n", golden.display()))?;
         }
-        Command::Report { results, out } => report::report(&results, &out).map(passed),
-        Command::Init { path, trainer } => init::init(&path, trainer.is_some()).map(passed),
-        Command::Seed { model, seed, out } => seed::seed(&model, seed, &out).map(passed),
-        Command::Doctor { transport, ranks } => doctor::doctor(transport, ranks),
+        Command::Report { results, out } => report::report(&results, &out)?,
+        Command::Init { path, trainer } => init::init(&path, trainer.is_some())?,
+        Command::Seed { model, seed: number, out } => {
+            let parameters = seed(&model, number, &out)?;
+            console::print(&format!("wrote {parameters} parameters to {}\n", out.display()))?;
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "parity", &mut script);
-            console::print(&String::from_utf8_lossy(&script)).map(passed)
+            console::print(&String::from_utf8_lossy(&script))?;
         }
-        Command::Schema => console::print(SCHEMA).map(passed),
-        Command::Worker => parity_engine::serve_as_worker().map(passed).map_err(could_not_run),
+        Command::Schema => console::print_json(&scenario_schema())?,
+        Command::Worker => serve_as_worker()?,
     }
+    Ok(Exit::Passed)
 }

@@ -1,73 +1,48 @@
 //! `parity trace`: the collectives in profiler traces.
 
-use std::fmt::Write;
-
-use parity_judge::profile::{compare, hold_to_layout, read_profile, wait_findings};
+use parity_harness::{Result, TraceOptions, TraceReport};
 use parity_render::collectives_table;
-use parity_schema::arm::{Precision, Strategy};
-use parity_schema::collective::Count;
-use parity_schema::result::{Check, Finding};
-use serde_json::json;
 
 use crate::args::TraceArgs;
 use crate::console;
-use crate::exit::{Exit, Result, bad_input};
+use crate::exit::Exit;
 
 pub(super) fn trace(args: &TraceArgs) -> Result<Exit> {
-    let paths: Vec<_> = [&args.file].into_iter().chain(&args.candidate).collect();
-    let profiles = paths
-        .iter()
-        .map(|path| read_profile(path).map_err(bad_input))
-        .collect::<Result<Vec<_>>>()?;
-    let (last, mut findings) = (&profiles[profiles.len() - 1], Vec::new());
-    if let [baseline, candidate] = &profiles[..] {
-        findings.extend(compare(&baseline.trace, &candidate.trace));
-    }
-    if let Some(layout) = args.layout {
-        let mut strategy = Strategy::new(layout, args.precision.unwrap_or(Precision::Fp32));
-        strategy.reduce_precision = args.reduce_precision.unwrap_or(strategy.reduce_precision);
-        strategy.reshard_after_forward = !args.no_reshard_after_forward;
-        findings.extend(last.ranks.filter(|&ranks| ranks != layout.ranks()).map(|ranks| Finding {
-            check: Check::Collectives,
-            message: format!(
-                "the trace is of a job with {ranks} ranks, and {layout} has {}",
-                layout.ranks()
-            ),
-            step: None,
-            tensor: None,
-        }));
-        findings.extend(hold_to_layout(&last.trace, &strategy, args.precision.is_some()));
-    }
-    findings.extend(args.expect.iter().filter_map(|count| count.check(&last.trace)));
-    findings.extend(wait_findings(&last.trace));
+    let mut options = TraceOptions::default();
+    options.layout = args.layout;
+    options.precision = args.precision;
+    options.reduce_precision = args.reduce_precision;
+    options.keeps_weights_gathered = args.no_reshard_after_forward;
+    options.counts = args.expect.clone();
+    let report = match &args.candidate {
+        Some(candidate) => parity_harness::trace(Some(&args.file), candidate, &options)?,
+        None => parity_harness::trace(None, &args.file, &options)?,
+    };
 
-    let counts: Vec<Vec<Count>> =
-        profiles.iter().map(|profile| Count::table(&profile.trace.events)).collect();
-    let mut text = String::new();
     if args.json {
-        let traces = paths.iter().zip(&profiles).zip(&counts).map(|((path, profile), counts)| {
-            json!({"path": path.display().to_string(), "format": profile.format, "collectives": counts, "notes": profile.notes})
-        });
-        let traces: Vec<_> = traces.collect();
-        let document = json!({"format": parity_schema::FORMAT, "passed": findings.is_empty(), "traces": traces, "findings": findings});
-        text = format!("{document:#}\n");
+        console::print_json(&report)?;
     } else {
-        let roles: &[&str] =
-            if profiles.len() == 2 { &["baseline", "candidate"] } else { &["trace"] };
-        for ((role, path), profile) in roles.iter().zip(&paths).zip(&profiles) {
-            let _ = writeln!(text, "{role}: {} ({})", path.display(), profile.format);
-            text.extend(profile.notes.iter().map(|note| format!("  note: {note}\n")));
-        }
-        let columns: Vec<_> = roles.iter().copied().zip(counts.iter().map(Vec::as_slice)).collect();
-        let _ = write!(text, "\n{}", collectives_table(&columns));
-        text.extend(findings.iter().map(|finding| format!("FAIL  {}\n", finding.message)));
-        if findings.is_empty()
-            && (profiles.len() == 2 || args.layout.is_some() || !args.expect.is_empty())
-        {
-            text += "PASS  the collectives are as due\n";
-        }
-        text = console::printable(&text);
+        let was_held = args.candidate.is_some() || args.layout.is_some() || !args.expect.is_empty();
+        console::print(&console::printable(&text(&report, was_held)))?;
     }
-    console::print(&text)?;
-    Ok(if findings.is_empty() { Exit::Passed } else { Exit::Failed })
+    Ok(if report.passed { Exit::Passed } else { Exit::Failed })
+}
+
+/// A trace that `was_held` to nothing gets no PASS.
+fn text(report: &TraceReport, was_held: bool) -> String {
+    let roles: &[&str] =
+        if report.traces.len() == 2 { &["baseline", "candidate"] } else { &["trace"] };
+    let mut text = String::new();
+    let mut columns = Vec::new();
+    for (&role, trace) in roles.iter().zip(&report.traces) {
+        text += &format!("{role}: {} ({})\n", trace.path, trace.format);
+        text.extend(trace.notes.iter().map(|note| format!("  note: {note}\n")));
+        columns.push((role, trace.collectives.as_slice()));
+    }
+    text += &format!("\n{}", collectives_table(&columns));
+    text.extend(report.findings.iter().map(|finding| format!("FAIL  {}\n", finding.message)));
+    if report.passed && was_held {
+        text += "PASS  the collectives are as due\n";
+    }
+    text
 }

@@ -144,7 +144,7 @@ fn recorded_arms_in_a_scenario_are_judged_as_diff_judges_them() {
 fn noise_that_is_not_finite_or_is_the_candidate_lets_nothing_pass() {
     let sandbox = against(&moved(1.0, 2));
     let mut blown = LOSSES;
-    blown[1] = blown[1] + 1e-4;
+    blown[1] += 1e-4;
     blown[5] = f64::NAN;
     sandbox.write("n.csv", log(&blown, 1, 4));
     assert_first_finding(&diff(&sandbox, "--noise n.csv", 1), "loss", "at step 2");

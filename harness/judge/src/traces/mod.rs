@@ -7,6 +7,7 @@ mod layout;
 mod waits;
 
 use parity_schema::collective::{Phase, Trace};
+use parity_schema::layout::Layout;
 use parity_schema::result::{Check, Finding};
 use parity_schema::words::listed;
 
@@ -14,6 +15,18 @@ pub use self::compare::compare;
 pub use self::expect::CountExpectation;
 pub use self::layout::hold_to_layout;
 pub use self::waits::wait_findings;
+
+/// The finding, if a trace that states the size of its job is not of a job with this layout.
+pub fn hold_to_ranks(ranks: usize, layout: Layout) -> Option<Finding> {
+    let due = layout.ranks();
+    let message = format!("the trace is of a job with {ranks} ranks, and {layout} has {due}");
+    (ranks != due).then_some(Finding {
+        check: Check::Collectives,
+        message,
+        step: None,
+        tensor: None,
+    })
+}
 
 fn finding(trace: &Trace, message: String) -> Finding {
     Finding { check: Check::Collectives, message, step: trace.step, tensor: None }

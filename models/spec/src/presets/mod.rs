@@ -12,6 +12,11 @@ const PRESETS: [(&str, &str); 5] = [
 ];
 
 impl ModelConfig {
+    /// The names that [`Self::preset`] knows.
+    pub fn preset_names() -> impl Iterator<Item = &'static str> {
+        PRESETS.iter().map(|(name, _)| *name)
+    }
+
     /// A built-in model such as `llama-tiny`. The error for an unknown name lists them all.
     pub fn preset(name: &str) -> Result<Self, String> {
         let Some((_, json)) = PRESETS.iter().find(|(known, _)| *known == name) else {

@@ -1,0 +1,66 @@
+//! From flags, and from this process, to the library's options.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use parity_harness::{Device, Launcher, Options, Transport, shell_line};
+
+use crate::args::{DeviceChoice, PlanArgs, RunArgs, TransportChoice};
+
+/// This process's command, ready for a shell.
+pub(crate) fn command_line() -> String {
+    let words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    format!("parity {}", shell_line(words))
+}
+
+/// This binary is its own worker.
+pub(crate) fn worker() -> Option<PathBuf> {
+    std::env::current_exe().ok()
+}
+
+impl From<TransportChoice> for Transport {
+    fn from(choice: TransportChoice) -> Self {
+        match choice {
+            TransportChoice::Auto => Self::Auto,
+            TransportChoice::Local => Self::Local,
+            TransportChoice::Nccl => Self::Nccl,
+            TransportChoice::Sockets => Self::Sockets,
+        }
+    }
+}
+
+impl PlanArgs {
+    pub(crate) fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.device = match self.device {
+            DeviceChoice::Auto => Device::Auto,
+            DeviceChoice::Cpu => Device::Cpu,
+            DeviceChoice::Cuda => Device::Cuda,
+        };
+        options.transport = self.transport.into();
+        options.steps = self.steps;
+        options.filter = self.filter.clone();
+        options.set = self.set.clone();
+        options.command_prefix = self.launcher.clone();
+        options.worker = worker();
+        options.launcher = Launcher::detect();
+        options.command_line = command_line();
+        options
+    }
+}
+
+impl RunArgs {
+    pub(crate) fn options(&self) -> Options {
+        let mut options = self.plan.options();
+        options.out = self.out.clone();
+        options.golden = self.golden.clone();
+        options.no_skip = self.no_skip;
+        options.fail_fast = self.fail_fast;
+        options.resume = self.resume;
+        options.records = self.records;
+        options.jobs = self.jobs;
+        options.timeout = Duration::from_secs(self.timeout as u64);
+        options.address = self.address.clone();
+        options
+    }
+}

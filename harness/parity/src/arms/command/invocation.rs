@@ -1,0 +1,68 @@
+//! One command, with its placeholders filled.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use parity_process::{Reach, Supervised, WaitError, log_tail};
+
+use crate::{Error, Result, shell_line};
+
+/// Room for the end of a Python traceback.
+const LINES_SHOWN: usize = 12;
+
+pub(super) struct Invocation {
+    /// Never empty.
+    pub(super) words: Vec<String>,
+    pub(super) env: Vec<(String, String)>,
+    pub(super) cwd: PathBuf,
+    pub(super) timeout: Duration,
+}
+
+impl Invocation {
+    /// With its variables in front.
+    pub(super) fn shell_line(&self) -> String {
+        let assign = |(name, value): &(String, String)| format!("{name}={} ", shell_line([value]));
+        let variables: String = self.env.iter().map(assign).collect();
+        variables + &shell_line(&self.words)
+    }
+
+    /// Whether `text` is in a word, a variable or the folder.
+    pub(super) fn mentions(&self, text: &str) -> bool {
+        let values = self.env.iter().map(|(_, value)| value);
+        self.words.iter().chain(values).any(|word| word.contains(text))
+            || self.cwd.to_string_lossy().contains(text)
+    }
+
+    /// Runs it to its end, with its output in `log`, and leaves none of its processes behind.
+    pub(super) fn run(&self, log: &Path, stop: &AtomicBool) -> Result<()> {
+        let line = shell_line(&self.words);
+        let process =
+            Supervised::spawn(self.command(), log, Reach::Descendants).map_err(|error| {
+                Error::Trainer(format!("cannot start `{line}` in {}: {error}", self.cwd.display()))
+            })?;
+        process.wait(self.timeout, stop).map_err(|error| {
+            let advice = match error {
+                WaitError::TimedOut(_) => "; raise the trainer's `timeout`",
+                _ => "",
+            };
+            Error::Trainer(format!(
+                "`{line}` {error}{advice}; its output, in {}, ends:\n{}",
+                log.display(),
+                log_tail(log, LINES_SHOWN)
+            ))
+        })
+    }
+
+    fn command(&self) -> Command {
+        let program = &self.words[0];
+        let mut command = if program.contains('/') {
+            Command::new(self.cwd.join(program))
+        } else {
+            Command::new(program)
+        };
+        command.args(&self.words[1..]).envs(self.env.clone()).current_dir(&self.cwd);
+        command
+    }
+}

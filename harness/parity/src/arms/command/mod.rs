@@ -1,0 +1,233 @@
+//! An arm that another trainer runs: its command is filled in, run, and read back as a record.
+
+mod checkpoint;
+mod invocation;
+mod outputs;
+mod placeholders;
+mod worktree;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parity_judge::AskedSteps;
+use parity_process::log_tail;
+use parity_render::file_stem;
+use parity_schema::result::Platform;
+use serde_json::{Value, json};
+
+use self::invocation::Invocation;
+use self::outputs::Outputs;
+pub use self::placeholders::check_placeholder_name;
+use self::placeholders::{Handover, Placeholders};
+use self::worktree::SourceTree;
+use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Origin, Run, Variation, outside_key};
+use crate::git::git;
+use crate::plan::{Inputs, PlannedScenario};
+use crate::run::{NeedsKey, Session};
+use crate::scenario::{Arm, Model, ModelSource, Trainer};
+use crate::{Error, Event, Options, Result, shell_line};
+
+/// Such a command only looks for something, though importing it from a cold disk may take minutes.
+const NEEDS_TIMEOUT: Duration = Duration::from_secs(300);
+/// Receives a command's output, in its folder.
+const OUTPUT_LOG: &str = "output.log";
+
+pub(super) struct CommandRunner<'a> {
+    pub(super) scenario: &'a PlannedScenario,
+    pub(super) arm: &'a Arm,
+    pub(super) trainer: &'a Trainer,
+    pub(super) args: &'a [String],
+    pub(super) rev: Option<&'a str>,
+    pub(super) options: &'a Options,
+}
+
+impl ArmRunner for CommandRunner<'_> {
+    fn arm(&self) -> &Arm {
+        self.arm
+    }
+
+    fn check(&self) -> Result<CheckedArm> {
+        let placeholders = self.unfilled(self.scenario.steps);
+        let refuse = |error: Error| self.trainer.location.refuse(error);
+        let training = self.training_command(&placeholders).map_err(refuse)?;
+        Outputs::expected(self.trainer, &placeholders, &training.cwd).map_err(refuse)?;
+        self.check_rev(&training, &placeholders).map_err(|it| self.arm.location.refuse(it))?;
+
+        let mut lines = Vec::new();
+        for words in self.trainer.needs.iter().chain(&self.trainer.seed_command) {
+            lines.push(self.invocation(words, &placeholders).map_err(refuse)?.shell_line());
+        }
+        lines.push(training.shell_line());
+        Ok(CheckedArm { work: ArmWork::Commands(lines), stored: None })
+    }
+
+    fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>> {
+        let key = outside_key(self.scenario, self.arm, self.settings(), variation);
+        session.runs.get(key, || {
+            let _turn = session.take_turn();
+            session.tell(Event::Command { arm: &self.arm.name });
+            self.train(session, variation)
+        })
+    }
+
+    fn origin(&self) -> Origin {
+        let folder = self.folder();
+        let commit = git(folder, &["rev-parse", "HEAD"]).ok();
+        let changes = git(folder, &["diff", "HEAD"]).ok();
+        let scripts = self.trainer.command.iter().map(|word| folder.join(word));
+        Origin {
+            settings: json!([self.settings(), commit, changes]),
+            files: scripts.filter(|path| path.is_file()).collect(),
+        }
+    }
+
+    fn asked_steps(&self) -> Option<AskedSteps> {
+        let mut templates = self.trainer.command.iter().chain(self.trainer.env.values());
+        let was_told = templates.any(|it| it.contains("{steps}") || it.contains("{settings}"));
+        Some(AskedSteps { steps: self.scenario.steps?, was_told })
+    }
+
+    fn missing(&self, session: &Session) -> Option<String> {
+        let key = NeedsKey { folder: self.folder().to_owned(), needs: self.trainer.needs.clone() };
+        let checked = session.needs.get(key, || {
+            let _turn = session.take_turn();
+            self.check_needs()
+        });
+        checked.err().map(|error| error.to_string())
+    }
+
+    fn seed(&self, session: &Session) -> Result<Inputs> {
+        let _turn = session.take_turn();
+        let PlannedScenario { scenario, steps, .. } = self.scenario;
+        let folder = self.new_folder(session, "seed")?;
+        let checkpoint = self.scenario.scratch().join("seed");
+        std::fs::create_dir_all(&checkpoint).map_err(Error::writing(&checkpoint))?;
+        if let Some(Model { source: ModelSource::Config(config), .. }) = &scenario.model {
+            std::fs::copy(config, checkpoint.join("config.json")).map_err(|error| {
+                Error::Machine(format!("cannot prepare {}: {error}", checkpoint.display()))
+            })?;
+        }
+        let source = SourceTree::checkout(self.folder());
+        let handover = Handover::new(&folder, &source.root, Some(&checkpoint), None)?;
+        let placeholders = self.placeholders(*steps, &handover);
+        placeholders.write_settings()?;
+        let words = self.trainer.seed_command.as_deref().unwrap_or_default();
+        self.invocation(words, &placeholders)?.run(&folder.join(OUTPUT_LOG), &self.options.stop)?;
+        Inputs::prepare(scenario, *steps, self.scenario.scratch(), Some(&checkpoint))
+    }
+
+    /// A second run of a whole command costs too much to make unasked.
+    fn repetition(&self, is_required: bool) -> Option<Variation> {
+        is_required.then_some(Variation { attempt: Attempt::Repeat, ..Variation::default() })
+    }
+
+    fn platform(&self, session: &Session) -> Option<Platform> {
+        Some(session.machine.hardware.platform())
+    }
+}
+
+impl CommandRunner<'_> {
+    /// The scenario's, which its paths start from.
+    fn folder(&self) -> &Path {
+        &self.scenario.scenario.folder
+    }
+
+    fn settings(&self) -> Value {
+        json!({ "name": self.arm.name, "trainer": self.trainer, "args": self.args, "rev": self.rev })
+    }
+
+    fn placeholders(&self, steps: Option<usize>, handover: &Handover) -> Placeholders {
+        Placeholders::new(&self.scenario.scenario, self.arm, steps, &self.options.set, handover)
+    }
+
+    /// With the paths of a run left as their placeholders.
+    fn unfilled(&self, steps: Option<usize>) -> Placeholders {
+        self.placeholders(steps, &Handover::unfilled(&self.scenario.scenario))
+    }
+
+    fn invocation(&self, words: &[String], placeholders: &Placeholders) -> Result<Invocation> {
+        let words = placeholders.fill_each(words)?;
+        let mut env = Vec::new();
+        for (name, value) in &self.trainer.env {
+            env.push((name.clone(), placeholders.fill(value)?));
+        }
+        let cwd = placeholders.fill(self.trainer.cwd.as_deref().unwrap_or("."))?;
+        Ok(Invocation { words, env, cwd: self.folder().join(cwd), timeout: self.trainer.timeout })
+    }
+
+    fn training_command(&self, placeholders: &Placeholders) -> Result<Invocation> {
+        let prefix = self.options.command_prefix_words()?;
+        self.invocation(&[&prefix, &self.trainer.command, self.args].concat(), placeholders)
+    }
+
+    fn check_rev(&self, training: &Invocation, placeholders: &Placeholders) -> Result<()> {
+        let Some(rev) = self.rev else { return Ok(()) };
+        worktree::resolve(self.folder(), &placeholders.fill(rev)?)?;
+        if training.mentions("{src}") {
+            return Ok(());
+        }
+        Err(Error::bad_input(
+            "`rev` would change nothing: use {src} in the trainer's command, cwd or env",
+        ))
+    }
+
+    /// Fails with the first of the trainer's `needs` that does.
+    fn check_needs(&self) -> Result<()> {
+        let placeholders = self.unfilled(self.scenario.steps);
+        for words in &self.trainer.needs {
+            let mut command = self.invocation(words, &placeholders)?;
+            command.cwd = self.folder().to_owned();
+            command.timeout = NEEDS_TIMEOUT;
+            let scratch = self.scenario.scratch();
+            let log = tempfile::NamedTempFile::new_in(scratch).map_err(Error::writing(scratch))?;
+            if command.run(log.path(), &self.options.stop).is_err() {
+                let line = shell_line(&command.words);
+                let last = log_tail(log.path(), 1);
+                let colon = if last.is_empty() { "" } else { ": " };
+                let reason = format!("its trainer needs `{line}` to succeed here{colon}{last}");
+                return Err(Error::Machine(reason));
+            }
+        }
+        Ok(())
+    }
+
+    /// An earlier run's folder is never reused, since a trainer wrote its files.
+    fn new_folder(&self, session: &Session, name: &str) -> Result<PathBuf> {
+        let parent =
+            session.out.path.join("trainers").join(file_stem(&self.scenario.scenario.name));
+        let mut numbered = (1..).map(|number| parent.join(format!("{}.{number}", file_stem(name))));
+        let folder = numbered.find(|folder| !folder.exists()).expect("the numbers never end");
+        std::fs::create_dir_all(folder.join("out")).map_err(Error::writing(&folder))?;
+        Ok(folder)
+    }
+
+    fn train(&self, session: &Session, variation: Variation) -> Result<Run> {
+        let steps = variation.steps.or(self.scenario.steps);
+        let inputs = self.scenario.inputs();
+        let Arm { name, strategy, .. } = self.arm;
+        let folder = self.new_folder(session, &format!("{name} {}", strategy.precision))?;
+        let view = |seed| checkpoint::view(seed, variation.perturbation, self.scenario.scratch());
+        let checkpoint = inputs.and_then(|inputs| inputs.seed.as_ref()).map(view).transpose()?;
+        let source = match self.rev {
+            Some(rev) => SourceTree::worktree(self.folder(), &self.unfilled(steps).fill(rev)?)?,
+            None => SourceTree::checkout(self.folder()),
+        };
+        let checkpoint_path = checkpoint.as_ref().map(|view| view.path());
+        let tokens = inputs.and_then(|inputs| Some(inputs.stream.as_ref()?.path.as_path()));
+        let handover = Handover::new(&folder, &source.root, checkpoint_path, tokens)?;
+        let placeholders = self.placeholders(steps, &handover);
+        placeholders.write_settings()?;
+
+        let mut command = self.training_command(&placeholders)?;
+        command.env.push(("PARITY_SETTINGS".into(), placeholders.fill("{settings}")?));
+        let outputs = Outputs::expected(self.trainer, &placeholders, &command.cwd)?;
+        let log = folder.join(OUTPUT_LOG);
+        command.run(&log, &self.options.stop)?;
+
+        let mut run = Run::imported(outputs.import(&log)?, self.arm, steps);
+        run.commit = source.commit.clone();
+        run.dirty = source.dirty;
+        Ok(run)
+    }
+}

@@ -1,0 +1,222 @@
+//! The kinds of arm, behind one trait: the `built_in` engine, a trainer's `command`, and files that
+//! are already `recorded`. Each gives a [`Run`], and nothing after that asks which it was.
+
+mod built_in;
+mod command;
+mod recorded;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parity_engine::Job;
+use parity_import::recorded::Imported;
+use parity_judge::{ArmPlan, AskedSteps, Code, Perturbation};
+use parity_schema::record::ArmRecord;
+use parity_schema::result::{ArmResult, Platform};
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use self::built_in::BuiltInRunner;
+use self::command::CommandRunner;
+pub use self::command::check_placeholder_name;
+use self::recorded::RecordedRunner;
+use crate::plan::{Inputs, Machine, PlannedScenario};
+use crate::records::StoredArm;
+use crate::run::{RunKey, Session};
+use crate::scenario::{Arm, Kind};
+use crate::{Error, Options, Result};
+
+/// What a kind of arm must do, and what more it can. The defaults are those of one that can do the
+/// least.
+pub(crate) trait ArmRunner {
+    fn arm(&self) -> &Arm;
+
+    /// Refuses an arm that could not run, and trains nothing.
+    fn check(&self) -> Result<CheckedArm>;
+
+    /// Gets its record. Equal work is done once for all the pairs of a session.
+    fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>>;
+
+    /// All that decides its record, beside its strategy and the scenario's inputs.
+    fn origin(&self) -> Origin;
+
+    /// What the judge may know of it beforehand.
+    fn plan(&self) -> ArmPlan {
+        ArmPlan::new(self.arm().strategy, self.arm().resume)
+    }
+
+    /// How its code adds up, where that is known.
+    fn known_code(&self, _pair_uses_nccl: bool) -> Option<Code> {
+        None
+    }
+
+    /// The name of what carries its collectives, where that is ours to choose.
+    fn transport(&self) -> Option<&'static str> {
+        None
+    }
+
+    fn uses_nccl(&self) -> bool {
+        false
+    }
+
+    /// Present if its run may end before the steps that it was given.
+    fn asked_steps(&self) -> Option<AskedSteps> {
+        None
+    }
+
+    /// Why it cannot run on this machine, if it cannot.
+    fn missing(&self, _session: &Session) -> Option<String> {
+        None
+    }
+
+    /// Writes the scenario's seed checkpoint, and prepares the inputs around it.
+    fn seed(&self, _session: &Session) -> Result<Inputs> {
+        Err(Error::BadInput(format!("`{}` cannot write a seed checkpoint", self.arm().name)))
+    }
+
+    /// The run that shows whether it repeats itself, if that is worth its cost.
+    fn repetition(&self, _is_required: bool) -> Option<Variation> {
+        None
+    }
+
+    /// The run that keeps the tensors of `step` and digests each of its ops, if that would say more.
+    fn closer_look(&self, _step: usize) -> Option<Variation> {
+        None
+    }
+
+    /// A job from which the engine can run any step as this arm would.
+    fn replayable_job(&self) -> Option<Job> {
+        None
+    }
+
+    /// Names its plain run, if that keeps tensors in scratch files until no pair needs them.
+    fn scratch_key(&self) -> Option<RunKey> {
+        None
+    }
+
+    /// What its goldens are for. `None` if it can have none.
+    fn platform(&self, _session: &Session) -> Option<Platform> {
+        None
+    }
+
+    /// Among a scenario's arms of one precision, it is this arm's alone.
+    fn unique_name(&self) -> String {
+        self.arm().name.clone()
+    }
+
+    /// Adds what only this kind knows of a run to the arm's result. Returns notes for the pair.
+    fn annotate(&self, _: &Session, _: &Run, _: &mut ArmResult) -> Result<Vec<String>> {
+        Ok(Vec::new())
+    }
+}
+
+pub(crate) fn runner<'a>(
+    scenario: &'a PlannedScenario,
+    arm: &'a Arm,
+    options: &'a Options,
+    machine: &'a Machine,
+) -> Box<dyn ArmRunner + 'a> {
+    match &arm.kind {
+        Kind::BuiltIn { fault } => {
+            Box::new(BuiltInRunner { scenario, arm, fault: *fault, machine })
+        }
+        Kind::Recorded { files, .. } => Box::new(RecordedRunner { scenario, arm, files }),
+        Kind::Trainer { name, args, rev } => {
+            let trainer = &scenario.scenario.trainers[name];
+            let rev = rev.as_deref();
+            Box::new(CommandRunner { scenario, arm, trainer, args, rev, options })
+        }
+    }
+}
+
+/// What would be run to get an arm's record.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum ArmWork {
+    /// The built-in engine trains it.
+    #[non_exhaustive]
+    BuiltIn {
+        /// The name of what carries its collectives.
+        transport: &'static str,
+        /// Roughly the most memory that its ranks hold at once.
+        bytes: f64,
+    },
+    /// A trainer's commands, ready for a shell but for the paths of the run.
+    Commands(Vec<String>),
+    /// Nothing: its files are there.
+    Recorded,
+}
+
+pub(crate) struct CheckedArm {
+    pub(crate) work: ArmWork,
+    /// Present if it is a whole record that an earlier run stored.
+    pub(crate) stored: Option<StoredArm>,
+}
+
+/// What an arm's record comes from.
+#[derive(Default)]
+pub(crate) struct Origin {
+    pub(crate) settings: Value,
+    /// Files and folders whose contents matter.
+    pub(crate) files: Vec<PathBuf>,
+}
+
+/// How one run of an arm differs from its plain one.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(crate) struct Variation {
+    pub(crate) attempt: Attempt,
+    /// Ends it early.
+    pub(crate) steps: Option<usize>,
+    pub(crate) perturbation: Option<Perturbation>,
+    /// Whether to digest each op of the last step.
+    pub(crate) digests_ops: bool,
+}
+
+/// Runs that should be equal, and must not be taken from each other.
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
+pub(crate) enum Attempt {
+    #[default]
+    First = 0,
+    Repeat = 1,
+    /// As the candidate of a pair whose baseline is the same arm.
+    Twin = 2,
+}
+
+/// One run of an arm.
+#[derive(Default)]
+pub(crate) struct Run {
+    pub(crate) record: ArmRecord,
+    /// For files that were read: their format, metric and steps, in words.
+    pub(crate) source: Option<String>,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) commit: Option<String>,
+    pub(crate) dirty: Option<bool>,
+    /// Holds the engine's tensors, and its checkpoint if it resumed.
+    pub(crate) scratch: Option<tempfile::TempDir>,
+}
+
+impl Run {
+    /// From an outside arm's files, up to the step that it was to end with.
+    fn imported(imported: Imported, arm: &Arm, steps: Option<usize>) -> Self {
+        let Imported { arm: mut record, source, warnings, .. } = imported;
+        record.restrict(0, &(i64::MIN..=steps.map_or(i64::MAX, |last| last as i64)));
+        // A record's own account of its options is first-hand. Another layout is a claim to check.
+        match (arm.declared(), record.declared) {
+            (Some(stated), Some(own)) if stated.strategy.layout == own.strategy.layout => {}
+            (Some(stated), _) => record.declared = Some(stated),
+            (None, _) => {}
+        }
+        Self { record, source: Some(source), warnings, ..Self::default() }
+    }
+}
+
+/// Names a run that is not the engine's. `settings` tells the arm from others of its strategy.
+fn outside_key(
+    scenario: &PlannedScenario,
+    arm: &Arm,
+    settings: Value,
+    variation: Variation,
+) -> RunKey {
+    let work = json!([settings, arm.strategy, arm.resume, variation]).to_string();
+    RunKey::Outside { scenario: scenario.scenario.name.clone(), work }
+}

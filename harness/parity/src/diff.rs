@@ -1,0 +1,239 @@
+//! A verdict from two logs or record folders.
+
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use parity_import::logs::LogOptions;
+use parity_import::recorded::{Files, Imported};
+use parity_judge::{
+    ArmPlan, Criterion, Evidence, Expect, Noise, NoiseAtHand, NoiseError, NoiseSource, PairPlan,
+    Terms, choose_standard, decide, measure_noise,
+};
+use parity_schema::arm::Precision;
+use parity_schema::record::{ArmRecord, Record};
+use parity_schema::result::{ArmResult, PairResult, Platform, ScenarioInfo, Verdict};
+
+use crate::outcome::begin_result;
+use crate::records::{StoredArm, StoredPair};
+use crate::run::describe_record;
+use crate::{Error, Outcome, Result, Status};
+
+/// How two runs' files are read and compared. Start from [`DiffOptions::default`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DiffOptions {
+    /// The series or run to read from the baseline and its variants.
+    pub baseline_metric: Option<String>,
+    /// The same for the candidate.
+    pub candidate_metric: Option<String>,
+    /// Reads any other text, by groups named `step`, `loss` and `grad_norm`.
+    pub pattern: Option<String>,
+    /// Allows losses this far apart.
+    pub atol: Option<f64>,
+    /// Allows this share of the baseline's loss besides.
+    pub rtol: Option<f64>,
+    /// Honest variants of the baseline, to measure noise from. They exclude a tolerance.
+    pub noise: Vec<PathBuf>,
+    /// Of the runs. It sets the least noise that is allowed.
+    pub precision: Precision,
+    /// Added to the candidate's steps.
+    pub shift: i32,
+    /// The steps to compare, after that.
+    pub steps: RangeInclusive<i64>,
+    /// What asked for the comparison, ready for a shell. The result records it.
+    pub command_line: String,
+}
+
+impl Default for DiffOptions {
+    fn default() -> Self {
+        Self {
+            baseline_metric: None,
+            candidate_metric: None,
+            pattern: None,
+            atol: None,
+            rtol: None,
+            noise: Vec::new(),
+            precision: Precision::Fp32,
+            shift: 0,
+            steps: i64::MIN..=i64::MAX,
+            command_line: String::new(),
+        }
+    }
+}
+
+impl DiffOptions {
+    fn expect(&self) -> Result<Expect> {
+        let tolerances = || self.atol.iter().chain(&self.rtol);
+        if tolerances().any(|tolerance| !(0.0..f64::INFINITY).contains(tolerance)) {
+            return Err(Error::bad_input("`atol` and `rtol` must be finite, and not negative"));
+        }
+        match (tolerances().next().is_some(), !self.noise.is_empty()) {
+            (true, true) => Err(Error::bad_input("give a tolerance or noise runs, not both")),
+            (true, false) => Ok(Expect::Tolerance {
+                atol: self.atol.unwrap_or(0.0),
+                rtol: self.rtol.unwrap_or(0.0),
+            }),
+            (false, true) => Ok(Expect::Noise),
+            (false, false) => Ok(Expect::Auto),
+        }
+    }
+}
+
+/// Compares two logs or record folders, and writes nothing.
+///
+/// With no tolerance and no noise runs, they must be equal to the precision that they print. Two
+/// folders that a run stored as a pair are held to that pair's standard and noise instead.
+pub fn diff(baseline: &Path, candidate: &Path, options: &DiffOptions) -> Result<Outcome> {
+    let started = Instant::now();
+    let expect = options.expect()?;
+    let inputs = Inputs::read(baseline, candidate, options)?;
+    let pair = inputs.judge(expect, options)?;
+    if pair.verdict == Verdict::Error {
+        return Err(Error::BadInput(pair.reason.unwrap_or_default()));
+    }
+
+    let mut result = begin_result(&options.command_line, Platform::default());
+    result.scenarios.push(ScenarioInfo { name: pair.scenario.clone(), ..ScenarioInfo::default() });
+    result.passed = pair.passed;
+    result.complete = true;
+    result.seconds = started.elapsed().as_secs_f64();
+    result.pairs.push(pair);
+    Ok(Outcome { status: Status::of(&result.pairs, false), result })
+}
+
+struct Inputs {
+    baseline: Input,
+    candidate: Input,
+    variants: Vec<Input>,
+}
+
+/// One log or folder, within the steps that were asked for.
+struct Input {
+    name: String,
+    record: ArmRecord,
+    source: String,
+    warnings: Vec<String>,
+    stored: Option<StoredArm>,
+}
+
+impl Inputs {
+    fn read(baseline: &Path, candidate: &Path, options: &DiffOptions) -> Result<Self> {
+        if let Ok(real) = candidate.canonicalize()
+            && options.noise.iter().any(|path| path.canonicalize().is_ok_and(|it| it == real))
+        {
+            return Err(Error::bad_input(
+                "the candidate cannot be its own --noise; give honest variants of the baseline",
+            ));
+        }
+        let like_baseline = |path: &Path| Input::read(path, &options.baseline_metric, 0, options);
+        // A log may take seconds to read.
+        std::thread::scope(|scope| {
+            let metric = &options.candidate_metric;
+            let reading = scope.spawn(|| Input::read(candidate, metric, options.shift, options));
+            let baseline = like_baseline(baseline)?;
+            let candidate = reading.join().unwrap_or_else(|it| std::panic::resume_unwind(it))?;
+            let variants = options.noise.iter().map(|path| like_baseline(path));
+            Ok(Self { baseline, candidate, variants: variants.collect::<Result<_>>()? })
+        })
+    }
+
+    fn judge(mut self, expect: Expect, options: &DiffOptions) -> Result<PairResult> {
+        let stored =
+            StoredPair::find(self.baseline.stored.as_ref(), self.candidate.stored.as_ref())?;
+        let arm = ArmPlan::recorded(options.precision);
+        let mut plan = PairPlan::new(arm, arm);
+        plan.stored = stored.iter().map(StoredPair::criterion).collect();
+        if !self.variants.is_empty() {
+            plan.noise = NoiseAtHand::Variants;
+        }
+        let choice = choose_standard(expect, Some(&plan)).map_err(Error::bad_input)?;
+        let mut terms = Terms::new(choice.criterion);
+        // Renumbering leaves one log a step ahead.
+        terms.slack = options.shift.unsigned_abs().into();
+        let mut heading = self.heading(&terms, options);
+
+        let stored = StoredPair::chosen(stored, &choice);
+        if let Some(stored) = &stored {
+            stored.complete(Some(&mut self.baseline.record), &mut self.candidate.record)?;
+            heading.notes.push(stored.note());
+        }
+        let baseline = Some(&self.baseline.record);
+        let candidate = &self.candidate.record;
+        let noise;
+        let mut evidence = Evidence::new(baseline, candidate, &terms);
+        if let Some(stored) = &stored {
+            // The question here is whether they agree, whatever that pair expected or required.
+            evidence = stored.evidence(baseline, candidate);
+            evidence.terms = &terms;
+        } else if terms.criterion == Criterion::Noise {
+            noise = self.measure_noise(&evidence, &plan)?;
+            evidence.noise = Some(&noise);
+        }
+        Ok(decide(&evidence, heading))
+    }
+
+    fn measure_noise(&self, evidence: &Evidence, plan: &PairPlan) -> Result<Noise> {
+        let variants: Vec<&Record> = self.variants.iter().map(|it| &it.record.measured).collect();
+        match measure_noise(evidence, plan, NoiseSource::Variants(&variants)) {
+            // The judge's own advice is for a scenario.
+            Err(NoiseError::NoneSeen { .. }) => Err(Error::bad_input(
+                "no --noise run's loss differs from the baseline's at a step that all have, so \
+                 they show no noise; give honest variants, such as other microbatches, or use \
+                 --atol",
+            )),
+            measured => Ok(measured?),
+        }
+    }
+
+    fn heading(&self, terms: &Terms, options: &DiffOptions) -> PairResult {
+        let name = format!("{} vs {}", self.baseline.name, self.candidate.name);
+        let mut heading = PairResult::unjudged("diff".into(), name, terms.expected());
+        heading.rerun = options.command_line.clone();
+        heading.baseline = self.baseline.describe();
+        heading.candidate = self.candidate.describe();
+        for input in [&self.baseline, &self.candidate].into_iter().chain(&self.variants) {
+            let note = |warning| format!("{}: {warning}", input.name);
+            heading.notes.extend(input.warnings.iter().map(note));
+        }
+        heading
+    }
+}
+
+impl Input {
+    fn read(
+        path: &Path,
+        metric: &Option<String>,
+        shift: i32,
+        options: &DiffOptions,
+    ) -> Result<Self> {
+        let log_options = LogOptions { metric: metric.clone(), pattern: options.pattern.clone() };
+        let files = Files::at(path, log_options);
+        let imported = files.import()?;
+        let stored =
+            if shift == 0 { StoredArm::of(&files, &imported, &options.steps) } else { None };
+        let Imported { arm: mut record, source, mut warnings, .. } = imported;
+
+        let last = record.measured.curve.steps.last().map_or(0, |last| last + i64::from(shift));
+        let asked_last = *options.steps.end();
+        if last < asked_last && asked_last < i64::MAX {
+            warnings
+                .push(format!("it ends at step {last}, before the range that was asked for does"));
+        }
+        record.restrict(shift.into(), &options.steps);
+        let name = path.display().to_string();
+        if record.measured.curve.steps.is_empty() {
+            return Err(Error::BadInput(format!(
+                "{name}: no step is in the range of --steps; it has {source}"
+            )));
+        }
+        Ok(Self { name, record, source, warnings, stored })
+    }
+
+    fn describe(&self) -> ArmResult {
+        let source = Some(self.source.clone());
+        let mut result = ArmResult { name: self.name.clone(), source, ..ArmResult::default() };
+        describe_record(&self.record, &mut result);
+        result
+    }
+}

@@ -1,0 +1,48 @@
+//! What a run tells its caller as it goes.
+
+use parity_schema::arm::Precision;
+use parity_schema::result::PairResult;
+
+/// Pairs run side by side, so events come from several threads.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Event<'a> {
+    /// The first event of a run.
+    #[non_exhaustive]
+    Started {
+        /// How many there are to judge.
+        pairs: usize,
+        /// What the built-in engine computes on, in words.
+        device: &'a str,
+    },
+    /// [`Options::resume`](crate::Options::resume) found no unfinished run, so every pair runs.
+    NothingToResume,
+    /// The built-in engine has finished a step.
+    #[non_exhaustive]
+    Step {
+        /// The name of the arm, or the purpose of the run.
+        run: &'a str,
+        /// What it computes in.
+        precision: Precision,
+        /// Counted from 1.
+        step: usize,
+        /// The step that this run ends with.
+        last_step: usize,
+    },
+    /// A trainer's command is about to run.
+    #[non_exhaustive]
+    Command {
+        /// The name of its arm.
+        arm: &'a str,
+    },
+    /// A pair has its final result.
+    #[non_exhaustive]
+    PairFinished {
+        /// That result.
+        pair: &'a PairResult,
+        /// Whether it comes from the run that was resumed.
+        was_kept: bool,
+    },
+}
+
+pub(crate) type Listener<'a> = dyn Fn(Event) + Sync + 'a;

@@ -1,0 +1,186 @@
+//! The one seed checkpoint and the one stream of tokens that all of a scenario's arms start from.
+
+use std::path::{Path, PathBuf};
+
+use parity_engine::{Job, choose_pieces};
+use parity_schema::arm::Strategy;
+use parity_schema::record::Setup;
+use parity_schema::settings::Training;
+use parity_spec::{Checkpoint, ModelConfig, SpecError, Table, TensorSet, checkpoint_files, digest};
+
+use super::available_memory;
+use super::data::{self, Stream};
+use super::sizes::GIB;
+use crate::scenario::{Arm, Kind, Model, ModelSource};
+use crate::{Error, Result, Scenario};
+
+/// A weight is held as an f32 while it is drawn, and once more while it is written.
+const DRAWING_BYTES_PER_WEIGHT: f64 = 8.0;
+
+pub(crate) struct Inputs {
+    pub(crate) seed: Option<Seed>,
+    pub(crate) stream: Option<Stream>,
+    pub(crate) training: Option<Training>,
+    /// Present if the engine can train this model on this data.
+    pub(crate) engine: Option<EngineInputs>,
+}
+
+/// A checkpoint of any architecture.
+pub(crate) struct Seed {
+    pub(crate) folder: PathBuf,
+    pub(crate) files: Vec<PathBuf>,
+    pub(crate) digest: String,
+    pub(crate) config_digest: String,
+}
+
+pub(crate) struct EngineInputs {
+    pub(crate) checkpoint: Checkpoint,
+    pub(crate) table: Table,
+    pub(crate) tokens: PathBuf,
+    pub(crate) training: Training,
+    /// The last step to run.
+    steps: usize,
+}
+
+impl Inputs {
+    /// `seeded` is the folder that a trainer's `seed_command` has written.
+    pub(crate) fn prepare(
+        scenario: &Scenario,
+        steps: Option<usize>,
+        scratch: &Path,
+        seeded: Option<&Path>,
+    ) -> Result<Self> {
+        let (seed, checkpoint) = match (seeded, &scenario.model) {
+            (Some(folder), _) => (Some(Seed::open(folder)?), Checkpoint::open(folder).ok()),
+            (None, Some(model)) => {
+                let (seed, checkpoint) = open_model(scenario, model, scratch)?;
+                (Some(seed), checkpoint)
+            }
+            (None, None) => (None, None),
+        };
+        let seed_folder = seed.as_ref().map(|seed| seed.folder.as_path());
+        let stream = match &scenario.data {
+            Some(data) => Stream::prepare(data, steps, seed_folder, scratch)?,
+            None => None,
+        };
+        let training = aligned_training(scenario);
+        let mut engine = None;
+        if let (Some(checkpoint), Some(stream), Some(training)) = (checkpoint, &stream, &training) {
+            let inputs = engine.insert(EngineInputs {
+                table: checkpoint.config.table(),
+                checkpoint,
+                tokens: stream.path.clone(),
+                training: training.clone(),
+                steps: steps.unwrap_or(training.steps),
+            });
+            scenario.arms().try_for_each(|arm| inputs.check_fault(arm))?;
+        }
+        Ok(Self { seed, stream, training, engine })
+    }
+}
+
+impl EngineInputs {
+    /// An honest, unwatched run of all the steps.
+    pub(crate) fn job(&self, strategy: Strategy) -> Job {
+        let tokens = self.tokens.clone();
+        let job =
+            Job::new(&self.checkpoint, tokens, self.training.clone(), strategy, PathBuf::new());
+        Job { steps: 1..=self.steps, ..job }
+    }
+
+    pub(crate) fn setup(&self) -> Setup {
+        Setup { model: self.checkpoint.config.json.clone(), training: self.training.clone() }
+    }
+
+    /// Refuses a fault that the arm has no place for.
+    fn check_fault(&self, arm: &Arm) -> Result<()> {
+        let Kind::BuiltIn { fault: Some(fault) } = arm.kind else { return Ok(()) };
+        let job = Job { resume: arm.resume, ..self.job(arm.strategy) };
+        fault.check_host(&job).map_err(|problem| arm.location.refuse(problem))
+    }
+}
+
+impl Seed {
+    fn open(folder: &Path) -> Result<Self, SpecError> {
+        let files = checkpoint_files(folder)?;
+        let weights = TensorSet::open(&files)?;
+        let digests = weights.names().map(|name| {
+            // Another architecture may keep integers beside its weights.
+            let values = weights.read(name).map(|tensor| digest::of_floats(0, &tensor.values));
+            digest::of_text(name) ^ values.unwrap_or_default()
+        });
+        let config = data::config_json(folder).to_string();
+        Ok(Self {
+            folder: folder.to_owned(),
+            digest: digest::hex(digest::of_list(digests)),
+            config_digest: digest::hex(digest::of_text(&config)),
+            files,
+        })
+    }
+}
+
+pub(crate) fn model_config(model: &Model) -> Result<ModelConfig> {
+    let refuse = |error: SpecError| model.location.refuse(error);
+    match &model.source {
+        ModelSource::Preset(name) => {
+            ModelConfig::preset(name).map_err(|problem| model.location.refuse(problem))
+        }
+        ModelSource::Config(path) => ModelConfig::read(path).map_err(refuse),
+        ModelSource::Checkpoint(folder) => {
+            checkpoint_files(folder).map_err(refuse)?;
+            ModelConfig::read(&folder.join("config.json")).map_err(refuse)
+        }
+    }
+}
+
+/// The scenario's settings, with the pieces that align all of its arms, selected or not.
+pub(super) fn aligned_training(scenario: &Scenario) -> Option<Training> {
+    let mut training = scenario.training()?;
+    if scenario.is_exact() {
+        let strategies = scenario.engine_arms().flat_map(Arm::strategies);
+        training.pieces = Some(choose_pieces(training.seq_len, strategies));
+    }
+    Some(training)
+}
+
+pub(crate) fn draw_checkpoint(
+    config: &ModelConfig,
+    seed: u64,
+    folder: &Path,
+) -> Result<Checkpoint> {
+    let weights: f64 = config.table().params.iter().map(|param| param.elements() as f64).sum();
+    let needed = DRAWING_BYTES_PER_WEIGHT * weights;
+    if let Some(memory) = available_memory().filter(|&memory| needed > memory) {
+        return Err(Error::BadInput(format!(
+            "drawing this model needs {:.1} GiB of memory, and {:.1} GiB is available; use a \
+             smaller one",
+            needed / GIB,
+            memory / GIB
+        )));
+    }
+    Checkpoint::draw(config, seed, folder).map_err(Error::machine)
+}
+
+/// The seed, and the same as the engine reads it. That may fail only if no arm needs the engine.
+fn open_model(
+    scenario: &Scenario,
+    model: &Model,
+    scratch: &Path,
+) -> Result<(Seed, Option<Checkpoint>)> {
+    let refuse = |error: SpecError| model.location.refuse(error);
+    let drawn = scratch.join("seed");
+    let checkpoint = match &model.source {
+        ModelSource::Checkpoint(folder) if scenario.engine_arms().next().is_some() => {
+            Some(Checkpoint::open(folder).map_err(refuse)?)
+        }
+        ModelSource::Checkpoint(folder) => Checkpoint::open(folder).ok(),
+        ModelSource::Preset(_) | ModelSource::Config(_) => {
+            Some(draw_checkpoint(&model_config(model)?, model.seed, &drawn)?)
+        }
+    };
+    let folder = match &model.source {
+        ModelSource::Checkpoint(folder) => folder,
+        ModelSource::Preset(_) | ModelSource::Config(_) => &drawn,
+    };
+    Ok((Seed::open(folder).map_err(refuse)?, checkpoint))
+}

@@ -1,0 +1,122 @@
+//! The device, and the transport of each arm that the engine trains.
+
+use parity_engine::{Hardware, Launcher, TransportKind};
+use parity_schema::arm::Precision;
+
+use crate::scenario::Arm;
+use crate::{Device, Error, Options, Result, Scenario, Transport};
+
+pub(crate) struct Machine {
+    pub(crate) hardware: Hardware,
+    launcher: Option<Launcher>,
+    transport: Transport,
+    /// Whether there are GPUs, NCCL, and an executable for its workers.
+    can_use_nccl: bool,
+}
+
+/// Whether an arm in this precision is a reference, which has the same bits on every machine.
+pub(crate) fn runs_on_cpu(precision: Precision) -> bool {
+    match precision {
+        Precision::Fp64 => true,
+        Precision::Bf16 | Precision::Fp32 => false,
+    }
+}
+
+impl Machine {
+    pub(crate) fn find(options: &Options) -> Result<Self> {
+        let needs_workers = matches!(options.transport, Transport::Nccl | Transport::Sockets);
+        if needs_workers && options.worker.is_none() {
+            return Err(Error::bad_input(
+                "this transport runs each rank as a process; name the `parity` executable as the \
+                 options' `worker`",
+            ));
+        }
+        let hardware = find_hardware(options)?;
+        let nccl = Hardware::check_nccl();
+        let can_use_nccl = hardware.gpus() > 0 && nccl.is_ok() && options.worker.is_some();
+        if options.transport == Transport::Nccl {
+            nccl?;
+        }
+        let launcher = options.launcher.clone();
+        Ok(Self { hardware, launcher, transport: options.transport, can_use_nccl })
+    }
+
+    pub(crate) fn can_run(&self, scenario: &Scenario) -> bool {
+        !scenario.needs_gpu || self.hardware.gpus() > 0
+    }
+
+    /// Fails if the arm has more ranks than a launcher started.
+    pub(crate) fn transport(&self, arm: &Arm) -> Result<TransportKind> {
+        let ranks = arm.ranks();
+        if ranks == 1 || runs_on_cpu(arm.strategy.precision) {
+            return Ok(TransportKind::Local);
+        }
+        let world = self.launcher.as_ref().map(|launcher| launcher.world);
+        let has_gpu_each = ranks <= world.unwrap_or(self.hardware.gpus());
+        match (self.transport, world) {
+            (Transport::Auto, _) if self.can_use_nccl && has_gpu_each => Ok(TransportKind::Nccl),
+            (Transport::Auto | Transport::Local, _) => Ok(TransportKind::Local),
+            (_, Some(world)) if ranks > world => Err(arm.location.refuse(format!(
+                "`{}` has {ranks} ranks, and the launcher started {world}; start more",
+                arm.name
+            ))),
+            (Transport::Nccl, _) => Ok(TransportKind::Nccl),
+            (Transport::Sockets, _) => Ok(TransportKind::Sockets),
+        }
+    }
+
+    pub(crate) fn uses_nccl(&self, arm: &Arm) -> bool {
+        matches!(self.transport(arm), Ok(TransportKind::Nccl))
+    }
+
+    /// Whether some of an arm's NCCL ranks must share a GPU of this machine.
+    pub(crate) fn shares_gpus(&self, arm: &Arm) -> bool {
+        let most_here = self.launcher.as_ref().map_or(usize::MAX, |launcher| launcher.local_world);
+        self.uses_nccl(arm) && arm.ranks().min(most_here) > self.hardware.gpus()
+    }
+
+    /// The bytes that an arm may use, if that is known.
+    pub(super) fn memory(&self, arm: &Arm) -> Option<f64> {
+        let Hardware::Cuda(gpus) = &self.hardware else { return available_memory() };
+        let gpus_used = match self.transport(arm) {
+            Ok(TransportKind::Local) if !runs_on_cpu(arm.strategy.precision) => 1,
+            Ok(TransportKind::Nccl) => {
+                self.launcher.as_ref().map_or(gpus.names.len(), |launcher| launcher.world)
+            }
+            _ => return available_memory(),
+        };
+        Some(gpus.memory as f64 * gpus_used as f64)
+    }
+
+    pub(crate) fn describe(&self) -> String {
+        let platform = self.hardware.platform();
+        format!("{} ({})", platform.device, platform.device_name)
+    }
+}
+
+fn find_hardware(options: &Options) -> Result<Hardware> {
+    let gpu_for = |flag: &str| {
+        Hardware::cuda().map_err(|error| Error::Machine(format!("{flag} needs a GPU: {error}")))
+    };
+    match (options.device, options.transport) {
+        (Device::Cpu, Transport::Nccl) => {
+            Err(Error::bad_input("--transport nccl runs on GPUs; remove --device cpu"))
+        }
+        (Device::Cpu, _) | (_, Transport::Sockets) => Ok(Hardware::Cpu),
+        (Device::Cuda, _) => gpu_for("--device cuda"),
+        (_, Transport::Nccl) => gpu_for("--transport nccl"),
+        (Device::Auto, _) => Ok(Hardware::cuda().unwrap_or(Hardware::Cpu)),
+    }
+}
+
+/// The host's free memory in bytes, or its container's limit if that is less.
+pub(crate) fn available_memory() -> Option<f64> {
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    let info = read("/proc/meminfo");
+    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kibibytes = line.and_then(|line| line.trim().strip_suffix(" kB")?.parse::<f64>().ok());
+    let free = kibibytes.map(|kibibytes| kibibytes * 1024.0);
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.into_iter().filter_map(|path| read(path).trim().parse::<f64>().ok());
+    limits.chain(free).reduce(f64::min)
+}

@@ -1,0 +1,253 @@
+//! `pair.json`: the evidence of one pair, but for its two records.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use parity_judge::{Choice, Criterion, Evidence, Goldens, Noise, Terms};
+use parity_render::{file_stem, write_atomically};
+use parity_schema::record::{ArmRecord, Probe, Record, Setup};
+use parity_schema::record_folder::{TensorKind, copy_probe};
+use parity_schema::result::PairResult;
+use serde::{Deserialize, Serialize};
+
+use super::StoredArm;
+use crate::{Error, Result};
+
+/// In a candidate's record folder, this has a folder for each pair.
+pub(super) const PAIRS: &str = "pairs";
+const PAIR_FILE: &str = "pair.json";
+/// Room for the band and the goldens of the longest run.
+const MAX_PAIR_BYTES: u64 = 4 << 30;
+/// The folders of the tensors that belong to the pair alone.
+const REPLAYS: &str = "replays";
+const BASELINE: &str = "baseline";
+const CANDIDATE: &str = "candidate";
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredPair {
+    format: u32,
+    pub(super) name: String,
+    pub(super) fingerprint: String,
+    /// Those that the result had before the pair was judged.
+    pub(super) notes: Vec<String>,
+    pub(super) baseline: Option<ArmEntry>,
+    pub(super) candidate: ArmEntry,
+    terms: Terms,
+    noise: Option<Noise>,
+    setup: Option<Setup>,
+    goldens: Option<Goldens>,
+}
+
+/// One of the pair's arms.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ArmEntry {
+    /// The name of its record folder.
+    pub(super) folder: String,
+    pub(super) id: String,
+    /// A trainer's repeat is made only for the pairs that require it.
+    has_repeat: bool,
+    closer_look: Option<CloserLook>,
+}
+
+/// What a second run of an arm saw at the step where the pair parts.
+#[derive(Serialize, Deserialize)]
+struct CloserLook {
+    step: i64,
+    ops: Vec<(String, String)>,
+    probe: Probe,
+}
+
+/// A pair that is about to be judged.
+pub(crate) struct PairToStore<'a> {
+    pub(crate) heading: &'a PairResult,
+    pub(crate) evidence: Evidence<'a>,
+    pub(crate) baseline: Option<&'a StoredArm>,
+    pub(crate) candidate: &'a StoredArm,
+}
+
+impl PairToStore<'_> {
+    pub(crate) fn write(&self) -> Result<()> {
+        let folder = self.candidate.folder.join(PAIRS).join(file_stem(&self.heading.name));
+        self.write_in(&folder).map_err(Error::writing(&folder))
+    }
+
+    fn write_in(&self, folder: &Path) -> io::Result<()> {
+        if folder.exists() {
+            std::fs::remove_dir_all(folder)?;
+        }
+        let evidence = &self.evidence;
+        let mut noise = evidence.noise.cloned();
+        for (step, replay) in noise.iter_mut().flat_map(Noise::replays_mut) {
+            *replay = copy_probe(replay, step, &folder.join(REPLAYS))?;
+        }
+        let baseline = match (self.baseline, evidence.baseline) {
+            (Some(arm), Some(record)) => {
+                Some(ArmEntry::write(arm, record, &folder.join(BASELINE))?)
+            }
+            _ => None,
+        };
+        let pair = StoredPair {
+            format: parity_schema::FORMAT,
+            name: self.heading.name.clone(),
+            fingerprint: self.heading.fingerprint.clone(),
+            notes: self.heading.notes.clone(),
+            baseline,
+            candidate: ArmEntry::write(
+                self.candidate,
+                evidence.candidate,
+                &folder.join(CANDIDATE),
+            )?,
+            terms: evidence.terms.clone(),
+            noise,
+            setup: evidence.setup.cloned(),
+            goldens: evidence.goldens.cloned(),
+        };
+        let text = serde_json::to_string_pretty(&pair)? + "\n";
+        write_atomically(&folder.join(PAIR_FILE), text.as_bytes())
+    }
+}
+
+impl ArmEntry {
+    /// `tensors` receives those of a closer look.
+    fn write(arm: &StoredArm, record: &ArmRecord, tensors: &Path) -> io::Result<Self> {
+        let mut closer_look = None;
+        if let Some(step) = record.observed.ops_step
+            && let Some(probe) = record.measured.probes.get(&step)
+        {
+            let ops = record.measured.digests.ops.clone();
+            closer_look = Some(CloserLook { step, ops, probe: copy_probe(probe, step, tensors)? });
+        }
+        Ok(Self {
+            folder: arm.folder.file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            id: arm.id.clone(),
+            has_repeat: record.repeat.is_some(),
+            closer_look,
+        })
+    }
+
+    fn complete(&self, record: &mut ArmRecord) -> Result<()> {
+        if !self.has_repeat {
+            record.repeat = None;
+        } else if record.repeat.is_none() {
+            return Err(Error::BadInput(format!(
+                "the record folder {} has lost its repeat; store the pair again with --records",
+                self.folder
+            )));
+        }
+        if let Some(CloserLook { step, ops, probe }) = &self.closer_look {
+            let mut look = Record::default();
+            look.digests.ops = ops.clone();
+            // The record's own tensors of that step are the same, unless they have been edited.
+            if !record.measured.probes.contains_key(step) {
+                look.probes.insert(*step, probe.clone());
+            }
+            record.add_closer_look(*step, &look);
+        }
+        Ok(())
+    }
+}
+
+impl StoredPair {
+    /// Every pair that these two records were stored as.
+    pub(crate) fn find(
+        baseline: Option<&StoredArm>,
+        candidate: Option<&StoredArm>,
+    ) -> Result<Vec<Self>> {
+        let (Some(baseline), Some(candidate)) = (baseline, candidate) else {
+            return Ok(Vec::new());
+        };
+        let mut pairs = Self::under(&candidate.folder)?;
+        pairs.retain(|pair| {
+            let has_baseline = pair.baseline.as_ref().is_some_and(|arm| arm.id == baseline.id);
+            has_baseline && pair.candidate.id == candidate.id
+        });
+        Ok(pairs)
+    }
+
+    /// The one of `pairs` whose standard the judge chose, if it chose a stored one.
+    pub(crate) fn chosen(pairs: Vec<Self>, choice: &Choice) -> Option<Self> {
+        pairs.into_iter().find(|pair| choice.is_stored && pair.criterion() == choice.criterion)
+    }
+
+    /// Those whose candidate is this record folder, in the order of their names.
+    pub(super) fn under(candidate: &Path) -> Result<Vec<Self>> {
+        let entries = candidate.join(PAIRS).read_dir().into_iter().flatten().flatten();
+        let mut folders: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+        // A pair whose writing was cut off has no such file.
+        folders.retain(|folder| folder.join(PAIR_FILE).exists());
+        folders.sort();
+        folders.iter().map(|folder| Self::read(folder)).collect()
+    }
+
+    fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join(PAIR_FILE);
+        let text = parity_spec::read_text(&path, MAX_PAIR_BYTES)?;
+        let refuse = |error| Error::BadInput(format!("{}: {error}", path.display()));
+        let mut pair: Self = parity_schema::from_stored_json(&text).map_err(refuse)?;
+        for (_, replay) in pair.noise.iter_mut().flat_map(Noise::replays_mut) {
+            anchor(replay, &folder.join(REPLAYS));
+        }
+        for (arm, name) in
+            [(pair.baseline.as_mut(), BASELINE), (Some(&mut pair.candidate), CANDIDATE)]
+        {
+            if let Some(look) = arm.and_then(|arm| arm.closer_look.as_mut()) {
+                anchor(&mut look.probe, &folder.join(name));
+            }
+        }
+        Ok(pair)
+    }
+
+    /// Makes two record folders' contents what the judge saw of them in this pair.
+    pub(crate) fn complete(
+        &self,
+        baseline: Option<&mut ArmRecord>,
+        candidate: &mut ArmRecord,
+    ) -> Result<()> {
+        if let (Some(entry), Some(record)) = (&self.baseline, baseline) {
+            entry.complete(record)?;
+        }
+        self.candidate.complete(candidate)
+    }
+
+    /// All that the pair was judged on, around records that have been [completed](Self::complete).
+    pub(crate) fn evidence<'a>(
+        &'a self,
+        baseline: Option<&'a ArmRecord>,
+        candidate: &'a ArmRecord,
+    ) -> Evidence<'a> {
+        let mut evidence = Evidence::new(baseline, candidate, &self.terms);
+        evidence.noise = self.noise();
+        evidence.setup = self.setup();
+        evidence.goldens = self.goldens.as_ref();
+        evidence
+    }
+
+    pub(crate) fn criterion(&self) -> Criterion {
+        self.terms.criterion
+    }
+
+    pub(crate) fn noise(&self) -> Option<&Noise> {
+        self.noise.as_ref()
+    }
+
+    pub(crate) fn setup(&self) -> Option<&Setup> {
+        self.setup.as_ref()
+    }
+
+    /// For a result that took its standard from here unasked.
+    pub(crate) fn note(&self) -> String {
+        format!(
+            "these records were stored as `{}`, and are held to that pair's standard",
+            self.name
+        )
+    }
+}
+
+/// Turns a stored probe's paths, which start from `folder`, into ones that can be opened.
+fn anchor(probe: &mut Probe, folder: &Path) {
+    for kind in TensorKind::ALL {
+        for file in kind.files(probe) {
+            *file = folder.join(&file);
+        }
+    }
+}

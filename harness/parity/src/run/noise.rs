@@ -1,0 +1,187 @@
+//! Makes the honest runs that the judge asks for.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use parity_engine::{Job, TransportKind};
+use parity_judge::{
+    BaselineRerun, Criterion, Evidence, Noise, NoiseSource, Perturbation, Reference, Replayer,
+    RerunError, measure_noise,
+};
+use parity_schema::arm::{Precision, Strategy};
+use parity_schema::layout::Layout;
+use parity_schema::record::{Probe, Record};
+use parity_spec::Table;
+
+use super::RunKey;
+use super::pair::{PairRun, TrainedArm};
+use crate::Result;
+use crate::arms::{ArmRunner, Run, Variation};
+use crate::plan::EngineInputs;
+use crate::scenario::Arm;
+
+/// What events and errors call these runs.
+const PURPOSE: &str = "measuring noise";
+
+pub(super) struct MeasuredNoise {
+    pub(super) noise: Noise,
+    /// Their scratch files hold the tensors of its replays.
+    _runs: Vec<Arc<Run>>,
+}
+
+impl PairRun<'_> {
+    /// `None` unless the pair is held to noise.
+    pub(super) fn measure_noise(
+        &self,
+        evidence: &Evidence,
+        baseline: Option<&TrainedArm>,
+    ) -> Result<Option<MeasuredNoise>> {
+        let (Criterion::Noise, Some(plan), Some(baseline)) =
+            (evidence.terms.criterion, &self.planned.facts, baseline)
+        else {
+            return Ok(None);
+        };
+        let mut runs = Vec::new();
+        let noise = if let Some(stored) = &self.planned.stored {
+            stored.noise().cloned()
+        } else if !self.pair.noise.is_empty() {
+            for arm in &self.pair.noise {
+                runs.push(self.run_arm(&*self.runner(arm), Variation::default())?);
+            }
+            let variants: Vec<&Record> = runs.iter().map(|run| &run.record.measured).collect();
+            let noise = measure_noise(evidence, plan, NoiseSource::Variants(&variants))?;
+            Some(noise.with_note("noise was measured from the pair's `noise` arms"))
+        } else if let Some(inputs) = self.scenario.engine_inputs() {
+            let baseline = &*baseline.runner;
+            let engine = EngineReference { pair: self, inputs, baseline, runs: RefCell::default() };
+            let noise = measure_noise(evidence, plan, NoiseSource::Reference(&engine))?;
+            runs = engine.runs.into_inner();
+            Some(noise)
+        } else {
+            let rerun = RerunBaseline { pair: self, baseline: baseline.runner.arm() };
+            Some(measure_noise(evidence, plan, NoiseSource::Baseline(&rerun))?)
+        };
+        Ok(noise.map(|noise| MeasuredNoise { noise, _runs: runs }))
+    }
+}
+
+/// The built-in engine on one rank, in native arithmetic.
+struct EngineReference<'a> {
+    pair: &'a PairRun<'a>,
+    inputs: &'a EngineInputs,
+    baseline: &'a dyn ArmRunner,
+    /// All that it has handed out, whose tensors must last.
+    runs: RefCell<Vec<Arc<Run>>>,
+}
+
+impl EngineReference<'_> {
+    fn job(&self, precision: Precision) -> Job {
+        let mut job = self.inputs.job(Strategy::new(Layout::SINGLE, precision));
+        job.training.pieces = None;
+        job
+    }
+
+    fn train_alone(&self, job: &Job) -> Result<Run> {
+        let session = self.pair.session;
+        let run = session.train(session.engine, job, TransportKind::Local, PURPOSE);
+        run.map_err(|error| error.in_run(PURPOSE))
+    }
+
+    /// For a job that does not depend on the candidate, and so serves other pairs too.
+    fn train_shared(&self, job: &Job) -> Result<Arc<Run>> {
+        let key = RunKey::of_job(self.pair.scenario, job, TransportKind::Local);
+        self.pair.session.runs.get(key, || self.train_alone(job))
+    }
+}
+
+impl Reference for EngineReference<'_> {
+    fn table(&self) -> &Table {
+        &self.inputs.table
+    }
+
+    fn tokens_per_step(&self) -> usize {
+        self.inputs.training.global_batch * self.inputs.training.seq_len
+    }
+
+    fn is_baseline(&self, precision: Precision) -> bool {
+        self.baseline.arm().resume.is_none()
+            && self.baseline.replayable_job() == Some(self.job(precision))
+    }
+
+    fn can_replay_baseline(&self) -> bool {
+        self.baseline.replayable_job().is_some()
+    }
+
+    fn train(
+        &self,
+        precision: Precision,
+        perturbation: Option<Perturbation>,
+        probes: &[i64],
+    ) -> Result<Record, RerunError> {
+        let mut job = self.job(precision);
+        job.perturbation = perturbation;
+        job.probes = probes.iter().map(|&step| step as usize).collect();
+        // Only a watched run keeps its weights.
+        job.watched = !probes.is_empty();
+        let run = self.train_shared(&job)?;
+        self.runs.borrow_mut().push(run.clone());
+        Ok(run.record.measured.clone())
+    }
+
+    fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError> {
+        let mut job = match replayer {
+            Replayer::Reference(precision) => self.job(precision),
+            Replayer::Baseline => {
+                self.baseline.replayable_job().ok_or("the baseline cannot run a step again")?
+            }
+        };
+        job.steps = step as usize..=step as usize;
+        job.probes = vec![step as usize];
+        job.pinned_routing = start.routing.clone();
+        if step > 1 {
+            job.weights = start.weights.clone();
+        }
+        let run = if step == 1 && start.routing.is_empty() {
+            self.train_shared(&job)?
+        } else {
+            Arc::new(self.train_alone(&job)?)
+        };
+        let probe = run.record.measured.probes[&step].clone();
+        self.runs.borrow_mut().push(run);
+        Ok(probe)
+    }
+}
+
+/// The baseline's own runner, in whatever precision is asked for.
+struct RerunBaseline<'a> {
+    pair: &'a PairRun<'a>,
+    baseline: &'a Arm,
+}
+
+impl RerunBaseline<'_> {
+    fn run(&self, precision: Precision, variation: Variation) -> Result<Record, RerunError> {
+        let arm = self.baseline.in_precision(precision);
+        let run = self.pair.run_arm(&*self.pair.runner(&arm), variation)?;
+        Ok(run.record.measured.clone())
+    }
+}
+
+impl BaselineRerun for RerunBaseline<'_> {
+    fn can_perturb(&self) -> bool {
+        self.pair.scenario.inputs().is_some_and(|inputs| inputs.seed.is_some())
+    }
+
+    fn train(
+        &self,
+        precision: Precision,
+        perturbation: Option<Perturbation>,
+    ) -> Result<Record, RerunError> {
+        self.run(precision, Variation { perturbation, ..Variation::default() })
+    }
+
+    /// A trainer that decides its own number of steps is not told another.
+    fn train_first_step(&self, precision: Precision) -> Result<Record, RerunError> {
+        let steps = self.pair.scenario.steps.is_some().then_some(1);
+        self.run(precision, Variation { steps, ..Variation::default() })
+    }
+}

@@ -1,0 +1,211 @@
+//! One pair, from its arms to its verdict. This gathers the evidence, and the judge does the rest.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Instant;
+
+use parity_judge::{Criterion, Evidence, decide, parting_step};
+use parity_schema::record::ArmRecord;
+use parity_schema::result::{ArmResult, Check, PairResult, Verdict};
+
+use super::Session;
+use crate::arms::{self, ArmRunner, Attempt, Run, Variation};
+use crate::plan::{EngineInputs, PlannedPair, PlannedScenario};
+use crate::records::{PairToStore, StoredArm};
+use crate::scenario::{Arm, Pair};
+use crate::{Result, goldens};
+
+pub(super) struct PairRun<'a> {
+    pub(super) session: &'a Session<'a>,
+    pub(super) scenario: &'a PlannedScenario,
+    pub(super) planned: &'a PlannedPair,
+    pub(super) pair: &'a Pair,
+}
+
+/// An arm that has run.
+pub(super) struct TrainedArm<'a> {
+    pub(super) runner: Box<dyn ArmRunner + 'a>,
+    pub(super) record: ArmRecord,
+    /// Present if records are kept.
+    stored: Option<StoredArm>,
+    /// Their scratch files hold the record's tensors.
+    runs: Vec<Arc<Run>>,
+}
+
+impl<'a> PairRun<'a> {
+    pub(super) fn new(
+        session: &'a Session,
+        scenario: &'a PlannedScenario,
+        planned: &'a PlannedPair,
+    ) -> Self {
+        Self { session, scenario, planned, pair: scenario.pair(planned) }
+    }
+
+    pub(super) fn runner<'r>(&'r self, arm: &'r Arm) -> Box<dyn ArmRunner + 'r> {
+        arms::runner(self.scenario, arm, self.session.options, self.session.machine)
+    }
+
+    /// An arm's tensors stay on disk until the last pair that has reserved it has run.
+    pub(super) fn reserve(&self) {
+        for key in self.pair.arms().filter_map(|arm| self.runner(arm).scratch_key()) {
+            self.session.runs.reserve(key);
+        }
+    }
+
+    fn release(&self) {
+        for key in self.pair.arms().filter_map(|arm| self.runner(arm).scratch_key()) {
+            self.session.runs.release(&key);
+        }
+    }
+
+    /// Whatever goes wrong here is this pair's result, and stops no other.
+    pub(super) fn run(&self) -> PairResult {
+        let started = Instant::now();
+        let mut heading = self.heading();
+        let unjudged = |heading, verdict, reason| PairResult { verdict, reason, ..heading };
+        let result = if let Some(reason) = self.missing() {
+            unjudged(heading, Verdict::Skipped, Some(reason))
+        } else {
+            match catch_unwind(AssertUnwindSafe(|| self.judge(&mut heading))) {
+                Ok(Ok(result)) => result,
+                Ok(Err(error)) => unjudged(heading, Verdict::Error, Some(error.to_string())),
+                Err(_) => {
+                    let reason = "parity itself failed; please report it".to_owned();
+                    unjudged(heading, Verdict::Error, Some(reason))
+                }
+            }
+        };
+        self.release();
+        PairResult { seconds: started.elapsed().as_secs_f64(), ..result }
+    }
+
+    /// Why the pair cannot run on this machine, if it cannot.
+    fn missing(&self) -> Option<String> {
+        if !self.session.machine.can_run(&self.scenario.scenario) {
+            return Some("the scenario needs a GPU, and this run has none".into());
+        }
+        self.pair.arms().find_map(|arm| self.runner(arm).missing(self.session))
+    }
+
+    /// `heading` is filled in as the arms run, so that an error still shows those that did.
+    fn judge(&self, heading: &mut PairResult) -> Result<PairResult> {
+        self.seed()?;
+        let (mut baseline, mut candidate) = self.train_arms(heading)?;
+        if let Some(baseline) = &mut baseline {
+            self.look_closer(baseline, &mut candidate)?;
+            if let Some(stored) = &self.planned.stored {
+                stored.complete(Some(&mut baseline.record), &mut candidate.record)?;
+            }
+        }
+
+        let setup = match &self.planned.stored {
+            Some(stored) => stored.setup().cloned(),
+            None => self.scenario.engine_inputs().map(EngineInputs::setup),
+        };
+        let goldens = goldens::for_pair(heading, baseline.is_some(), self.session.options);
+        let baseline_record = baseline.as_ref().map(|arm| &arm.record);
+        let mut evidence = Evidence::new(baseline_record, &candidate.record, &self.planned.terms);
+        evidence.setup = setup.as_ref();
+        evidence.goldens = goldens.as_ref();
+        let measured = self.measure_noise(&evidence, baseline.as_ref())?;
+        evidence.noise = measured.as_ref().map(|measured| &measured.noise);
+
+        if let Some(candidate) = &candidate.stored {
+            let baseline = baseline.as_ref().and_then(|arm| arm.stored.as_ref());
+            PairToStore { heading, evidence, baseline, candidate }.write()?;
+        }
+        Ok(decide(&evidence, heading.clone()))
+    }
+
+    /// Has a trainer write the seed checkpoint, if one is to and has not yet.
+    fn seed(&self) -> Result<()> {
+        let Some(arm) = self.scenario.scenario.seeding_arm() else { return Ok(()) };
+        match self.scenario.inputs.get_or_init(|| self.runner(arm).seed(self.session)) {
+            Ok(_) => Ok(()),
+            Err(error) => Err(error.clone()),
+        }
+    }
+
+    fn train_arms(
+        &self,
+        heading: &mut PairResult,
+    ) -> Result<(Option<TrainedArm<'_>>, TrainedArm<'_>)> {
+        let PairResult { notes, baseline: baseline_result, candidate: candidate_result, .. } =
+            heading;
+        notes.extend(self.scenario.notes());
+        let mut baseline = None;
+        let mut attempt = Attempt::First;
+        if let Some(arm) = &self.pair.baseline {
+            baseline = Some(self.train_arm(arm, Attempt::First, baseline_result, notes)?);
+            // An arm is not compared with its own record.
+            if arm.trains_like(&self.pair.candidate) {
+                attempt = Attempt::Twin;
+            }
+        }
+        let mut candidate =
+            self.train_arm(&self.pair.candidate, attempt, candidate_result, notes)?;
+        for arm in baseline.iter_mut().chain([&mut candidate]) {
+            self.repeat(arm)?;
+        }
+        Ok((baseline, candidate))
+    }
+
+    fn train_arm<'r>(
+        &'r self,
+        arm: &'r Arm,
+        attempt: Attempt,
+        result: &mut ArmResult,
+        notes: &mut Vec<String>,
+    ) -> Result<TrainedArm<'r>> {
+        let runner = self.runner(arm);
+        let run = self.run_arm(&*runner, Variation { attempt, ..Variation::default() })?;
+        for note in self.describe(&*runner, &run, result)? {
+            if !notes.contains(&note) {
+                notes.push(note);
+            }
+        }
+        let stored = match &self.session.records {
+            Some(records) => Some(records.store_arm(self.scenario, &*runner, attempt, &run)?),
+            None => None,
+        };
+        Ok(TrainedArm { runner, record: run.record.clone(), stored, runs: vec![run] })
+    }
+
+    pub(super) fn run_arm(&self, runner: &dyn ArmRunner, variation: Variation) -> Result<Arc<Run>> {
+        runner.run(self.session, variation).map_err(|error| error.in_run(&runner.arm().name))
+    }
+
+    fn repeat(&self, arm: &mut TrainedArm) -> Result<()> {
+        let is_required = self.pair.require.contains(&Check::Repeat);
+        let Some(variation) = arm.runner.repetition(is_required) else { return Ok(()) };
+        let run = self.run_arm(&*arm.runner, variation)?;
+        if let (Some(records), Some(stored)) = (&self.session.records, &arm.stored) {
+            records.store_repeat(stored, &run.record.measured)?;
+        }
+        arm.record.repeat = Some(run.record.measured.clone());
+        arm.runs.push(run);
+        Ok(())
+    }
+
+    /// Where equal bits are due op by op, runs both arms again to the step where they part.
+    fn look_closer<'r>(
+        &self,
+        baseline: &mut TrainedArm<'r>,
+        candidate: &mut TrainedArm<'r>,
+    ) -> Result<()> {
+        if self.planned.terms.criterion != Criterion::Bitwise {
+            return Ok(());
+        }
+        let Some(step) = parting_step(&baseline.record.measured, &candidate.record.measured) else {
+            return Ok(());
+        };
+        let look = |arm: &TrainedArm| arm.runner.closer_look(step as usize);
+        let (Some(one), Some(other)) = (look(baseline), look(candidate)) else { return Ok(()) };
+        for (arm, variation) in [(baseline, one), (candidate, other)] {
+            let run = self.run_arm(&*arm.runner, variation)?;
+            arm.record.add_closer_look(step, &run.record.measured);
+            arm.runs.push(run);
+        }
+        Ok(())
+    }
+}

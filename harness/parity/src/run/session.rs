@@ -1,0 +1,103 @@
+//! What all the pairs of one run share: the engines, the output folder, and finished work.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use parity_engine::{Engine, Hardware, Job, TransportKind};
+use parity_schema::arm::{Declared, Precision};
+use parity_schema::optimizer::Optimizer;
+use parity_schema::record::{ArmRecord, Record, Setup};
+
+use super::{Cache, NeedsKey, RunKey};
+use crate::arms::Run;
+use crate::event::Listener;
+use crate::out_folder::OutFolder;
+use crate::plan::{Machine, runs_on_cpu};
+use crate::records::RecordStore;
+use crate::{Error, Event, Options, Plan, Result};
+
+pub(crate) struct Session<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) machine: &'a Machine,
+    pub(crate) out: &'a OutFolder,
+    /// On this machine's device.
+    pub(crate) engine: &'a Engine,
+    pub(crate) runs: Cache<RunKey, Run>,
+    pub(crate) needs: Cache<NeedsKey, ()>,
+    /// Present if records are to be kept.
+    pub(super) records: Option<RecordStore>,
+    /// As in [`crate::Suite`].
+    pub(super) generated_by: Option<&'a [String]>,
+    cpu_engine: Engine,
+    listener: &'a Listener<'a>,
+    commands: Mutex<()>,
+}
+
+impl<'a> Session<'a> {
+    pub(super) fn new(plan: &'a Plan, listener: &'a Listener) -> Result<Self> {
+        let mut cpu_options = parity_engine::Options::new(Hardware::Cpu, PathBuf::new());
+        cpu_options.stop = plan.options.stop.clone();
+        Ok(Self {
+            options: &plan.options,
+            machine: &plan.machine,
+            out: &plan.out,
+            engine: &plan.engine,
+            runs: Cache::new(),
+            needs: Cache::new(),
+            records: plan.options.records.then(|| RecordStore::new(&plan.out.path)),
+            generated_by: plan.generated_by.as_deref(),
+            cpu_engine: Engine::with_worker(cpu_options, None)?,
+            listener,
+            commands: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn tell(&self, event: Event) {
+        (self.listener)(event);
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.options.stop.load(Ordering::Relaxed)
+    }
+
+    /// Trainers' commands run one at a time, since each may take the whole machine.
+    pub(crate) fn take_turn(&self) -> MutexGuard<'_, ()> {
+        self.commands.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The engine that trains an arm of this precision.
+    pub(crate) fn engine_for(&self, precision: Precision) -> &Engine {
+        if runs_on_cpu(precision) { &self.cpu_engine } else { self.engine }
+    }
+
+    /// Trains a job in a scratch folder of its own. `name` is what events call the run.
+    pub(crate) fn train(
+        &self,
+        engine: &Engine,
+        job: &Job,
+        transport: TransportKind,
+        name: &str,
+    ) -> Result<Run> {
+        let parent = self.out.scratch();
+        let scratch = tempfile::tempdir_in(parent).map_err(Error::writing(parent))?;
+        let job = Job { folder: scratch.path().to_owned(), ..job.clone() };
+        let precision = job.strategy.precision;
+        let last_step = *job.steps.end();
+        let on_step = |step| self.tell(Event::Step { run: name, precision, step, last_step });
+        let measured = engine.train(&job, transport, &on_step)?;
+        Ok(Run { record: engine_record(measured, &job), scratch: Some(scratch), ..Run::default() })
+    }
+}
+
+/// Adds what is true of every run of the engine.
+fn engine_record(measured: Record, job: &Job) -> ArmRecord {
+    let mut arm = ArmRecord::new(measured);
+    arm.declared =
+        Some(Declared { strategy: job.strategy, resume: job.resume, states_precision: true });
+    arm.observed.setup = Some(Setup { model: job.config.clone(), training: job.training.clone() });
+    arm.observed.optimizer = Some(Optimizer::AdamW);
+    arm.observed.exact_norm = true;
+    arm.observed.itemised_traces = true;
+    arm
+}

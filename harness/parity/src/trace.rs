@@ -1,0 +1,100 @@
+//! The collectives in profiler traces, held to each other, to a layout or to counts.
+
+use std::path::Path;
+
+use parity_import::profile::read_profile;
+use parity_judge::traces::{
+    CountExpectation, compare, hold_to_layout, hold_to_ranks, wait_findings,
+};
+use parity_schema::arm::{Declared, Precision, Strategy};
+use parity_schema::collective::Count;
+use parity_schema::layout::Layout;
+use parity_schema::result::Finding;
+use serde::Serialize;
+
+use crate::Result;
+
+/// What a trace is held to. Start from [`TraceOptions::default`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TraceOptions {
+    /// Holds it to what this layout owes.
+    pub layout: Option<Layout>,
+    /// With a layout, holds its dtypes to this precision too.
+    pub precision: Option<Precision>,
+    /// Of the sums of gradients. By default, that of the precision.
+    pub reduce_precision: Option<Precision>,
+    /// Whether the run keeps its weights gathered after forward.
+    pub keeps_weights_gathered: bool,
+    /// Numbers of calls that it must show.
+    pub counts: Vec<CountExpectation>,
+}
+
+impl TraceOptions {
+    fn declared(&self) -> Option<Declared> {
+        let mut strategy = Strategy::new(self.layout?, self.precision.unwrap_or(Precision::Fp32));
+        strategy.reduce_precision = self.reduce_precision.unwrap_or(strategy.reduce_precision);
+        strategy.reshard_after_forward = !self.keeps_weights_gathered;
+        Some(Declared { strategy, resume: None, states_precision: self.precision.is_some() })
+    }
+}
+
+/// What one or two traces show. As JSON, it is what `parity trace --json` prints.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TraceReport {
+    /// The version of this shape.
+    pub format: u32,
+    /// Whether there is no finding.
+    pub passed: bool,
+    /// The baseline's, if there is one, and then the candidate's.
+    pub traces: Vec<TraceFile>,
+    /// How the candidate's calls are not those that are due.
+    pub findings: Vec<Finding>,
+}
+
+/// One step of one trace.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct TraceFile {
+    /// As it was named.
+    pub path: String,
+    /// `kineto` for PyTorch's profiler, or `parity`.
+    pub format: &'static str,
+    /// Its calls, added up.
+    pub collectives: Vec<Count>,
+    /// What was taken from the file, and what it cannot show.
+    pub notes: Vec<String>,
+}
+
+/// Reads a trace, and holds it to `baseline` if there is one, and to whatever `options` name.
+pub fn trace(
+    baseline: Option<&Path>,
+    candidate: &Path,
+    options: &TraceOptions,
+) -> Result<TraceReport> {
+    let due = baseline.map(read_profile).transpose()?;
+    let seen = read_profile(candidate)?;
+
+    let mut findings = Vec::new();
+    if let Some(due) = &due {
+        findings.extend(compare(&due.trace, &seen.trace));
+    }
+    if let Some(Declared { strategy, states_precision, .. }) = options.declared() {
+        findings.extend(seen.ranks.and_then(|ranks| hold_to_ranks(ranks, strategy.layout)));
+        findings.extend(hold_to_layout(&seen.trace, &strategy, states_precision));
+    }
+    findings.extend(options.counts.iter().filter_map(|count| count.check(&seen.trace)));
+    findings.extend(wait_findings(&seen.trace));
+
+    let mut traces = Vec::new();
+    for (path, profile) in baseline.zip(due).into_iter().chain([(candidate, seen)]) {
+        traces.push(TraceFile {
+            path: path.display().to_string(),
+            format: profile.format,
+            collectives: Count::table(&profile.trace.events),
+            notes: profile.notes,
+        });
+    }
+    Ok(TraceReport { format: parity_schema::FORMAT, passed: findings.is_empty(), traces, findings })
+}
