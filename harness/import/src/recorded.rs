@@ -3,21 +3,21 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use parity_schema::record::{ArmRecord, Probe, Record};
+use parity_schema::record::{ArmRecord, Probe, Record, Resolution};
 use parity_schema::record_folder::{
-    DETAILS, DIGESTS, Details, METRICS, REPEAT, REPLICAS, TensorKind,
+    DETAILS, DIGESTS, Details, METRICS, REPEAT, REPLICAS, TensorKind, parse_metrics,
 };
-use parity_schema::words::counted;
+use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet, digest, read_text};
 use serde::de::DeserializeOwned;
 
-use crate::logs::{LogError, LogOptions, read_log};
+use crate::logs::{JSON_LINES, Log, LogError, LogOptions, read_log};
 use crate::profile::{ProfileError, read_profile, unchecked};
 
 /// Such a file is parsed in memory. This is room for the digests of millions of steps.
 const MAX_JSON_BYTES: u64 = 256 << 20;
-/// `parity-record.json` also holds a trace for each rank, of which there may be a thousand.
-const MAX_DETAILS_BYTES: u64 = 4 << 30;
+/// What `parity` stores has ten million steps at most, and a trace for each of a thousand ranks.
+const MAX_STORED_BYTES: u64 = 4 << 30;
 
 /// Why an arm's files make no record.
 #[derive(Debug, thiserror::Error)]
@@ -75,7 +75,7 @@ pub struct Imported {
     pub source: String,
     /// What was left out, merged or chosen.
     pub warnings: Vec<String>,
-    /// The id that `parity` stored it under, if it did.
+    /// The id that `parity` stored it under, if it did and nothing has been lost since.
     pub id: Option<String>,
 }
 
@@ -98,26 +98,43 @@ impl Files {
     /// Reads everything but the tensors, whose files are only checked.
     pub fn import(&self) -> Result<Imported, RecordError> {
         let mut imported = self.read_measurements()?;
-        if let Some(folder) = self.whole_folder().filter(|folder| folder.join(DETAILS).exists()) {
+        if let Some(folder) = self.stored_folder() {
             imported.add_details(folder)?;
             let repeat = folder.join(REPEAT);
             if repeat.join(DETAILS).exists() {
                 let files = Self { folder: Some(repeat), ..Self::default() };
-                imported.arm.repeat = Some(files.import()?.arm.measured);
+                let repeat = files.import()?;
+                // Part of a repeat, or another run's, would vouch for more than it shows.
+                if repeat.id.is_some() && repeat.id == imported.id {
+                    imported.arm.repeat = Some(repeat.arm.measured);
+                }
             }
         }
         Ok(imported)
     }
 
-    /// The folder, unless other files take the place of some of its own: its details describe those.
-    fn whole_folder(&self) -> Option<&Path> {
+    /// The folder, if `parity` stored it, and no other file takes the place of one of its own.
+    fn stored_folder(&self) -> Option<&Path> {
+        let folder = self.folder.as_deref()?;
         let folder_alone = Self { folder: self.folder.clone(), ..Self::default() };
-        if *self == folder_alone { self.folder.as_deref() } else { None }
+        (*self == folder_alone && folder.join(DETAILS).exists()).then_some(folder)
+    }
+
+    fn read_curve(&self) -> Result<Log, RecordError> {
+        let metrics = self.folder.clone().unwrap_or_default().join(METRICS);
+        // The log reader would take a stored loss of 0 for a pipeline stage's dummy.
+        if self.stored_folder().is_some()
+            && let Some(curve) = parse_metrics(&read_text(&metrics, MAX_STORED_BYTES)?)
+        {
+            let resolution = Resolution::default();
+            let metric = "loss".into();
+            return Ok(Log { curve, resolution, format: JSON_LINES, metric, warnings: Vec::new() });
+        }
+        Ok(read_log(self.log.as_ref().unwrap_or(&metrics), &self.options)?)
     }
 
     fn read_measurements(&self) -> Result<Imported, RecordError> {
-        let metrics = || self.folder.clone().unwrap_or_default().join(METRICS);
-        let log = read_log(&self.log.clone().unwrap_or_else(metrics), &self.options)?;
+        let log = self.read_curve()?;
         let steps = &log.curve.steps;
         let source = format!(
             "{}, `{}`, {} from {} to {}",
@@ -172,7 +189,7 @@ impl Imported {
 
     fn add_tensors(&mut self, folder: &Path, kind: TensorKind) -> Result<(), RecordError> {
         for (step, files) in numbered(&folder.join(kind.folder()), "step-", &[".safetensors"])? {
-            *kind.files(self.arm.measured.probes.entry(step).or_default()) = files;
+            *kind.files_mut(self.arm.measured.probes.entry(step).or_default()) = files;
         }
         Ok(())
     }
@@ -191,11 +208,16 @@ impl Imported {
     /// Adds what only `parity` stores.
     fn add_details(&mut self, folder: &Path) -> Result<(), RecordError> {
         let path = folder.join(DETAILS);
-        let text = read_text(&path, MAX_DETAILS_BYTES)?;
+        let text = read_text(&path, MAX_STORED_BYTES)?;
         let details = Details::from_json(&text)
             .map_err(|error| RecordError::Folder { path, problem: error.to_string() })?;
         self.add_tensors(folder, TensorKind::Routing)?;
-        self.id = Some(details.id.clone());
+        let lost = details.lost_from(&self.arm.measured);
+        if lost.is_empty() {
+            self.id = Some(details.id.clone());
+        } else {
+            self.warnings.push(format!("it was stored with {}, which it now lacks", listed(&lost)));
+        }
 
         let mut measured = std::mem::take(&mut self.arm.measured);
         let profiled = std::mem::take(&mut measured.traces);

@@ -3,7 +3,7 @@
 //! The files that any trainer may write keep their places, and `parity-record.json` holds the
 //! rest. No number is stored twice, so what is read back is what the files say, also after an edit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -11,13 +11,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::arm::Declared;
 use crate::collective::Trace;
-use crate::record::{ArmRecord, Audit, Observed, Probe, Record, Resolution};
+use crate::record::{ArmRecord, Audit, Curve, Digests, Observed, Probe, Record, Resolution};
+use crate::words::counted;
 use crate::writer::{RecordWriter, unwritten};
 use crate::{FORMAT, StoredError, float, stored};
 
 /// A line for each step, with its loss and gradient norm.
 pub const METRICS: &str = "metrics.jsonl";
-/// The record's [`Digests`](crate::record::Digests).
+/// The record's [`Digests`].
 pub const DIGESTS: &str = "digests.json";
 /// Its [`ReplicaMismatch`](crate::record::ReplicaMismatch)es, if copies were watched.
 pub const REPLICAS: &str = "replicas.json";
@@ -25,6 +26,32 @@ pub const REPLICAS: &str = "replicas.json";
 pub const DETAILS: &str = "parity-record.json";
 /// The record folder of its repeat.
 pub const REPEAT: &str = "repeat";
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct MetricsLine {
+    pub(crate) step: i64,
+    #[serde(with = "float")]
+    pub(crate) loss: f64,
+    #[serde(with = "float")]
+    pub(crate) grad_norm: Option<f64>,
+}
+
+/// The curve that [`write()`] stored, to the bit. `None` if `text` is not in that form.
+pub fn parse_metrics(text: &str) -> Option<Curve> {
+    let mut curve = Curve::default();
+    for line in text.lines() {
+        let MetricsLine { step, loss, grad_norm } = serde_json::from_str(line).ok()?;
+        curve.steps.push(step);
+        curve.loss.push(loss);
+        curve.grad_norm.push(grad_norm);
+    }
+    if curve.grad_norm.iter().all(Option::is_none) {
+        curve.grad_norm.clear();
+    }
+    let is_rising = curve.steps.is_sorted_by(|earlier, later| earlier < later);
+    (is_rising && !curve.steps.is_empty()).then_some(curve)
+}
 
 /// What a probe keeps tensors of. Each kind has a folder of `step-N.safetensors` files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +79,16 @@ impl TensorKind {
     }
 
     /// A probe's files of this kind.
-    pub fn files(self, probe: &mut Probe) -> &mut Vec<PathBuf> {
+    pub fn files(self, probe: &Probe) -> &[PathBuf] {
+        match self {
+            Self::Gradients => &probe.gradients,
+            Self::Weights => &probe.weights,
+            Self::Routing => &probe.routing,
+        }
+    }
+
+    /// The same, to change.
+    pub fn files_mut(self, probe: &mut Probe) -> &mut Vec<PathBuf> {
         match self {
             Self::Gradients => &mut probe.gradients,
             Self::Weights => &mut probe.weights,
@@ -67,6 +103,8 @@ pub struct Details {
     format: u32,
     /// Names the run as it was stored. A stored pair knows its arms by it.
     pub id: String,
+    /// What the folder's other files held then, in words.
+    contents: BTreeSet<String>,
     declared: Option<Declared>,
     observed: Observed,
     loss_resolution: BTreeMap<i64, f64>,
@@ -84,6 +122,11 @@ impl Details {
     /// Refuses a newer format.
     pub fn from_json(text: &str) -> Result<Self, StoredError> {
         stored::from_json(text)
+    }
+
+    /// What was stored in the folder's other files, and is not in what they give now.
+    pub fn lost_from(&self, measured: &Record) -> Vec<String> {
+        self.contents.difference(&contents(measured)).cloned().collect()
     }
 
     /// Makes a whole record of what the folder's other files gave.
@@ -104,6 +147,24 @@ impl Details {
         measured.median_step_seconds = self.median_step_seconds;
         ArmRecord { measured, observed: self.observed, declared: self.declared, repeat: None }
     }
+}
+
+/// The parts of a record whose loss would make a check see less, and say nothing.
+fn contents(record: &Record) -> BTreeSet<String> {
+    let mut parts = BTreeSet::new();
+    parts.insert(format!("{METRICS} with {}", counted(record.curve.steps.len(), "step")));
+    if record.digests != Digests::default() {
+        parts.insert(DIGESTS.to_owned());
+    }
+    if record.replicas.is_some() {
+        parts.insert(REPLICAS.to_owned());
+    }
+    for (step, probe) in &record.probes {
+        for kind in TensorKind::ALL.iter().filter(|kind| !kind.files(probe).is_empty()) {
+            parts.insert(format!("{}/step-{step}.safetensors", kind.folder()));
+        }
+    }
+    parts
 }
 
 /// Stores `arm` in `folder`, in place of any record that is there. Its tensors are copied.
@@ -146,6 +207,7 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
     let details = Details {
         format: FORMAT,
         id: id.to_owned(),
+        contents: contents(measured),
         declared: *declared,
         observed: observed.clone(),
         loss_resolution: by_step(&resolution.loss),
@@ -164,7 +226,7 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
 pub fn copy_probe(probe: &Probe, step: i64, folder: &Path) -> io::Result<Probe> {
     let mut copied = probe.clone();
     for kind in TensorKind::ALL {
-        let files = kind.files(&mut copied);
+        let files = kind.files_mut(&mut copied);
         let has_parts = files.len() > 1;
         for (index, file) in files.iter_mut().enumerate() {
             let part = if has_parts { format!(".part{index:05}") } else { String::new() };

@@ -20,11 +20,9 @@ use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use serde::Serialize;
 use serde_json::json;
 
-use crate::float;
-use crate::record_folder::METRICS;
+use crate::record_folder::{METRICS, MetricsLine};
 
 /// A name, a shape, and the values in row-major order.
 pub type NamedTensor<'a> = (&'a str, &'a [usize], &'a [f32]);
@@ -52,15 +50,7 @@ impl RecordWriter {
 
     /// Steps count from 1. The norm is taken before clipping.
     pub fn step(&mut self, step: i64, loss: f64, grad_norm: Option<f64>) -> io::Result<()> {
-        #[derive(Serialize)]
-        struct Line {
-            step: i64,
-            #[serde(with = "float")]
-            loss: f64,
-            #[serde(with = "float")]
-            grad_norm: Option<f64>,
-        }
-        writeln!(self.metrics, "{}", json!(Line { step, loss, grad_norm }))
+        writeln!(self.metrics, "{}", json!(MetricsLine { step, loss, grad_norm }))
     }
 
     /// Whole gradients, before clipping.

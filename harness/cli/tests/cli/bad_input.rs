@@ -187,3 +187,19 @@ fn files_saved_on_windows_give_the_same_bits() {
     assert_eq!(plain, marked);
     assert_eq!(plain, wide);
 }
+
+#[test]
+fn a_corpus_that_was_not_taken_as_utf8_says_so() {
+    let sandbox = changed("data = {", "data = { text = 'corpus.txt',");
+    sandbox.replace("micro.json", "\"vocab_size\": 16", "\"vocab_size\": 256");
+    sandbox.write("corpus.txt", "café au lait\n".repeat(30));
+    let plain = sandbox.result("run", 0);
+    assert!(!plain["pairs"][0]["notes"].to_string().contains("UTF-8"));
+
+    sandbox.write("corpus.txt", b"caf\xe9 au lait\n".repeat(30));
+    let legacy = sandbox.result("run", 0);
+    let note = "corpus.txt was read as windows-1252";
+    assert_has(&legacy["pairs"][0]["notes"].to_string(), note);
+    assert_has(&sandbox.parity("check", 0).stdout, note);
+    assert_eq!(bits(&legacy), bits(&plain));
+}

@@ -9,6 +9,7 @@ mod goldens;
 mod records;
 mod scenarios;
 mod stored;
+mod stored_pairs;
 mod suites;
 mod support;
 mod sweep;

@@ -179,3 +179,23 @@ fn trainers_that_both_stop_before_the_steps_they_were_given_do_not_pass() {
     sandbox.write("metrics.sh", METRICS_SH);
     assert_has(text(&sandbox.result("run", 3)["pairs"][0]["reason"]), "the records end at step 2");
 }
+
+#[test]
+fn a_launcher_is_split_as_a_shell_splits_it() {
+    let arm = with_losses("2.5", "2.25");
+    let sandbox = Sandbox::with(&[TRAINER, &pair(&arm, &arm, "")].concat());
+    sandbox.write("launch.sh", "echo \"$1\" > launched\nshift\nexec \"$@\"\n");
+    let launch = |prefix: &str| Running::start(sandbox.command("run").args(["--launcher", prefix]));
+    launch("sh launch.sh 'two words'").exits(0);
+    assert_eq!(sandbox.read("launched"), "two words\n");
+    assert_has(&launch("sh launch.sh 'open").exits(2).stderr, "ends inside a quote");
+}
+
+/// Goldens are found by an arm's name, so this spelling can never change.
+#[test]
+fn an_arms_name_quotes_its_args_as_it_always_has() {
+    let arm = r#"{ trainer = 'mine', args = ['--lr=3', 'a b', "it's", 'x\y'] }"#;
+    let sandbox = Sandbox::with(&[TRAINER, &pair(arm, arm, "")].concat());
+    let name = r"mine:single[args=--lr=3 'a b' 'it'\''s' 'x\y']";
+    assert_has(&sandbox.parity("check", 0).stdout, name);
+}

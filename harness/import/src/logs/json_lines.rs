@@ -10,6 +10,8 @@ use super::json::{self, JsonError};
 use super::lines;
 use super::row::Row;
 
+pub(crate) const FORMAT: &str = "JSON Lines";
+
 pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static str, Problem> {
     let mut row = Row::default();
     let mut path = Vec::new();
@@ -59,5 +61,5 @@ pub(super) fn read(input: impl BufRead, log: &mut Collector) -> Result<&'static 
             on_line(first_line)
         ));
     }
-    Ok("JSON Lines")
+    Ok(FORMAT)
 }

@@ -40,6 +40,7 @@ use error::Problem;
 pub use error::{LogError, LogErrorKind};
 use folder::Contents;
 pub(crate) use input::open_text;
+pub(crate) use json_lines::FORMAT as JSON_LINES;
 use request::Request;
 use sniff::Format;
 

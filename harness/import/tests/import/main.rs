@@ -6,5 +6,6 @@ mod log_files;
 mod logs;
 mod real_logs;
 mod real_traces;
+mod record_folders;
 mod trace_files;
 mod traces;

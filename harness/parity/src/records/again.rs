@@ -94,11 +94,13 @@ fn judge(scenario: &Path, stored: &StoredPair, earlier: &PairResult) -> Result<P
 fn read_arm(scenario: &Path, arm: &ArmEntry) -> Result<ArmRecord> {
     let folder = scenario.join(&arm.folder);
     let imported = Files { folder: Some(folder.clone()), ..Files::default() }.import()?;
-    if imported.id.as_ref() != Some(&arm.id) {
-        return Err(Error::BadInput(format!(
-            "{} is no longer the record that this pair was stored with; run it again with --records",
-            folder.display()
-        )));
+    if imported.id.as_ref() == Some(&arm.id) {
+        return Ok(imported.arm);
     }
-    Ok(imported.arm)
+    let causes: String = imported.warnings.iter().map(|warning| format!("{warning}; ")).collect();
+    Err(Error::BadInput(format!(
+        "{} is no longer the record that this pair was stored with; {causes}run it again with \
+         --records",
+        folder.display()
+    )))
 }

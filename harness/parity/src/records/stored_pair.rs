@@ -246,7 +246,7 @@ impl StoredPair {
 /// Turns a stored probe's paths, which start from `folder`, into ones that can be opened.
 fn anchor(probe: &mut Probe, folder: &Path) {
     for kind in TensorKind::ALL {
-        for file in kind.files(probe) {
+        for file in kind.files_mut(probe) {
             *file = folder.join(&file);
         }
     }

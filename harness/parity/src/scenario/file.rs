@@ -13,8 +13,8 @@ use serde::Deserialize;
 
 use super::shapes::{Located, OneOrMany, Table, TextOrTable, Textual};
 use super::values::{
-    Betas, ClipNorm, Count, Name, Positive, Preset, Rate, Seconds, Seed, Text, TokenId, Tolerance,
-    Whole, Words,
+    Betas, ClipNorm, Count, Gpu, Name, Positive, Preset, Rate, Seconds, Seed, Text, TokenId,
+    Tolerance, Whole, Words,
 };
 
 const MAX_STEPS: i64 = 10_000_000;
@@ -35,13 +35,7 @@ pub(super) struct ScenarioFile {
     /// What to compare.
     pub(super) pair: Option<Vec<Located<Table<PairTable>>>>,
     /// What the machine must have, or the scenario is skipped.
-    pub(super) needs: Option<Located<OneOrMany<Need>>>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum Need {
-    Gpu,
+    pub(super) needs: Option<Located<OneOrMany<Gpu>>>,
 }
 
 /// The seed checkpoint. Give one of `preset`, `checkpoint` and `config`.

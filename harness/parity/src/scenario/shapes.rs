@@ -140,7 +140,20 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Shape<OneOrMany<T>> {
     type Value = OneOrMany<T>;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a string in quotes, or a list")
+        f.write_str("one value, or a list")
+    }
+
+    // No `T` is a number or a flag, but each says best what it is.
+    fn visit_bool<E: Error>(self, flag: bool) -> Result<Self::Value, E> {
+        T::deserialize(flag.into_deserializer()).map(OneOrMany::One)
+    }
+
+    fn visit_i64<E: Error>(self, number: i64) -> Result<Self::Value, E> {
+        T::deserialize(number.into_deserializer()).map(OneOrMany::One)
+    }
+
+    fn visit_f64<E: Error>(self, number: f64) -> Result<Self::Value, E> {
+        T::deserialize(number.into_deserializer()).map(OneOrMany::One)
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<Self::Value, E> {

@@ -10,6 +10,11 @@ use super::file::ScenarioFile;
 use super::location::Source;
 use crate::Result;
 
+/// How serde's complaint about a key that is not there begins.
+pub(super) const MISSING_FIELD: &str = "missing field ";
+/// toml hands over spans and dates as tables, under keys that begin with this.
+const TOML_KEY_PREFIX: &str = "$__";
+
 pub(super) fn parse(source: &Source) -> Result<ScenarioFile> {
     let start = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
     let document = toml::Deserializer::parse(source.text).map_err(|error| {
@@ -23,23 +28,28 @@ pub(super) fn parse(source: &Source) -> Result<ScenarioFile> {
 
 fn written_key(segment: &Segment) -> Option<&str> {
     match segment {
-        // toml hands over a value's span under keys of its own.
-        Segment::Map { key } if !key.starts_with("$__") => Some(key),
+        Segment::Map { key } if !key.starts_with(TOML_KEY_PREFIX) => Some(key),
         _ => None,
     }
 }
 
 /// `message` is serde's, about the value of `key`.
 fn reword(key: &str, message: &str) -> String {
-    if let Some(missing) = message.strip_prefix("missing field ") {
+    if let Some(missing) = message.strip_prefix(MISSING_FIELD) {
         return format!("`{key}` needs the key {missing}; add it");
     }
-    let Some((found, expected)) = message.rsplit_once(", expected ") else {
+    // Any other message is a parser's of our own, and may quote the user's text.
+    let is_serdes = message.starts_with("invalid ") || message.starts_with("unknown ");
+    let (true, Some((found, expected))) = (is_serdes, message.rsplit_once(", expected ")) else {
         return format!("`{key}`: {message}");
     };
     let known = || expected.split('`').skip(1).step_by(2).collect::<Vec<_>>();
     if let Some(unknown) = found.strip_prefix("unknown field ") {
-        let advice = match parity_spec::closest(unknown.trim_matches('`'), known()) {
+        let name = unknown.trim_matches('`');
+        if name.starts_with(TOML_KEY_PREFIX) {
+            return format!("`{key}` must be a table");
+        }
+        let advice = match parity_spec::closest(name, known()) {
             Some(guess) => format!("did you mean `{guess}`?"),
             None => format!("the keys here are {}", known().join(", ")),
         };

@@ -18,15 +18,20 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use super::shapes::inline_schema;
+use super::syntax::MISSING_FIELD;
 
 /// Reads a `T` that `holds`. Anything else, of whatever type, is refused as not being `due`.
 fn checked<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
     from: D,
-    holds: impl FnOnce(&T) -> bool,
+    holds: impl Fn(&T) -> bool,
     due: impl Display,
 ) -> Result<T, D::Error> {
-    let value = T::deserialize(from).ok().filter(holds);
-    value.ok_or_else(|| D::Error::custom(format!("invalid value, expected {due}")))
+    match T::deserialize(from) {
+        Ok(value) if holds(&value) => Ok(value),
+        // serde asks for the value of a key that is not there, too.
+        Err(error) if error.to_string().starts_with(MISSING_FIELD) => Err(error),
+        _ => Err(D::Error::custom(format!("invalid value, expected {due}"))),
+    }
 }
 
 /// A string that a command or a path can hold.
@@ -54,6 +59,17 @@ impl<'de> Deserialize<'de> for Words {
 inline_schema!([] Words, |_| {
     json_schema!({ "type": "array", "items": { "type": "string" }, "minItems": 1 })
 });
+
+/// The one thing that a scenario can need.
+pub(super) struct Gpu;
+
+impl<'de> Deserialize<'de> for Gpu {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        checked(from, |word: &String| word == "gpu", r#"one of: "gpu""#).map(|_| Self)
+    }
+}
+
+inline_schema!([] Gpu, |_| json_schema!({ "enum": ["gpu"] }));
 
 /// The name of a preset. It is looked up with the model, which may not be needed.
 #[derive(Deserialize)]

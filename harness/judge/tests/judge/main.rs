@@ -1,0 +1,9 @@
+//! The judge alone, on records that are written by hand. Nothing here trains.
+
+mod checks;
+mod goldens;
+mod noise;
+mod standard;
+mod support;
+mod update;
+mod verdict;

@@ -1,0 +1,223 @@
+//! The runs that the judge asks for, and the bounds that it makes of them.
+
+use std::cell::RefCell;
+
+use parity_judge::{
+    ArmPlan, BaselineRerun, Criterion, Evidence, Noise, NoiseError, NoiseSource, PairPlan,
+    Perturbation, Reference, Replayer, RerunError, Terms, measure_noise,
+};
+use parity_schema::arm::Precision::{self, Bf16, Fp32, Fp64};
+use parity_schema::record::{ArmRecord, Probe, Record};
+use parity_schema::result::{Check, PairResult};
+use parity_spec::{HostTensor, ModelConfig, Table};
+
+use crate::support::{
+    LOSSES, Tensors, arm, assert_error, assert_first_finding, assert_passes, record, verdict_of,
+};
+
+fn measured(
+    baseline: &ArmRecord,
+    candidate: &ArmRecord,
+    precision: Precision,
+    source: NoiseSource,
+) -> Result<Noise, NoiseError> {
+    let terms = Terms::new(Criterion::Noise);
+    let plan = PairPlan::new(ArmPlan::recorded(Fp32), ArmPlan::recorded(precision));
+    measure_noise(&Evidence::new(Some(baseline), candidate, &terms), &plan, source)
+}
+
+fn judged(baseline: &ArmRecord, candidate: &ArmRecord, noise: &Noise) -> PairResult {
+    let terms = Terms::new(Criterion::Noise);
+    let mut evidence = Evidence::new(Some(baseline), candidate, &terms);
+    evidence.noise = Some(noise);
+    verdict_of(&evidence)
+}
+
+fn among(baseline: &ArmRecord, candidate: &ArmRecord, variant: &Record) -> PairResult {
+    let noise = measured(baseline, candidate, Fp32, NoiseSource::Variants(&[variant])).unwrap();
+    judged(baseline, candidate, &noise)
+}
+
+fn shifted(by: f64) -> [f64; 3] {
+    LOSSES.map(|loss| loss + by)
+}
+
+#[test]
+fn the_loss_may_be_eight_times_as_far_off_as_a_variant_is() {
+    let against = |gap| among(&arm(&LOSSES), &arm(&shifted(gap)), &record(&shifted(1e-3)));
+    assert_passes(&against(7.9e-3), Check::Loss);
+    assert_first_finding(&against(8.1e-3), Check::Loss, "rounding explains 8.0e-3");
+}
+
+#[test]
+fn variants_that_show_no_noise_or_far_too_much_give_no_verdict() {
+    let baseline = arm(&LOSSES);
+    let none = measured(&baseline, &baseline, Fp32, NoiseSource::Variants(&[&record(&LOSSES)]));
+    assert!(matches!(none, Err(NoiseError::NoneSeen { .. })));
+    assert_error(&among(&baseline, &baseline, &record(&shifted(1.0))), "any loss would pass");
+    assert_error(&among(&baseline, &baseline, &record(&[5.001])), "no step from 2 on");
+}
+
+#[test]
+fn noise_that_has_been_stored_gives_the_same_result() {
+    let tensors = Tensors::new();
+    let mut baseline = tensors.arm(&[("w", &[1.0, 0.0])]);
+    baseline.measured.probes.insert(3, tensors.gradients(&[("w", &[1.0, 0.0])]));
+    let mut variant = tensors.arm(&[("w", &[1.0, 1e-4])]).measured;
+    variant.curve.loss = shifted(1e-5).into();
+    // The variant has no step 3, so that step's bound is infinite, which JSON has no number for.
+    let noise = measured(&baseline, &baseline, Fp32, NoiseSource::Variants(&[&variant])).unwrap();
+    let stored = serde_json::from_str(&serde_json::to_string(&noise).unwrap()).unwrap();
+    let result = judged(&baseline, &baseline, &noise);
+    assert_eq!(result.gradients[1].bound, f64::INFINITY);
+    assert_eq!(judged(&baseline, &baseline, &stored), result);
+}
+
+/// The relative error that a step has in this precision, in the stand-ins below.
+fn error(precision: Precision) -> f32 {
+    match precision {
+        Bf16 => 1e-2,
+        Fp32 => 1e-6,
+        Fp64 => 0.0,
+    }
+}
+
+/// Stands for a trainer, and notes what is asked of it.
+struct StandIn {
+    tensors: Tensors,
+    table: Table,
+    asked: RefCell<Vec<String>>,
+}
+
+impl StandIn {
+    fn new() -> Self {
+        let table = ModelConfig::preset("llama-tiny").unwrap().table();
+        Self { tensors: Tensors::new(), table, asked: RefCell::default() }
+    }
+
+    fn step(&self, precision: Precision) -> Probe {
+        self.tensors.gradients(&[("w", &[1.0, error(precision)])])
+    }
+
+    fn run(&self, precision: Precision, moved: Option<Perturbation>) -> Record {
+        let size = moved.map_or(0.0, |moved| moved.relative);
+        self.asked.borrow_mut().push(format!("{precision} moved by {size:.0e}"));
+        let mut run = record(&shifted(size));
+        run.probes.insert(1, self.step(precision));
+        run
+    }
+}
+
+impl Reference for StandIn {
+    fn table(&self) -> &Table {
+        &self.table
+    }
+
+    fn tokens_per_step(&self) -> usize {
+        1
+    }
+
+    fn is_baseline(&self, _: Precision) -> bool {
+        false
+    }
+
+    fn can_replay_baseline(&self) -> bool {
+        true
+    }
+
+    fn train(
+        &self,
+        precision: Precision,
+        moved: Option<Perturbation>,
+        _: &[i64],
+    ) -> Result<Record, RerunError> {
+        Ok(self.run(precision, moved))
+    }
+
+    fn replay(&self, replayer: Replayer, step: i64, _: &Probe) -> Result<Probe, RerunError> {
+        let (who, precision) = match replayer {
+            Replayer::Baseline => ("baseline".into(), Fp64),
+            Replayer::Reference(precision) => (precision.to_string(), precision),
+        };
+        self.asked.borrow_mut().push(format!("{who} at step {step}"));
+        Ok(self.step(precision))
+    }
+}
+
+impl BaselineRerun for StandIn {
+    fn can_perturb(&self) -> bool {
+        true
+    }
+
+    fn train(
+        &self,
+        precision: Precision,
+        moved: Option<Perturbation>,
+    ) -> Result<Record, RerunError> {
+        Ok(self.run(precision, moved))
+    }
+
+    fn train_first_step(&self, precision: Precision) -> Result<Record, RerunError> {
+        self.asked.borrow_mut().push(format!("{precision} at step 1"));
+        Ok(Record { probes: [(1, self.step(precision))].into(), ..record(&LOSSES[..1]) })
+    }
+}
+
+#[test]
+fn a_gradient_is_bounded_by_its_own_error_in_the_coarser_precision() {
+    for (precision, bound, asked) in [
+        (Bf16, 5e-2, ["bf16 moved by 2e-3", "bf16 at step 1", "fp32 at step 1"]),
+        (Fp32, 4e-5, ["fp32 moved by 1e-7", "fp32 at step 1", "fp64 at step 1"]),
+    ] {
+        let reference = StandIn::new();
+        let baseline = reference.tensors.arm(&[("w", &[1.0, 0.0])]);
+        let off_by = |gap: f32| {
+            let candidate = reference.tensors.arm(&[("w", &[1.0, gap])]);
+            let source = NoiseSource::Reference(&reference);
+            judged(
+                &baseline,
+                &candidate,
+                &measured(&baseline, &candidate, precision, source).unwrap(),
+            )
+        };
+        assert_passes(&off_by(0.99 * bound), Check::Gradients);
+        assert_eq!(reference.asked.borrow()[2..], asked);
+        assert_first_finding(&off_by(1.01 * bound), Check::Gradients, "rounding explains");
+    }
+}
+
+#[test]
+fn a_later_step_is_held_to_the_baselines_replay_from_the_candidates_weights() {
+    let reference = StandIn::new();
+    let zeros = |param: &parity_spec::Param| {
+        let values = vec![0.0; param.elements()];
+        (param.name.clone(), HostTensor { shape: param.shape.clone(), values })
+    };
+    let weights =
+        reference.tensors.file(&reference.table.params.iter().map(zeros).collect::<Vec<_>>());
+    let at_step_3 = |gradient: &[f32]| {
+        let mut arm = arm(&LOSSES);
+        let probe = reference.tensors.gradients(&[("w", gradient)]);
+        arm.measured.probes.insert(3, Probe { weights: weights.clone(), ..probe });
+        arm
+    };
+    // The baseline's own third step has drifted far away, and must play no part.
+    let baseline = at_step_3(&[0.0, 1.0]);
+    let against = |candidate: ArmRecord| {
+        let noise = measured(&baseline, &candidate, Fp32, NoiseSource::Reference(&reference));
+        judged(&baseline, &candidate, &noise.unwrap())
+    };
+    assert_passes(&against(at_step_3(&[1.0, 0.0])), Check::Gradients);
+    assert_first_finding(&against(baseline.clone()), Check::Gradients, "at step 3");
+}
+
+#[test]
+fn a_baseline_is_run_again_twice_from_moved_weights_and_once_more_finely() {
+    let rerun = StandIn::new();
+    let baseline = rerun.tensors.arm(&[("w", &[1.0, 0.0])]);
+    let noise = measured(&baseline, &baseline, Bf16, NoiseSource::Baseline(&rerun)).unwrap();
+    let asked = ["bf16 moved by 0e0", "bf16 moved by 2e-3", "bf16 moved by 2e-3", "fp32 at step 1"];
+    assert_eq!(*rerun.asked.borrow(), asked);
+    let wrong = rerun.tensors.arm(&[("w", &[1.1, 0.0])]);
+    assert_first_finding(&judged(&baseline, &wrong, &noise), Check::Gradients, "explains 5.0e-2");
+}

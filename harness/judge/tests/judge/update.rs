@@ -1,0 +1,119 @@
+//! The one update check, with each kind of evidence that a record may have.
+
+use parity_judge::adamw::AdamWStep;
+use parity_judge::{Criterion, Evidence, Terms};
+use parity_schema::optimizer::{AdamWState, Optimizer};
+use parity_schema::record::{ArmRecord, Audit};
+use parity_schema::result::{Check, PairResult, Status};
+use parity_schema::settings::Training;
+
+use crate::support::{
+    LOSSES, Tensors, arm, assert_first_finding, assert_passes, bitwise, setup, verdict_of,
+};
+
+const WEIGHT: f32 = 0.8;
+/// Its norm is below the clip, so it is used as it is.
+const GRADIENT: f32 = 0.3;
+
+fn training() -> Training {
+    setup("llama-tiny").training
+}
+
+/// The first step of AdamW in fp32, as PyTorch writes it.
+fn first_step(weight_decay: f32) -> AdamWState<[f32; 1]> {
+    let exp_avg = 0.1 * GRADIENT;
+    let exp_avg_sq = 0.05 * GRADIENT * GRADIENT;
+    let change = 0.1 * (exp_avg / 0.1) / ((exp_avg_sq / 0.05).sqrt() + 1e-8);
+    let weight = WEIGHT * (1.0 - 0.1 * weight_decay) - change;
+    AdamWState { weight: [weight], exp_avg: [exp_avg], exp_avg_sq: [exp_avg_sq] }
+}
+
+fn audited(after: AdamWState<[f32; 1]>) -> PairResult {
+    let step = AdamWStep {
+        rule: training().adamw(1),
+        clip: 1.0,
+        gradient: &[GRADIENT],
+        before: AdamWState { weight: &[WEIGHT], exp_avg: &[0.0], exp_avg_sq: &[0.0] },
+        after: after.map(|values| &values[..]),
+    };
+    let mut candidate = arm(&LOSSES);
+    let audit = Audit { updates: vec![step.residual("w")], ..Audit::default() };
+    candidate.measured.probes.entry(1).or_default().audit = Some(audit);
+    bitwise(&arm(&LOSSES), &candidate)
+}
+
+#[test]
+fn an_audit_tells_lost_decay_from_wrong_moments_and_a_wrong_change() {
+    let honest = first_step(0.1);
+    assert!(audited(honest).passed);
+    assert_first_finding(&audited(first_step(0.0)), Check::Update, "weight decay was left out");
+    let wrong_moment = AdamWState { exp_avg_sq: [honest.exp_avg_sq[0] * 1.0001], ..honest };
+    assert_first_finding(&audited(wrong_moment), Check::Update, "its moments do not follow");
+    let wrong_change = AdamWState { weight: [honest.weight[0] + 1e-5], ..honest };
+    assert_first_finding(&audited(wrong_change), Check::Update, "its change does not follow");
+}
+
+/// The candidate has the weights around its first step. Of the baseline, only `optimizer` is known.
+fn rebuilt(after: f32, optimizer: Option<Optimizer>) -> PairResult {
+    let tensors = Tensors::new();
+    let mut candidate = tensors.arm(&[("w", &[GRADIENT])]);
+    for (step, weight) in [(1, WEIGHT), (2, after)] {
+        let weights = tensors.vectors(&[("w", &[weight])]);
+        candidate.measured.probes.entry(step).or_default().weights = weights;
+    }
+    let mut baseline = arm(&LOSSES);
+    baseline.observed.optimizer = optimizer;
+    let terms = Terms::new(Criterion::Bitwise);
+    let setup = setup("llama-tiny");
+    let mut evidence = Evidence::new(Some(&baseline), &candidate, &terms);
+    evidence.setup = Some(&setup);
+    verdict_of(&evidence)
+}
+
+#[test]
+fn recorded_weights_are_held_to_adamw_only_where_an_arm_is_known_to_run_it() {
+    let [honest] = first_step(0.1).weight;
+    let [undecayed] = first_step(0.0).weight;
+    let adamw = Some(Optimizer::AdamW);
+    assert_passes(&rebuilt(honest, adamw), Check::Update);
+    assert_first_finding(&rebuilt(undecayed, adamw), Check::Update, "without weight decay");
+    assert_first_finding(&rebuilt(WEIGHT, adamw), Check::Update, "otherwise than by AdamW");
+    assert_eq!(rebuilt(WEIGHT, None).checks[&Check::Update], Status::NotRun);
+}
+
+#[test]
+fn a_norm_that_was_summed_exactly_is_held_more_closely_to_its_gradients() {
+    let tensors = Tensors::new();
+    let reporting = |norm: f64, is_exact| {
+        let mut candidate = tensors.arm(&[("w", &[3.0, 4.0])]);
+        candidate.measured.curve.grad_norm = vec![Some(norm), None, None];
+        candidate.observed.exact_norm = is_exact;
+        bitwise(&arm(&LOSSES), &candidate)
+    };
+    assert_passes(&reporting(5.0, true), Check::Update);
+    assert_passes(&reporting(5.00001, false), Check::Update);
+    assert_first_finding(&reporting(5.00001, true), Check::Update, "counted twice or left out");
+    assert_first_finding(&reporting(5.001, false), Check::Update, "counted twice or left out");
+}
+
+#[test]
+fn an_arm_that_disagrees_with_its_own_state_fails() {
+    let changed = |change: fn(&mut ArmRecord)| {
+        let mut baseline = arm(&LOSSES);
+        baseline.measured.digests.updated.insert(2, "a".into());
+        let mut candidate = baseline.clone();
+        change(&mut candidate);
+        bitwise(&baseline, &candidate)
+    };
+    let mean = changed(|arm| arm.measured.token_means = vec![5.0, 4.00001, 3.0]);
+    assert_first_finding(&mean, Check::Update, "tokens are weighted wrongly");
+    let resume = changed(|arm| arm.measured.lost_in_resume = Some(vec!["the weight of w".into()]));
+    assert_first_finding(&resume, Check::Update, "not its saved state");
+    let weights = changed(|arm| drop(arm.measured.digests.updated.insert(2, "b".into())));
+    assert_first_finding(&weights, Check::Update, "the weights differ after step 2");
+    let stale = changed(|arm| {
+        let audit = Audit { stale: vec!["w".into()], ..Audit::default() };
+        arm.measured.probes.entry(3).or_default().audit = Some(audit);
+    });
+    assert_first_finding(&stale, Check::Update, "stale weights");
+}
