@@ -77,3 +77,14 @@ fn links_lead_somewhere() {
         }
     }
 }
+
+#[test]
+fn the_files_that_the_architecture_page_names_are_there() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+    let page = std::fs::read_to_string(root.join("docs/architecture.md")).unwrap();
+    let files: Vec<&str> = page.split('`').filter(|span| span.contains("/src/")).collect();
+    assert!(files.len() > 10);
+    for file in files {
+        assert!(root.join("harness").join(file).exists(), "{file}");
+    }
+}
