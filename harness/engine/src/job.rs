@@ -138,7 +138,7 @@ impl InitialState {
 }
 
 /// A segment's files, opened. Ranks in one process share them.
-pub(crate) struct Inputs {
+pub(crate) struct SegmentFiles {
     pub(crate) config: ModelConfig,
     pub(crate) table: Table,
     pub(crate) state: InitialState,
@@ -146,7 +146,7 @@ pub(crate) struct Inputs {
     pub(crate) pinned_routing: TensorSet,
 }
 
-impl Inputs {
+impl SegmentFiles {
     pub(crate) fn open(Segment { job, loads, .. }: &Segment) -> Result<Self, Failure> {
         let config = ModelConfig::from_json(job.config.clone()).map_err(Failure)?;
         let state = match loads {

@@ -50,18 +50,18 @@ pub(crate) struct Case<'a> {
 
 impl<'a> Case<'a> {
     /// The candidate comes first, and so do its findings.
-    pub(crate) fn arms(&self) -> [(Role, &'a ArmRecord); 2] {
-        [(Role::Candidate, self.candidate), (Role::Baseline, self.baseline)]
+    pub(crate) fn arms(&self) -> [(Side, &'a ArmRecord); 2] {
+        [(Side::Candidate, self.candidate), (Side::Baseline, self.baseline)]
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum Side {
     Baseline,
     Candidate,
 }
 
-impl fmt::Display for Role {
+impl fmt::Display for Side {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Baseline => "baseline",

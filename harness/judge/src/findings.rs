@@ -2,9 +2,9 @@
 
 use parity_schema::result::{Check, Finding, PairResult, Status};
 
-/// Where in a run a fault shows. Earlier stages are nearer to a cause.
+/// Where in a run a fault shows. Earlier symptoms are nearer to a cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Stage {
+pub(crate) enum Symptom {
     Inputs,
     Collectives,
     Repeat,
@@ -19,7 +19,7 @@ pub(crate) enum Stage {
     Loss,
 }
 
-impl Stage {
+impl Symptom {
     pub(crate) fn check(self) -> Check {
         match self {
             Self::Inputs => Check::Inputs,
@@ -34,7 +34,7 @@ impl Stage {
         }
     }
 
-    /// The stages inside a step sort by their step first, and so do the two curves.
+    /// The symptoms inside a step sort by their step first, and so do the two curves.
     fn precedence(self, step: Option<i64>) -> Precedence {
         let (group, step) = match self {
             Self::Inputs | Self::Collectives | Self::Repeat => (self, None),
@@ -43,16 +43,16 @@ impl Stage {
             }
             Self::GradNorm | Self::Loss => (Self::GradNorm, step),
         };
-        Precedence { group, step, stage: self }
+        Precedence { group, step, symptom: self }
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Precedence {
-    /// The first stage of those that sort together.
-    group: Stage,
+    /// The first symptom of those that sort together.
+    group: Symptom,
     step: Option<i64>,
-    stage: Stage,
+    symptom: Symptom,
 }
 
 pub(crate) struct Findings<'a> {
@@ -85,15 +85,15 @@ impl<'a> Findings<'a> {
 
     pub(crate) fn fail(
         &mut self,
-        stage: Stage,
+        symptom: Symptom,
         step: Option<i64>,
         tensor: Option<&str>,
         message: String,
     ) {
-        let check = stage.check();
+        let check = symptom.check();
         self.result.checks.insert(check, Status::Failed);
         let finding = Finding { check, message, step, tensor: tensor.map(str::to_owned) };
-        self.failures.push((stage.precedence(step), finding));
+        self.failures.push((symptom.precedence(step), finding));
     }
 
     pub(crate) fn note(&mut self, note: String) {

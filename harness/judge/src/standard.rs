@@ -163,13 +163,14 @@ impl PairPlan {
         Self { baseline, candidate, code: Code::Different, noise, stored: Vec::new() }
     }
 
-    /// The strictest stored criterion that `expect` leaves room for. Listed variants come first.
+    /// The strictest stored criterion that `expect` leaves room for. Listed variants come first, and
+    /// a tolerance compares no gradient, so it holds only where it is asked for.
     fn stored_criterion(&self, expect: Expect) -> Option<Criterion> {
         if self.noise == NoiseAtHand::Variants {
             return None;
         }
         let fits = |criterion: &Criterion| match expect {
-            Expect::Auto | Expect::Diverge(_) => true,
+            Expect::Auto | Expect::Diverge(_) => !matches!(criterion, Criterion::Tolerance { .. }),
             Expect::Bitwise => *criterion == Criterion::Bitwise,
             Expect::Noise => *criterion == Criterion::Noise,
             Expect::Tolerance { .. } => false,

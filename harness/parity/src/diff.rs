@@ -87,8 +87,8 @@ impl DiffOptions {
 pub fn diff(baseline: &Path, candidate: &Path, options: &DiffOptions) -> Result<Outcome> {
     let started = Instant::now();
     let expect = options.expect()?;
-    let inputs = Inputs::read(baseline, candidate, options)?;
-    let pair = inputs.judge(expect, options)?;
+    let sources = Sources::read(baseline, candidate, options)?;
+    let pair = sources.judge(expect, options)?;
     if pair.verdict == Verdict::Error {
         return Err(Error::BadInput(pair.reason.unwrap_or_default()));
     }
@@ -102,22 +102,23 @@ pub fn diff(baseline: &Path, candidate: &Path, options: &DiffOptions) -> Result<
     Ok(Outcome { status: Status::of(&result.pairs, false), result })
 }
 
-struct Inputs {
-    baseline: Input,
-    candidate: Input,
-    variants: Vec<Input>,
+struct Sources {
+    baseline: Source,
+    candidate: Source,
+    variants: Vec<Source>,
 }
 
 /// One log or folder, within the steps that were asked for.
-struct Input {
+struct Source {
     name: String,
     record: ArmRecord,
-    source: String,
+    /// Its format, metric and steps, in words.
+    description: String,
     warnings: Vec<String>,
     stored: Option<StoredArm>,
 }
 
-impl Inputs {
+impl Sources {
     fn read(baseline: &Path, candidate: &Path, options: &DiffOptions) -> Result<Self> {
         if let Ok(real) = candidate.canonicalize()
             && options.noise.iter().any(|path| path.canonicalize().is_ok_and(|it| it == real))
@@ -126,11 +127,11 @@ impl Inputs {
                 "the candidate cannot be its own --noise; give honest variants of the baseline",
             ));
         }
-        let like_baseline = |path: &Path| Input::read(path, &options.baseline_metric, 0, options);
+        let like_baseline = |path: &Path| Source::read(path, &options.baseline_metric, 0, options);
         // A log may take seconds to read.
         std::thread::scope(|scope| {
             let metric = &options.candidate_metric;
-            let reading = scope.spawn(|| Input::read(candidate, metric, options.shift, options));
+            let reading = scope.spawn(|| Source::read(candidate, metric, options.shift, options));
             let baseline = like_baseline(baseline)?;
             let candidate = reading.join().unwrap_or_else(|it| std::panic::resume_unwind(it))?;
             let variants = options.noise.iter().map(|path| like_baseline(path));
@@ -157,15 +158,24 @@ impl Inputs {
         if let Some(stored) = &stored {
             stored.complete(Some(&mut self.baseline.record), &mut self.candidate.record)?;
             heading.notes.push(stored.note());
+        } else if terms.criterion == Criterion::Printed
+            && self.baseline.stored.is_some()
+            && self.candidate.stored.is_some()
+        {
+            heading.notes.push(
+                "no stored noise serves these two records in this order; `parity judge` judges the \
+                 pairs that a run has stored"
+                    .into(),
+            );
         }
         let baseline = Some(&self.baseline.record);
         let candidate = &self.candidate.record;
         let noise;
         let mut evidence = Evidence::new(baseline, candidate, &terms);
         if let Some(stored) = &stored {
-            // The question here is whether they agree, whatever that pair expected or required.
-            evidence = stored.evidence(baseline, candidate);
-            evidence.terms = &terms;
+            // The question here is whether they agree, whatever else that pair had to meet.
+            evidence.noise = stored.noise();
+            evidence.setup = stored.setup();
         } else if terms.criterion == Criterion::Noise {
             noise = self.measure_noise(&evidence, &plan)?;
             evidence.noise = Some(&noise);
@@ -192,15 +202,15 @@ impl Inputs {
         heading.rerun = options.command_line.clone();
         heading.baseline = self.baseline.describe();
         heading.candidate = self.candidate.describe();
-        for input in [&self.baseline, &self.candidate].into_iter().chain(&self.variants) {
-            let note = |warning| format!("{}: {warning}", input.name);
-            heading.notes.extend(input.warnings.iter().map(note));
+        for source in [&self.baseline, &self.candidate].into_iter().chain(&self.variants) {
+            let note = |warning| format!("{}: {warning}", source.name);
+            heading.notes.extend(source.warnings.iter().map(note));
         }
         heading
     }
 }
 
-impl Input {
+impl Source {
     fn read(
         path: &Path,
         metric: &Option<String>,
@@ -227,11 +237,11 @@ impl Input {
                 "{name}: no step is in the range of --steps; it has {source}"
             )));
         }
-        Ok(Self { name, record, source, warnings, stored })
+        Ok(Self { name, record, description: source, warnings, stored })
     }
 
     fn describe(&self) -> ArmResult {
-        let source = Some(self.source.clone());
+        let source = Some(self.description.clone());
         let mut result = ArmResult { name: self.name.clone(), source, ..ArmResult::default() };
         describe_record(&self.record, &mut result);
         result

@@ -167,7 +167,7 @@ fn it_writes_a_record_folder_and_reads_it_back() {
         median_step_seconds: None,
     };
     assert_eq!(record, due);
-    assert!(source.starts_with("JSON Lines") && warnings.is_empty());
+    assert!(source.ends_with("`loss`, 1 step from 1 to 1") && warnings.is_empty());
     let Log { curve, resolution: _, format: _, metric, warnings: _ } =
         read_log(folder.path(), &options).unwrap();
     assert!(curve == due.curve && metric == "loss");

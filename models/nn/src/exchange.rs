@@ -27,15 +27,16 @@ impl Rows {
 pub enum Exchange {
     /// Nothing moves.
     Stay,
-    /// Every rank uses the same input for its own share of the work.
+    /// The input of colwise layers, which every rank has whole: Megatron's `f`. Nothing moves in
+    /// forward, and backward all-reduces its gradient.
     Share,
-    /// Ranks' partial sums become the whole sum, on every rank.
+    /// An all-reduce of ranks' partial sums: Megatron's `g`.
     Sum,
-    /// Ranks' rows are joined, and each rank uses them all for its own share of the work.
+    /// An all-gather of rows for colwise layers. Its backward is a reduce-scatter.
     GatherToShare(Rows),
-    /// Ranks' partial sums become each rank's rows of the whole sum.
+    /// A reduce-scatter of ranks' partial sums, by rows.
     SumToRows(Rows),
-    /// Ranks' rows are joined, and every rank then does the same with them.
+    /// An all-gather of rows that every rank then does the same with. Its backward is a slice.
     Join(Rows),
     /// Each rank keeps its own rows of an input that all hold.
     Keep(Rows),
@@ -43,7 +44,7 @@ pub enum Exchange {
     JoinColumns(Rows),
     /// As `Keep`, for columns.
     KeepColumns(Rows),
-    /// Rows go to the ranks that work on them.
+    /// An all-to-all, which takes rows to the ranks that work on them.
     Send {
         /// How many rows go to each member, in order.
         sent: Vec<usize>,

@@ -5,6 +5,7 @@ use serde_json::Value;
 
 use crate::support::{
     MICRO, Sandbox, assert_first_finding, assert_has, column, faulty, list, pair, preset, text,
+    trainer_pair,
 };
 
 const RECORDS: &str = "parity-out/records/parity";
@@ -132,9 +133,7 @@ fn diff_fails_a_divergence_that_was_expected() {
     let pairs = pair("single", &faulty("ddp2", "grad-scale"), "expect = 'diverge'");
     let sandbox = Sandbox::with(&[MICRO, &pairs].concat());
     let then = &stored(&sandbox, "", 0)["pairs"][0];
-    let candidate = &sandbox.names(RECORDS)[0];
-    let line = format!("diff {RECORDS}/single.fp32 {RECORDS}/{candidate}");
-    assert_judged_alike(&sandbox.result(&line, 1)["pairs"][0], then);
+    assert_judged_alike(&sandbox.result(&diff_line(&sandbox), 1)["pairs"][0], then);
 }
 
 #[test]
@@ -203,4 +202,114 @@ fn a_run_without_records_or_of_a_newer_format_cannot_be_judged_again() {
         "\"format\": 9",
     );
     sandbox.refuses(&format!("diff {RECORDS}/single.fp32 {RECORDS}/tp2.fp32"), &["upgrade parity"]);
+}
+
+/// Compares `single` with the one other arm that is stored.
+fn diff_line(sandbox: &Sandbox) -> String {
+    let candidate = sandbox.names(RECORDS).into_iter().find(|name| name != "single.fp32").unwrap();
+    format!("diff {RECORDS}/single.fp32 {RECORDS}/{candidate}")
+}
+
+#[test]
+fn diff_inherits_neither_a_tolerance_nor_goldens() {
+    let tolerant = pair("single", &faulty("ddp2", "grad-scale"), "expect = { atol = 1 }");
+    let sandbox = Sandbox::with(&[MICRO, &tolerant].concat());
+    stored(&sandbox, "", 0);
+    let diffed = sandbox.result(&diff_line(&sandbox), 1);
+    assert_first_finding(&diffed["pairs"][0], "gradients", "");
+
+    let sandbox = Sandbox::with(&[MICRO, &pair("single", "tp2", "")].concat());
+    stored(&sandbox, "--golden none-yet", 1);
+    sandbox.parity(&diff_line(&sandbox), 0);
+}
+
+#[test]
+fn noise_that_was_vouched_for_yields_to_measured_noise_and_goes_with_its_pair() {
+    let wrong = faulty("ddp2", "grad-scale");
+    let lenient = format!("name = 'lenient'\nnoise = {}", faulty("ddp4", "grad-scale"));
+    let lenient = pair("single", &wrong, &lenient);
+    let sandbox = Sandbox::with(&[MICRO, &lenient].concat());
+    sandbox.parity("run --records", 0);
+    sandbox.parity(&diff_line(&sandbox), 0);
+    for strict in [
+        pair("single", &wrong, "name = 'strict'\nnoise = 'tp2'"),
+        lenient.clone() + &pair("single", &wrong, "name = 'strict'"),
+        lenient.clone() + &pair("single", &wrong, "name = 'strict'\nnoise = 'tp2'"),
+    ] {
+        sandbox.write("parity.toml", [MICRO, &strict].concat());
+        sandbox.parity("run --records", 1);
+        sandbox.parity(&diff_line(&sandbox), 1);
+    }
+}
+
+#[test]
+fn the_pairs_that_a_resumed_run_keeps_stay_stored() {
+    let candidates = format!("[{}, 'tp2']", faulty("ddp2", "grad-scale"));
+    let pairs = pair("single", &candidates, "") + &pair("tp2", &faulty("ddp2", "grad-scale"), "");
+    let sandbox = Sandbox::with(&[MICRO, &pairs].concat());
+    sandbox.parity("run --records --fail-fast", 1);
+    let then = sandbox.result("run --records --resume", 1);
+    assert_eq!(sandbox.result("judge", 1), then);
+}
+
+#[test]
+fn what_a_scenario_states_of_a_stored_record_is_checked() {
+    let sandbox = Sandbox::with(&[MICRO, &pair("single", "fsdp2", "")].concat());
+    sandbox.parity("run --records", 0);
+    for (stated, code) in [
+        ("layout = 'fsdp2'", 0),
+        ("layout = 'ddp2'", 1),
+        ("layout = 'fsdp2', precision = 'bf16'", 1),
+        ("layout = 'fsdp2', microbatches = 2", 1),
+    ] {
+        let arm = format!("{{ record = '{RECORDS}/fsdp2.fp32', {stated} }}");
+        sandbox.write("stated.toml", [MICRO, &pair("single", &arm, "")].concat());
+        let result = sandbox.result("run stated.toml --out stated", code);
+        assert_eq!(
+            result["pairs"][0]["checks"]["collectives"],
+            ["passed", "failed"][code as usize]
+        );
+    }
+}
+
+#[test]
+fn stored_noise_does_not_excuse_a_precision_that_a_scenario_rules_out() {
+    let coarse = "{ layout = 'ddp2', reduce_precision = 'bf16' }";
+    let sandbox = Sandbox::with(&[MICRO, &pair("single", coarse, "")].concat());
+    sandbox.parity("run --records", 0);
+    let baseline = format!("{{ record = '{RECORDS}/single.fp32', layout = 'single' }}");
+    let folder = format!("record = '{RECORDS}/{}', layout = 'ddp2'", sandbox.names(RECORDS)[0]);
+    for (precision, code) in [("bf16", 0), ("fp32", 1)] {
+        let candidate = format!("{{ {folder}, reduce_precision = '{precision}' }}");
+        sandbox.write("stated.toml", [MICRO, &pair(&baseline, &candidate, "")].concat());
+        sandbox.parity("run stated.toml --out stated", code);
+    }
+}
+
+#[test]
+fn an_earlier_runs_records_never_stand_in_for_a_later_runs() {
+    let trainer = "[trainer.mine]\ncommand = ['sh', '-c', '. ./$1.sh', '{out}', '{layout}']\n";
+    let pairs = pair("single", "ddp2", "trainer = 'mine'\nexpect = 'bitwise'");
+    let sandbox = Sandbox::with(&[MICRO, trainer, &pairs, &pair("fsdp2", "ddp2", "")].concat());
+    for layout in ["single", "ddp2"] {
+        sandbox.write(&format!("{layout}.sh"), "sh metrics.sh \"$0\" 2.5 2.25");
+    }
+    sandbox.parity("run --records", 0);
+
+    sandbox.replace("ddp2.sh", "2.25", "9.5");
+    sandbox.parity("run", 1);
+    sandbox.refuses("judge", &["none of its pairs was stored"]);
+    sandbox.write("ddp2.sh", "exit 7");
+    let crashed = sandbox.result("run --records", 3);
+    assert_eq!(sandbox.result("judge", 3), crashed);
+}
+
+#[test]
+fn a_run_that_was_to_skip_nothing_fails_again() {
+    let unmet = trainer_pair("absent", "command = ['true']\nneeds = [['false']]");
+    let sandbox = Sandbox::with(&[MICRO, &unmet, &pair("fsdp2", "ddp2", "")].concat());
+    for (flags, code) in [("", 0), ("--no-skip", 3)] {
+        sandbox.parity(&format!("run --records {flags}"), code);
+        sandbox.parity("judge", code);
+    }
 }

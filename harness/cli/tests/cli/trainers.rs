@@ -199,3 +199,18 @@ fn an_arms_name_quotes_its_args_as_it_always_has() {
     let name = r"mine:single[args=--lr=3 'a b' 'it'\''s' 'x\y']";
     assert_has(&sandbox.parity("check", 0).stdout, name);
 }
+
+#[test]
+fn a_resumed_run_keeps_no_pair_whose_settings_have_changed() {
+    let trainer = "[trainer.mine]\ncommand = ['sh', 'metrics.sh', '{out}']\n";
+    let same = with_losses("2.5", "2.25");
+    let failing = pair(&same, &with_losses("2.5", "2.75"), "expect = 'bitwise'");
+    let pairs = [pair(&same, &same, ""), failing.clone(), failing].concat();
+    let head = "train = { steps = 2, eps = 1e-8 }\ndata = { seq_len = 8, global_batch = 4 }\n";
+    for (from, to, is_kept) in [("", "", true), ("1e-8", "1e-6", false), ("= 4", "= 2", false)] {
+        let sandbox = Sandbox::with(&[head, trainer, &pairs].concat());
+        sandbox.parity("run --fail-fast", 1);
+        sandbox.replace("parity.toml", from, to);
+        assert_eq!(sandbox.parity("run --resume", 1).stderr.contains("(kept)"), is_kept, "{to}");
+    }
+}

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::support::{
     MICRO, MICRO_CONFIG, Sandbox, assert_first_finding, assert_has, column, faulty, list, pair,
-    text,
+    preset, text,
 };
 
 const IN_BF16: &str = "{ layout = 'single', precision = 'bf16' }";
@@ -161,4 +161,11 @@ fn honest_pairs_of_many_shapes_raise_no_false_alarm() {
     sandbox.parity("run honest", 0);
     let result = sandbox.json("parity-out/result.json");
     assert_eq!(column(&result["pairs"], "expected"), ["noise"; 20]);
+}
+
+#[test]
+fn honest_routing_passes_against_noise_arms() {
+    let pairs = pair("single", "tp2", "noise = ['fsdp2', 'cp2']");
+    let result = Sandbox::with(&(preset("deepseek-tiny") + &pairs)).result("run", 0);
+    assert_eq!(result["pairs"][0]["checks"]["routing"], "passed");
 }

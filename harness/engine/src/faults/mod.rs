@@ -15,12 +15,12 @@ use serde::{Deserialize, Serialize};
 
 pub use self::catalogue::Fault;
 use self::catalogue::Need;
-use crate::job::{Inputs, Job, Segment};
+use crate::job::{Job, Segment, SegmentFiles};
 
 /// The arm that a fault is planted in.
 struct TargetArm<'a> {
     job: &'a Job,
-    inputs: Inputs,
+    inputs: SegmentFiles,
 }
 
 impl TargetArm<'_> {
@@ -100,7 +100,7 @@ impl Fault {
     /// Fails with what the arm lacks, if this fault cannot be planted in it.
     pub fn check_host(self, job: &Job) -> Result<(), String> {
         let segment = Segment { job: job.clone(), saves: false, loads: None };
-        let inputs = Inputs::open(&segment).map_err(|failure| failure.0)?;
+        let inputs = SegmentFiles::open(&segment).map_err(|failure| failure.0)?;
         let arm = TargetArm { job, inputs };
         match self.requirements().iter().find(|&&need| !arm.has(need)) {
             Some(need) => {

@@ -11,7 +11,7 @@ use parity_spec::{Param, Placement, Site, digest};
 
 use super::Fault::{self, *};
 use crate::collectives::{Call, Collectives, Scope};
-use crate::job::{Inputs, Job};
+use crate::job::{Job, SegmentFiles};
 use crate::label::Label;
 use crate::mesh::Mesh;
 use crate::seams::{Honest, Seams};
@@ -20,7 +20,7 @@ use crate::units::{ParamShard, Role, Unit};
 struct Planted<'a> {
     fault: Fault,
     job: &'a Job,
-    inputs: &'a Inputs,
+    inputs: &'a SegmentFiles,
     mesh: Mesh,
     /// The block that a fault of one block acts on.
     layer: usize,
@@ -34,7 +34,7 @@ impl Fault {
     pub(crate) fn plant<'a>(
         self,
         job: &'a Job,
-        inputs: &'a Inputs,
+        inputs: &'a SegmentFiles,
         mesh: Mesh,
     ) -> Box<dyn Seams + 'a> {
         if self.is_inert(&job.strategy) {

@@ -29,7 +29,7 @@ use self::observer::StepObserver;
 use self::passes::Passes;
 use self::state::State;
 use crate::collectives::{Call, Collectives};
-use crate::job::{Inputs, Job, Segment};
+use crate::job::{Job, Segment, SegmentFiles};
 use crate::label::Label;
 use crate::mesh::Mesh;
 use crate::report::{ExportFile, Report, Reporter, StepReport};
@@ -41,7 +41,7 @@ use crate::units::{Placer, Unit};
 /// All that does not change while a rank trains.
 struct Rank<'a> {
     job: &'a Job,
-    inputs: &'a Inputs,
+    inputs: &'a SegmentFiles,
     device: Device,
     mesh: Mesh,
     collectives: Collectives<'a>,
@@ -68,7 +68,7 @@ pub(crate) struct RankContext<'a> {
 
 pub(crate) fn train(
     segment: &Segment,
-    inputs: &Inputs,
+    inputs: &SegmentFiles,
     context: RankContext,
 ) -> Result<(), Failure> {
     let rank = Rank::new(&segment.job, inputs, context);
@@ -118,7 +118,7 @@ fn dtype(precision: Precision) -> DType {
 }
 
 impl<'a> Rank<'a> {
-    fn new(job: &'a Job, inputs: &'a Inputs, context: RankContext<'a>) -> Self {
+    fn new(job: &'a Job, inputs: &'a SegmentFiles, context: RankContext<'a>) -> Self {
         let Job { strategy, training, .. } = job;
         let table = &inputs.table;
         let mesh = Mesh { layout: strategy.layout, rank: context.rank };

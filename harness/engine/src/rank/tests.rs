@@ -38,7 +38,7 @@ fn an_fsdp4_rank_holds_a_quarter_of_the_weights_and_moments() {
     let strategy = Strategy::new("fsdp4".parse().unwrap(), Precision::Fp32);
     let job =
         Job::new(&checkpoint, tokens, Training::new(8, 4, 1, 1e-3), strategy, folder.path().into());
-    let inputs = Inputs::open(&job.segments()[0]).unwrap();
+    let inputs = SegmentFiles::open(&job.segments()[0]).unwrap();
     let context =
         RankContext { rank: 1, device: Device::cpu(), transport: &Mirror, reporter: &Mirror };
     let rank = Rank::new(&job, &inputs, context);

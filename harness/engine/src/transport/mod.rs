@@ -22,7 +22,7 @@ pub use self::launcher::Launcher;
 pub use self::spawn::WORKER_COMMAND;
 pub(crate) use self::spawn::{NCCL_SETTINGS, WorkerCommand};
 pub use self::worker::serve_as_worker;
-use crate::job::{Inputs, Segment};
+use crate::job::{Segment, SegmentFiles};
 use crate::mesh::Group;
 use crate::rank::{self, RankContext};
 use crate::report::Report;
@@ -114,7 +114,7 @@ impl Task {
     fn program(&self) -> Result<Program<'_>, Failure> {
         Ok(match self {
             Self::Train(segment) => {
-                let inputs = Inputs::open(segment)?;
+                let inputs = SegmentFiles::open(segment)?;
                 Box::new(move |context| rank::train(segment, &inputs, context))
             }
             Self::Conformance { ranks } => Box::new(|context| conformance::run(*ranks, &context)),

@@ -4,7 +4,7 @@ use parity_schema::words::counted;
 
 use super::collector::{Collector, Column};
 use super::error::{LogErrorKind, Problem, listing};
-use super::names::{self, Role, Tier};
+use super::names::{self, FieldRole, Tier};
 use super::request::{Match, Selector};
 
 /// The index of the column to read.
@@ -39,14 +39,16 @@ pub(super) fn loss(log: &mut Collector) -> Result<usize, Problem> {
 /// The gradient norm of the same run as the column `loss`, if there is exactly one.
 pub(super) fn grad_norm(log: &mut Collector, loss: usize) -> Option<usize> {
     let columns = &log.columns;
-    let with_role = |role: Role| -> Vec<usize> {
+    let with_role = |role: FieldRole| -> Vec<usize> {
         let fits = |column: &Column| {
             column.role == role && column.count > 0 && run_of(column) == run_of(&columns[loss])
         };
         (0..columns.len()).filter(|&index| index != loss && fits(&columns[index])).collect()
     };
-    let found =
-        [Role::GradNorm, Role::Norm].map(with_role).into_iter().find(|all| !all.is_empty())?;
+    let found = [FieldRole::GradNorm, FieldRole::Norm]
+        .map(with_role)
+        .into_iter()
+        .find(|all| !all.is_empty())?;
     if found.len() > 1 {
         let all = quoted(columns, &found);
         log.warnings.push(format!("left out the gradient norm, which could be any of {all}"));
@@ -57,7 +59,7 @@ pub(super) fn grad_norm(log: &mut Collector, loss: usize) -> Option<usize> {
 
 /// A column whose every value is unreadable is not present: source code in a log looks like that.
 fn is_present(column: &Column) -> bool {
-    column.count > 0 && !matches!(column.role, Role::Step(_))
+    column.count > 0 && !matches!(column.role, FieldRole::Step(_))
 }
 
 fn run_of(column: &Column) -> &str {
@@ -66,7 +68,7 @@ fn run_of(column: &Column) -> &str {
 
 fn tier(column: &Column) -> Tier {
     match column.role {
-        Role::Loss(tier) => tier,
+        FieldRole::Loss(tier) => tier,
         _ => Tier::Validation,
     }
 }
@@ -129,7 +131,7 @@ fn several(columns: &[Column], indices: &[usize]) -> Problem {
 fn everything(log: &Collector) -> String {
     let mut present: Vec<&Column> =
         log.columns.iter().filter(|column| is_present(column)).collect();
-    present.sort_by_key(|column| !matches!(column.role, Role::Loss(_)));
+    present.sort_by_key(|column| !matches!(column.role, FieldRole::Loss(_)));
     listing(present.into_iter().map(choice))
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use super::error::{Problem, excerpt};
 use super::limits;
-use super::names::{self, Role, StepKey};
+use super::names::{self, FieldRole, StepKey};
 use super::number::Number;
 use super::precision;
 use super::request::{Request, Selector};
@@ -89,7 +89,7 @@ impl Tally {
 
 pub(super) struct Column {
     pub(super) name: String,
-    pub(super) role: Role,
+    pub(super) role: FieldRole,
     pub(super) stored: bool,
     /// How many numbers it had, stored or not.
     pub(super) count: usize,
@@ -110,7 +110,7 @@ impl Column {
         let found = self.series.iter().position(|(known, _)| *known == key);
         let index = found.unwrap_or(self.series.len());
         if found.is_none() {
-            self.series.push((key, Series::new(matches!(self.role, Role::Loss(_)), selector)));
+            self.series.push((key, Series::new(matches!(self.role, FieldRole::Loss(_)), selector)));
         }
         &mut self.series[index].1
     }
@@ -274,7 +274,7 @@ impl Collector {
 
     fn has_loss(&self, record: &Record) -> bool {
         record.values.iter().any(|(index, reading)| {
-            matches!((self.columns[*index].role, reading), (Role::Loss(_), Reading::Number(_)))
+            matches!((self.columns[*index].role, reading), (FieldRole::Loss(_), Reading::Number(_)))
         })
     }
 

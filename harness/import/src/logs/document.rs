@@ -9,7 +9,7 @@ use super::collector::{self, Collector, Reading};
 use super::error::{Problem, excerpt};
 use super::json::{self, Item, JsonError};
 use super::limits;
-use super::names::{self, RUN_SEPARATOR, Role};
+use super::names::{self, FieldRole, RUN_SEPARATOR};
 use super::number::{self, Decimal};
 use super::row::Row;
 
@@ -134,7 +134,7 @@ fn parallel_lists(object: &[u8], prefix: &str, log: &mut Collector) -> Result<()
     let lists = || json::items(object).filter(|(_, value)| value.starts_with(b"["));
     let step_lists =
         lists().filter_map(|(name, list)| match names::role(&collector::text_of(name)) {
-            Role::Step(key) => Some((key, list)),
+            FieldRole::Step(key) => Some((key, list)),
             _ => None,
         });
     let steps = match step_lists.min_by_key(|&(key, _)| key) {
@@ -148,7 +148,7 @@ fn parallel_lists(object: &[u8], prefix: &str, log: &mut Collector) -> Result<()
     for (name, list) in lists() {
         let length = json::items(list).count();
         let of_numbers = json::items(list).all(|(_, value)| !matches!(value, [b'{' | b'[', ..]));
-        let counts_steps = matches!(names::role(&collector::text_of(name)), Role::Step(_));
+        let counts_steps = matches!(names::role(&collector::text_of(name)), FieldRole::Step(_));
         if length == 0 || !of_numbers || counts_steps {
             continue;
         }

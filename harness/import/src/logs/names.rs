@@ -31,7 +31,7 @@ pub(super) enum Tier {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum FieldRole {
     Step(StepKey),
     Loss(Tier),
     GradNorm,
@@ -47,7 +47,7 @@ pub(super) enum Role {
     Other,
 }
 
-impl Role {
+impl FieldRole {
     pub(super) fn is_training_loss(self) -> bool {
         matches!(self, Self::Loss(tier) if tier != Tier::Validation)
     }
@@ -72,7 +72,7 @@ const NORM: &[&str] = &["gnorm", "gradnorm", "norm"];
 const PLAIN_FOR_NORMS: &[&str] = &["0", "2", "l2", "optim", "optimizer"];
 const STEP_GROUPS: &[&str] = &["data", "log", "metrics", "state", "train", "trainer", "training"];
 
-pub(super) fn role(name: &str) -> Role {
+pub(super) fn role(name: &str) -> FieldRole {
     let (run, metric) = split_run(name);
     let owned = words(metric);
     let words: Vec<&str> = owned.iter().map(String::as_str).collect();
@@ -87,44 +87,46 @@ pub(super) fn role(name: &str) -> Role {
         let plain =
             |word: &&str| PLAIN.contains(word) || matches!(*word, "loss" | "losses" | "trl");
         return if has(NOT_A_LOSS) {
-            Role::Other
+            FieldRole::Other
         } else if words.iter().any(from_validation)
             || words.contains(&"dev")
             || matches!(folder, "val" | "validation" | "eval")
         {
-            Role::Loss(Tier::Validation)
+            FieldRole::Loss(Tier::Validation)
         } else if words.iter().all(plain) {
-            Role::Loss(Tier::Main)
+            FieldRole::Loss(Tier::Main)
         } else {
-            Role::Loss(Tier::Part)
+            FieldRole::Loss(Tier::Part)
         };
     }
     let plain = |word: &&str| {
         [PLAIN, PLAIN_FOR_NORMS, GRADIENT, NORM].iter().any(|list| list.contains(word))
     };
     if has(NORM) && words.iter().all(plain) {
-        return if has(GRADIENT) { Role::GradNorm } else { Role::Norm };
+        return if has(GRADIENT) { FieldRole::GradNorm } else { FieldRole::Norm };
     }
     if words == ["value"] {
-        return Role::Loss(Tier::Unnamed);
+        return FieldRole::Loss(Tier::Unnamed);
     }
     if !run.is_empty() {
-        return Role::Other;
+        return FieldRole::Other;
     }
     // Weights & Biases counts its own calls in `_step`.
     if metric == "_step" {
-        return Role::Step(StepKey::Counter);
+        return FieldRole::Step(StepKey::Counter);
     }
     let groups = words.iter().take_while(|word| STEP_GROUPS.contains(*word)).count();
     if let Some(key) = step_key(words[groups..].join("_").as_bytes()) {
-        return Role::Step(key);
+        return FieldRole::Step(key);
     }
     match words.join("_").as_str() {
-        "run" | "run_name" | "run_id" | "experiment" | "scenario" | "pair" | "arm" => Role::Run,
-        "split" | "phase" | "mode" | "stage" | "type" | "event" | "subset" => Role::Split,
-        "tag" | "metric" | "metric_name" | "key" | "name" => Role::Tag,
-        "rank" | "global_rank" => Role::Rank,
-        _ => Role::Other,
+        "run" | "run_name" | "run_id" | "experiment" | "scenario" | "pair" | "arm" => {
+            FieldRole::Run
+        }
+        "split" | "phase" | "mode" | "stage" | "type" | "event" | "subset" => FieldRole::Split,
+        "tag" | "metric" | "metric_name" | "key" | "name" => FieldRole::Tag,
+        "rank" | "global_rank" => FieldRole::Rank,
+        _ => FieldRole::Other,
     }
 }
 

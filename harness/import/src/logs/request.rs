@@ -1,7 +1,7 @@
 //! What `--metric` asks for: `NAME`, `NAME@SELECTOR` or `@SELECTOR`.
 
 use super::LogOptions;
-use super::names::{self, Role};
+use super::names::{self, FieldRole};
 
 /// Settles steps that a series holds more than once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl Request {
     }
 
     /// Whether a series' values have to be stored.
-    pub(super) fn needs(&self, name: &str, role: Role) -> bool {
+    pub(super) fn needs(&self, name: &str, role: FieldRole) -> bool {
         let Some(wanted) = &self.name else {
             return role.is_training_loss() || role.is_norm();
         };
@@ -73,7 +73,7 @@ impl Request {
         role.is_norm() || self.matches(name, role).is_some() || same_metric(name, wanted)
     }
 
-    pub(super) fn matches(&self, name: &str, role: Role) -> Option<Match> {
+    pub(super) fn matches(&self, name: &str, role: FieldRole) -> Option<Match> {
         let wanted = self.name.as_deref()?;
         let (run, metric) = names::split_run(name);
         let (wanted_run, wanted_metric) = names::split_run(wanted);

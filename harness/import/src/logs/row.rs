@@ -3,7 +3,7 @@
 use super::collector::{self, Collector, Reading, Record};
 use super::error::{Problem, excerpt};
 use super::limits;
-use super::names::{self, RUN_SEPARATOR, Role, StepKey, Tier};
+use super::names::{self, FieldRole, RUN_SEPARATOR, StepKey, Tier};
 use super::number::{self, Decimal};
 
 #[derive(Default)]
@@ -28,25 +28,25 @@ impl Row {
         let column = &mut log.columns[index];
         let label = &text[..text.len().min(limits::NAME_BYTES / 2)];
         match column.role {
-            Role::Step(key) => self.step(key, text),
-            role if column.stored || matches!(role, Role::Loss(_)) => {
+            FieldRole::Step(key) => self.step(key, text),
+            role if column.stored || matches!(role, FieldRole::Loss(_)) => {
                 self.record.values.push((index, self.reading(text)));
             }
             _ if matches!(text, [] | b"null") => {}
-            Role::Run => {
+            FieldRole::Run => {
                 if !self.run.is_empty() {
                     self.run.push(b'/');
                 }
                 self.run.extend_from_slice(label);
             }
-            Role::Tag => label.clone_into(&mut self.tag),
-            Role::Split => {
+            FieldRole::Tag => label.clone_into(&mut self.tag),
+            FieldRole::Split => {
                 label.clone_into(&mut self.name);
                 self.name.make_ascii_lowercase();
                 let mut words = self.name.split(|byte| !byte.is_ascii_lowercase());
                 self.from_validation |= words.any(names::is_validation);
             }
-            Role::Rank => {
+            FieldRole::Rank => {
                 self.record.rank =
                     number::parse_digits(text).and_then(|rank| u16::try_from(rank).ok());
             }
@@ -116,10 +116,10 @@ impl Row {
             if !self.name.is_empty() {
                 self.name.extend_from_slice(RUN_SEPARATOR.as_bytes());
             }
-            if self.from_validation && column.role != Role::Loss(Tier::Validation) {
+            if self.from_validation && column.role != FieldRole::Loss(Tier::Validation) {
                 self.name.extend_from_slice(b"validation ");
             }
-            let tagged = column.role == Role::Loss(Tier::Unnamed) && !self.tag.is_empty();
+            let tagged = column.role == FieldRole::Loss(Tier::Unnamed) && !self.tag.is_empty();
             self.name.extend_from_slice(if tagged {
                 self.tag.as_slice()
             } else {

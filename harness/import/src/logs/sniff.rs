@@ -5,7 +5,7 @@ use memchr::memmem;
 use super::cells::{Splitter, WHITESPACE};
 use super::error::{LogErrorKind, Problem};
 use super::json::{self, JsonError};
-use super::names::{self, HEADERLESS_LOSS, Role};
+use super::names::{self, FieldRole, HEADERLESS_LOSS};
 use super::number::{self, Decimal};
 use super::table::{self, Layout};
 use super::{events, lines};
@@ -198,13 +198,13 @@ fn header_score(
     splitter: &mut Splitter,
 ) -> Option<HeaderScore> {
     let delimiter = splitter.delimiter();
-    let roles: Vec<Role> = header.iter().map(|name| names::role(name)).collect();
+    let roles: Vec<FieldRole> = header.iter().map(|name| names::role(name)).collect();
     let steps = roles.iter().enumerate().filter_map(|(index, role)| match role {
-        Role::Step(key) => Some((*key, index)),
+        FieldRole::Step(key) => Some((*key, index)),
         _ => None,
     });
     let step = steps.min().map(|(_, index)| index);
-    let loss = roles.iter().position(|role| matches!(role, Role::Loss(_)));
+    let loss = roles.iter().position(|role| matches!(role, FieldRole::Loss(_)));
     let key = step.or(loss)?;
     let is_setting = loss.is_none() && header.iter().any(|name| is_number(name.as_bytes()));
     let has_other_delimiter = header.iter().any(|name| name.contains([',', ';', '|']));
@@ -223,15 +223,15 @@ fn header_score(
         }
     };
     // A script that appends writes its header again, which says nothing against the first.
-    let trial: Vec<bool> = rows(below, splitter)
+    let rows_fit: Vec<bool> = rows(below, splitter)
         .filter(|row| !table::is_header(row.iter().copied(), header))
         .take(TRIAL_ROWS)
         .map(|row| fits(&row))
         .collect();
-    let fitting = trial.iter().filter(|&&fits| fits).count();
+    let fitting = rows_fit.iter().filter(|&&fits| fits).count();
     // A title can mention the loss as well, so a header with no step has more to prove.
-    let credible = step.is_some() || (delimiter != WHITESPACE && trial.first() == Some(&true));
-    if !credible || fitting == 0 || fitting * 2 < trial.len() {
+    let credible = step.is_some() || (delimiter != WHITESPACE && rows_fit.first() == Some(&true));
+    if !credible || fitting == 0 || fitting * 2 < rows_fit.len() {
         return None;
     }
     Some(HeaderScore {
@@ -249,12 +249,12 @@ fn without_header(top: &[Numbered], splitter: &mut Splitter) -> Option<Layout> {
     let below = &top[first..];
     let first_line = top[first].number;
     let width = splitter.cells(&top[first].text).len();
-    let trial: Vec<bool> = rows(below, splitter)
+    let rows_fit: Vec<bool> = rows(below, splitter)
         .take(TRIAL_ROWS)
         .map(|row| row.len() == width && all_numbers(&row))
         .collect();
     // With one column any delimiter fits, and `1,2` would pass for a decimal comma.
-    if trial.iter().filter(|&&fits| fits).count() * 2 <= trial.len()
+    if rows_fit.iter().filter(|&&fits| fits).count() * 2 <= rows_fit.len()
         || (width == 1 && splitter.delimiter() != b',')
     {
         return None;
@@ -283,7 +283,7 @@ fn layout(
 ) -> Layout {
     let delimiter = splitter.delimiter();
     let is_step: Vec<bool> =
-        header.iter().map(|name| matches!(names::role(name), Role::Step(_))).collect();
+        header.iter().map(|name| matches!(names::role(name), FieldRole::Step(_))).collect();
     // `2,531` shows a decimal comma only between semicolons, which spreadsheets use for that reason.
     let shows_comma = |cell: &[u8]| {
         cell.contains(&b',')

@@ -10,7 +10,7 @@ use super::cells::{Splitter, WHITESPACE};
 use super::collector::{self, Collector, Tally};
 use super::error::{LogErrorKind, Problem, excerpt, on_line};
 use super::lines::{self, Line};
-use super::names::{self, HEADERLESS_LOSS, Role, StepKey};
+use super::names::{self, FieldRole, HEADERLESS_LOSS, StepKey};
 use super::number::{self, Decimal};
 use super::row::Row;
 
@@ -74,7 +74,7 @@ pub(super) fn read(
     log: &mut Collector,
 ) -> Result<&'static str, Problem> {
     log.exact = layout.is_parity();
-    let steps = layout.header.iter().filter(|name| matches!(names::role(name), Role::Step(_)));
+    let steps = layout.header.iter().filter(|name| matches!(names::role(name), FieldRole::Step(_)));
     if steps.clone().count() > steps.collect::<BTreeSet<_>>().len() {
         let message =
             "the header names its step column twice; save each table as a file of its own";
@@ -86,7 +86,7 @@ pub(super) fn read(
         .map(|name| log.column(name.as_bytes()))
         .collect::<Result<Vec<_>, _>>()?;
     let row = Row::new(layout.decimal);
-    let is_step = |name: &String| matches!(names::role(name), Role::Step(_));
+    let is_step = |name: &String| matches!(names::role(name), FieldRole::Step(_));
     let step_column = layout.header.iter().position(is_step).unwrap_or(0);
     let mut table = Table {
         layout,
@@ -249,7 +249,7 @@ impl Table<'_> {
         if texts == self.layout.header {
             return Ok(());
         }
-        let is_step = |text: &String| matches!(names::role(text), Role::Step(_));
+        let is_step = |text: &String| matches!(names::role(text), FieldRole::Step(_));
         if self.usual_cells > 0 && self.layout.delimiter != WHITESPACE && texts.iter().any(is_step)
         {
             let message = "a second header starts here, with other columns; save each table as a file of its own";
@@ -273,7 +273,7 @@ impl Table<'_> {
         let column = &log.columns[column];
         let text = &text[cell.clone()];
         match column.role {
-            Role::Step(key) => key != StepKey::Epoch && self.row.is_earlier_step(text),
+            FieldRole::Step(key) => key != StepKey::Epoch && self.row.is_earlier_step(text),
             _ => column.stored && column.looks_cut(&self.row.reading(text)),
         }
     }

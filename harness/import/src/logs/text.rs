@@ -10,7 +10,7 @@ use super::collector::{Collector, Reading, Record};
 use super::error::Problem;
 use super::fields;
 use super::lines::{self, Line};
-use super::names::{self, Role, StepKey, Tier};
+use super::names::{self, FieldRole, StepKey, Tier};
 use super::number::{self, Number};
 
 /// How many lines with a loss are searched for a sign of who wrote them.
@@ -165,7 +165,7 @@ impl Scanner<'_> {
                     self.first_key_start = start;
                     self.first_key_quoted = separator.quoted;
                 }
-                self.record.beside_validation |= role == Role::Loss(Tier::Validation);
+                self.record.beside_validation |= role == FieldRole::Loss(Tier::Validation);
                 self.record.values.push((column, reading));
                 at = value_end;
                 previous_word = None;

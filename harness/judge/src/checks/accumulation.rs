@@ -4,19 +4,19 @@
 use parity_schema::words::listed;
 
 use crate::case::Case;
-use crate::findings::{Findings, Stage};
+use crate::findings::{Findings, Symptom};
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
-    for (role, arm) in case.arms() {
+    for (side, arm) in case.arms() {
         let probes = arm.measured.probes.iter();
         let mut audits = probes.filter_map(|(&step, probe)| Some((step, probe.audit.as_ref()?)));
         if let Some((step, audit)) = audits.find(|(_, audit)| !audit.bf16_sums.is_empty()) {
             let message = format!(
-                "at step {step} the {role}'s sum over microbatches holds only bf16 values, so it \
+                "at step {step} the {side}'s sum over microbatches holds only bf16 values, so it \
                  was not added up in fp32: {}",
                 listed(&audit.bf16_sums)
             );
-            findings.fail(Stage::Gradients, Some(step), None, message);
+            findings.fail(Symptom::Gradients, Some(step), None, message);
         }
     }
 }

@@ -5,7 +5,7 @@ use parity_schema::words::counted;
 
 use crate::case::Case;
 use crate::comparison::first_difference;
-use crate::findings::{Findings, Stage};
+use crate::findings::{Findings, Symptom};
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
     let baseline = &case.baseline.measured.digests;
@@ -20,11 +20,11 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
             counted(differing.len(), "tensor"),
             common.len()
         );
-        findings.fail(Stage::Inputs, None, Some(first), message);
+        findings.fail(Symptom::Inputs, None, Some(first), message);
     }
     if let Some(step) = first_difference(&baseline.batches, &candidate.batches) {
         let message = format!("the arms saw different batches, first at step {step}");
-        findings.fail(Stage::Inputs, Some(step), None, message);
+        findings.fail(Symptom::Inputs, Some(step), None, message);
     }
 
     let has_weights = !common.is_empty();

@@ -6,7 +6,7 @@ use parity_spec::{Routing, SpecError, TensorSet};
 
 use crate::Subject;
 use crate::case::Case;
-use crate::findings::{Findings, Stage};
+use crate::findings::{Findings, Symptom};
 use crate::noise::ScoreGaps;
 use crate::tensors::holds_routing;
 
@@ -42,9 +42,6 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
                 Some(rounding) => rounding.score_bounds(&format!("{index}.scores")),
                 None => Some(ScoreGaps::default()),
             };
-            // Scores whose noise is not known cannot tell a near tie from a wrong choice.
-            let Some(bounds) = bounds else { continue };
-            findings.ran(Check::Routing);
             let layer = Layer {
                 routing,
                 due: Decisions::read(&due, index)?,
@@ -52,16 +49,25 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
             };
             if let Some(problem) = layer.problem(bounds) {
                 let message = format!("layer {index}, step {step}: {problem}");
-                findings.fail(Stage::Routing, Some(step), None, message);
+                findings.fail(Symptom::Routing, Some(step), None, message);
                 return Ok(());
             }
-            flips += layer.flips();
-            tokens += layer.tokens();
+            // Scores whose noise is not known cannot tell a near tie from a wrong choice.
+            if bounds.is_some() {
+                findings.ran(Check::Routing);
+                flips += layer.flips();
+                tokens += layer.tokens();
+            }
         }
         if flips > 0 {
+            let is_replay = case.baseline.measured.probes.get(&step) != Some(&comparison.baseline);
+            let consequence = if is_replay {
+                " on near ties, so gradients were compared with the candidate's routing pinned"
+            } else {
+                ", and routing was not pinned, so the gradients differ by that too"
+            };
             findings.note(format!(
-                "at step {step}, {flips} of {tokens} choices of experts flipped on near ties, so \
-                 gradients were compared with the candidate's routing pinned"
+                "at step {step}, {flips} of {tokens} choices of experts flipped{consequence}"
             ));
         }
     }
@@ -98,10 +104,11 @@ impl Layer {
         })
     }
 
-    fn problem(&self, bounds: ScoreGaps) -> Option<String> {
+    fn problem(&self, bounds: Option<ScoreGaps>) -> Option<String> {
         if !self.follows_its_scores() {
             return Some("the candidate's choices are not those of its own scores".into());
         }
+        let bounds = bounds?;
         let gaps = ScoreGaps::between(&self.due.scores, &self.seen.scores);
         let measures =
             [(gaps.root_mean_square, bounds.root_mean_square), (gaps.largest, bounds.largest)];

@@ -9,7 +9,7 @@ use parity_spec::{SpecError, TensorSet};
 
 use super::causes;
 use crate::case::Case;
-use crate::findings::{Findings, Stage};
+use crate::findings::{Findings, Symptom};
 use crate::noise::TensorBound;
 use crate::tensors::{Distance, sort_backward};
 use crate::{Comparison, Rounding, Standard, Subject};
@@ -60,7 +60,7 @@ fn check_ops(case: &Case, findings: &mut Findings) {
     let seen = &case.candidate.measured.digests.ops;
     if let Some(((op, _), _)) = due.iter().zip(seen).find(|(due, seen)| due != seen) {
         let message = format!("the bits first part at step {step}, in {op}");
-        findings.fail(Stage::Gradients, Some(step), None, message);
+        findings.fail(Symptom::Gradients, Some(step), None, message);
     }
 }
 
@@ -98,7 +98,7 @@ fn compare(
     sort_backward(&mut names, case.table, |name| name);
     let topic = Topic::of(comparison);
     if !names.is_empty() && !comparison.rounding.as_ref().is_some_and(Rounding::is_zero) {
-        findings.ran(topic.stage.check());
+        findings.ran(topic.symptom.check());
     }
 
     let mut outliers = Vec::new();
@@ -139,7 +139,7 @@ fn compare(
     match causes::shared(&outliers) {
         Some(cause) if all_are_off => {
             let message = format!("at step {step} every {} {cause}", topic.noun);
-            findings.fail(topic.stage, Some(step), Some(outliers[0].name), message);
+            findings.fail(topic.symptom, Some(step), Some(outliers[0].name), message);
         }
         _ => report_each(&outliers, &topic, findings),
     }
@@ -165,7 +165,7 @@ fn report_each(outliers: &[Outlier], topic: &Topic, findings: &mut Findings) {
 /// What the findings of one comparison are about.
 struct Topic {
     step: i64,
-    stage: Stage,
+    symptom: Symptom,
     noun: &'static str,
 }
 
@@ -173,17 +173,17 @@ impl Topic {
     fn of(comparison: &Comparison) -> Self {
         let step = comparison.step;
         match comparison.subject {
-            Subject::Gradients => Self { step, stage: Stage::Gradients, noun: "gradient" },
+            Subject::Gradients => Self { step, symptom: Symptom::Gradients, noun: "gradient" },
             Subject::Weights if step <= 1 => {
-                Self { step, stage: Stage::Inputs, noun: "starting weight" }
+                Self { step, symptom: Symptom::Inputs, noun: "starting weight" }
             }
-            Subject::Weights => Self { step, stage: Stage::State, noun: "weight" },
+            Subject::Weights => Self { step, symptom: Symptom::State, noun: "weight" },
         }
     }
 
     fn fail(&self, tensor: &str, problem: &str, findings: &mut Findings) {
-        let Self { step, stage, noun } = *self;
+        let Self { step, symptom, noun } = *self;
         let message = format!("at step {step} the {noun} of {tensor} {problem}");
-        findings.fail(stage, Some(step), Some(tensor), message);
+        findings.fail(symptom, Some(step), Some(tensor), message);
     }
 }

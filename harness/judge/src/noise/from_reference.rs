@@ -75,7 +75,7 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         probes.extend(drifted);
         probes.sort_by_key(|probe| probe.step);
     }
-    Ok(Noise { band, probes, notes: measurement.notes })
+    Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false })
 }
 
 struct Measurement<'a> {

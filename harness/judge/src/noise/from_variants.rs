@@ -31,7 +31,7 @@ pub(super) fn given(pair: &Trained, variants: &[&Record]) -> Result<Noise, Noise
     }
     let mut probes = ProbeNoise::direct(pair.baseline, pair.candidate);
     let notes = bound(&mut probes, pair.baseline, variants, pair.coarsest)?;
-    Ok(Noise { band, probes, notes })
+    Ok(Noise { band, probes, notes, is_vouched: true })
 }
 
 pub(super) fn by_rerunning(pair: &Trained, rerun: &dyn BaselineRerun) -> Result<Noise, NoiseError> {
@@ -76,7 +76,7 @@ pub(super) fn by_rerunning(pair: &Trained, rerun: &dyn BaselineRerun) -> Result<
     let variants: Vec<&Record> = variants.iter().collect();
     let mut notes = bound(&mut probes, &plain, &variants, pair.coarsest)?;
     notes.push("noise was measured by running the baseline's own command again".into());
-    Ok(Noise { band, probes, notes })
+    Ok(Noise { band, probes, notes, is_vouched: false })
 }
 
 fn band<'a>(

@@ -89,6 +89,7 @@ pub struct Noise {
     probes: Vec<ProbeNoise>,
     /// What could not be measured.
     notes: Vec<String>,
+    is_vouched: bool,
 }
 
 /// What some of the candidate's tensors at one step are held to.
@@ -116,6 +117,11 @@ impl Noise {
     pub fn with_note(mut self, note: &str) -> Self {
         self.notes.push(note.to_owned());
         self
+    }
+
+    /// Whether it comes from variants that a user listed, and so is only as honest as they are.
+    pub fn is_vouched(&self) -> bool {
+        self.is_vouched
     }
 
     /// The replayed steps. Their tensors are in files, which whoever stores this must keep too.

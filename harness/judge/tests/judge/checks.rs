@@ -1,6 +1,6 @@
 //! Each check runs when the records have what it needs, and fails when that is wrong.
 
-use parity_judge::{Criterion, Evidence, Terms};
+use parity_judge::{ArmPlan, Criterion, Evidence, NoiseSource, PairPlan, Terms, measure_noise};
 use parity_schema::arm::{Declared, Precision, Strategy};
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Trace, Wait};
 use parity_schema::record::{ArmRecord, Audit, Record, ReplicaMismatch};
@@ -222,4 +222,25 @@ fn routing_holds_the_scores_to_the_baseline_and_the_choices_to_the_scores() {
     assert_first_finding(&against(&astray), Check::Routing, "not those of its own scores");
     let unrouted = tensors.arm(&[("w", &[1.0])]);
     assert_eq!(against(&unrouted).checks[&Check::Routing], Status::NotRun);
+}
+
+#[test]
+fn scores_with_no_measured_noise_cannot_pass_but_choices_can_still_fail() {
+    let tensors = Tensors::new();
+    let baseline = routed(&tensors, 0.1, |chosen| chosen);
+    let setup = setup("deepseek-tiny");
+    let terms = Terms::new(Criterion::Noise);
+    let log = ArmPlan::recorded(Precision::Fp32);
+    let variant = record(&LOSSES.map(|loss| loss + 1e-6));
+    let against = |candidate: &ArmRecord| {
+        let mut evidence = Evidence::new(Some(&baseline), candidate, &terms);
+        evidence.setup = Some(&setup);
+        let source = NoiseSource::Variants(&[&variant]);
+        let noise = measure_noise(&evidence, &PairPlan::new(log, log), source).unwrap();
+        evidence.noise = Some(&noise);
+        verdict_of(&evidence)
+    };
+    assert_eq!(against(&baseline).checks[&Check::Routing], Status::NotRun);
+    let astray = routed(&tensors, 0.1, |chosen| (0..chosen.len()).collect());
+    assert_first_finding(&against(&astray), Check::Routing, "not those of its own scores");
 }

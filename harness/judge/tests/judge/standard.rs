@@ -77,6 +77,10 @@ fn two_logs_are_held_to_their_digits_unless_there_is_noise_to_hold_them_to() {
 fn of_several_stored_pairs_the_strictest_decides_and_the_user_before_any() {
     let loose = Criterion::Tolerance { atol: 1.0, rtol: 0.0 };
     let mut plan = logs();
+    plan.stored = vec![loose];
+    assert_eq!(choose_standard(Expect::Auto, Some(&plan)).unwrap().criterion, Criterion::Printed);
+    plan.stored = vec![Criterion::Noise, Criterion::Bitwise];
+    assert_eq!(choose_standard(Expect::Auto, Some(&plan)).unwrap().criterion, Criterion::Bitwise);
     plan.stored = vec![loose, Criterion::Noise];
     let auto = choose_standard(Expect::Auto, Some(&plan)).unwrap();
     assert!(auto.criterion == Criterion::Noise && auto.is_stored);

@@ -76,6 +76,7 @@ fn recorded_weights_are_held_to_adamw_only_where_an_arm_is_known_to_run_it() {
     let [undecayed] = first_step(0.0).weight;
     let adamw = Some(Optimizer::AdamW);
     assert_passes(&rebuilt(honest, adamw), Check::Update);
+    assert!(rebuilt(honest, adamw).notes[0].contains("within 0.1% of its change"));
     assert_first_finding(&rebuilt(undecayed, adamw), Check::Update, "without weight decay");
     assert_first_finding(&rebuilt(WEIGHT, adamw), Check::Update, "otherwise than by AdamW");
     assert_eq!(rebuilt(WEIGHT, None).checks[&Check::Update], Status::NotRun);
@@ -91,6 +92,7 @@ fn a_norm_that_was_summed_exactly_is_held_more_closely_to_its_gradients() {
         bitwise(&arm(&LOSSES), &candidate)
     };
     assert_passes(&reporting(5.0, true), Check::Update);
+    assert!(reporting(5.0, true).notes.iter().any(|note| note.contains("and not the optimizer")));
     assert_passes(&reporting(5.00001, false), Check::Update);
     assert_first_finding(&reporting(5.00001, true), Check::Update, "counted twice or left out");
     assert_first_finding(&reporting(5.001, false), Check::Update, "counted twice or left out");

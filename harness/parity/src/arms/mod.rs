@@ -1,5 +1,5 @@
 //! The kinds of arm, behind one trait: the `built_in` engine, a trainer's `command`, and files that
-//! are already `recorded`. Each gives a [`Run`], and nothing after that asks which it was.
+//! are already `recorded`. Each gives a [`Run`], and no check asks which kind made it.
 
 mod built_in;
 mod command;
@@ -11,6 +11,7 @@ use std::sync::Arc;
 use parity_engine::Job;
 use parity_import::recorded::Imported;
 use parity_judge::{ArmPlan, AskedSteps, Code, Perturbation};
+use parity_schema::arm::Declared;
 use parity_schema::record::ArmRecord;
 use parity_schema::result::{ArmResult, Platform};
 use serde::Serialize;
@@ -200,14 +201,22 @@ impl Run {
     fn imported(imported: Imported, arm: &Arm, steps: Option<usize>) -> Self {
         let Imported { arm: mut record, source, warnings, .. } = imported;
         record.restrict(0, &(i64::MIN..=steps.map_or(i64::MAX, |last| last as i64)));
-        // A record's own account of its options is first-hand. Another layout is a claim to check.
-        match (arm.declared(), record.declared) {
-            (Some(stated), Some(own)) if stated.strategy.layout == own.strategy.layout => {}
-            (Some(stated), _) => record.declared = Some(stated),
-            (None, _) => {}
+        // A record's own account is first-hand, and fuller. What contradicts it is a claim to check.
+        if let Some(stated) = arm.declared()
+            && !record.declared.is_some_and(|own| bears_out(own, stated))
+        {
+            record.declared = Some(stated);
         }
         Self { record, source: Some(source), warnings, ..Self::default() }
     }
+}
+
+/// Whether all that a scenario states of an arm is what the arm's record says of itself.
+fn bears_out(own: Declared, stated: Declared) -> bool {
+    let own_options = own.strategy.changed_options();
+    stated.strategy.layout == own.strategy.layout
+        && (!stated.states_precision || stated.strategy.precision == own.strategy.precision)
+        && stated.strategy.changed_options().iter().all(|option| own_options.contains(option))
 }
 
 /// Names a run that is not the engine's. `settings` tells the arm from others of its strategy.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use parity_import::recorded::Files;
 use parity_judge::ArmPlan;
+use parity_schema::arm::Declared;
+use parity_schema::record::ArmRecord;
 use serde_json::{Value, json};
 
 use super::{ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, outside_key};
@@ -12,7 +14,7 @@ use crate::Result;
 use crate::plan::PlannedScenario;
 use crate::records::StoredArm;
 use crate::run::Session;
-use crate::scenario::Arm;
+use crate::scenario::{Arm, Kind};
 
 pub(super) struct RecordedRunner<'a> {
     pub(super) scenario: &'a PlannedScenario,
@@ -24,6 +26,17 @@ impl RecordedRunner<'_> {
     fn paths(&self) -> [&Option<PathBuf>; 4] {
         let Files { folder, log, options: _, gradients, trace } = self.files;
         [folder, log, gradients, trace]
+    }
+
+    /// Whether the scenario states nothing of the arm, or just what its record does. Otherwise the
+    /// noise that was stored with it is not that of the run which is asked about.
+    fn describes(&self, record: &ArmRecord) -> bool {
+        let Arm { kind, strategy, resume, .. } = self.arm;
+        let states_nothing =
+            matches!(kind, Kind::Recorded { states_layout: false, states_precision: false, .. })
+                && strategy.changed_options().is_empty();
+        let is_as_stored = |own: Declared| own.strategy == *strategy && own.resume == *resume;
+        states_nothing || record.declared.is_some_and(is_as_stored)
     }
 
     fn settings(&self) -> Value {
@@ -44,7 +57,10 @@ impl ArmRunner for RecordedRunner<'_> {
     fn check(&self) -> Result<CheckedArm> {
         let imported = self.files.import().map_err(|error| self.arm.location.refuse(error))?;
         let last = self.scenario.steps.map_or(i64::MAX, |steps| steps as i64);
-        let stored = StoredArm::of(self.files, &imported, &(i64::MIN..=last));
+        let mut stored = None;
+        if self.describes(&imported.arm) {
+            stored = StoredArm::of(self.files, &imported, &(i64::MIN..=last));
+        }
         Ok(CheckedArm { work: ArmWork::Recorded, stored })
     }
 

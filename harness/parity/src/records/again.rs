@@ -9,7 +9,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::result::{PairResult, Verdict};
 
 use super::stored_pair::ArmEntry;
-use super::{StoredPair, scenario_folder};
+use super::{ResultKey, StoredPair, scenario_folder};
 use crate::run::describe_record;
 use crate::{Error, Outcome, Result, Status, read_result};
 
@@ -24,18 +24,20 @@ pub fn judge_again(out: &Path) -> Result<Outcome> {
     for scenario in &result.scenarios {
         let folder = scenario_folder(out, &scenario.name);
         for pair in stored_pairs(&folder)? {
-            stored.insert(pair.fingerprint.clone(), (folder.clone(), pair));
+            stored.insert(pair.result.clone(), (folder.clone(), pair));
         }
     }
-    if !result.pairs.iter().any(|pair| stored.contains_key(&pair.fingerprint)) {
+    if !result.pairs.iter().any(|pair| stored.contains_key(&ResultKey::of(pair))) {
         return Err(Error::BadInput(format!(
             "{}: none of its pairs was stored; run it with --records",
             out.display()
         )));
     }
 
+    // As when it was cut short, or was to skip nothing.
+    let failed_as_a_whole = !result.passed && Status::of(&result.pairs, false) == Status::Passed;
     for pair in &mut result.pairs {
-        let judged = match stored.get(&pair.fingerprint) {
+        let judged = match stored.get(&ResultKey::of(pair)) {
             Some((folder, stored)) => judge(folder, stored, pair),
             None if matches!(pair.verdict, Verdict::Error | Verdict::Skipped) => continue,
             None => Err(Error::bad_input("this pair was not stored; run it with --records")),
@@ -46,7 +48,7 @@ pub fn judge_again(out: &Path) -> Result<Outcome> {
         });
     }
     let status = match Status::of(&result.pairs, false) {
-        Status::Passed if !result.complete => Status::CouldNotRun,
+        Status::Passed if failed_as_a_whole || !result.complete => Status::CouldNotRun,
         status => status,
     };
     result.passed = status == Status::Passed;

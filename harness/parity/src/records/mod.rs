@@ -7,6 +7,7 @@
 mod again;
 mod stored_pair;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -19,7 +20,7 @@ use parity_spec::digest;
 use serde_json::json;
 
 pub use self::again::judge_again;
-pub(crate) use self::stored_pair::{PairToStore, StoredPair};
+pub(crate) use self::stored_pair::{PairToStore, ResultKey, StoredPair};
 use crate::arms::{ArmRunner, Attempt, Run};
 use crate::plan::PlannedScenario;
 use crate::run::Cache;
@@ -59,11 +60,13 @@ impl StoredArm {
 pub(crate) struct RecordStore {
     out: PathBuf,
     written: Cache<PathBuf, ()>,
+    /// The pairs that a resumed run has kept.
+    kept: BTreeSet<ResultKey>,
 }
 
 impl RecordStore {
-    pub(crate) fn new(out: &Path) -> Self {
-        Self { out: out.to_owned(), written: Cache::new() }
+    pub(crate) fn new(out: &Path, kept: BTreeSet<ResultKey>) -> Self {
+        Self { out: out.to_owned(), written: Cache::new(), kept }
     }
 
     pub(crate) fn store_arm(
@@ -79,6 +82,7 @@ impl RecordStore {
         let folder = scenario_folder(&self.out, &scenario.scenario.name).join(name);
         let id = id_of(&run.record);
         self.written.get(folder.clone(), || {
+            StoredPair::remove_stale(&folder, &self.kept).map_err(Error::writing(&folder))?;
             record_folder::write(&run.record, &id, &folder).map_err(Error::machine)?;
             if let Some(scratch) = &run.scratch {
                 copy_checkpoint(scratch.path(), &folder).map_err(Error::writing(&folder))?;

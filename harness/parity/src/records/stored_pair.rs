@@ -1,5 +1,6 @@
 //! `pair.json`: the evidence of one pair, but for its two records.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +15,7 @@ use super::StoredArm;
 use crate::{Error, Result};
 
 /// In a candidate's record folder, this has a folder for each pair.
-pub(super) const PAIRS: &str = "pairs";
+const PAIRS: &str = "pairs";
 const PAIR_FILE: &str = "pair.json";
 /// Room for the band and the goldens of the longest run.
 const MAX_PAIR_BYTES: u64 = 4 << 30;
@@ -27,7 +28,7 @@ const CANDIDATE: &str = "candidate";
 pub(crate) struct StoredPair {
     format: u32,
     pub(super) name: String,
-    pub(super) fingerprint: String,
+    pub(super) result: ResultKey,
     /// Those that the result had before the pair was judged.
     pub(super) notes: Vec<String>,
     pub(super) baseline: Option<ArmEntry>,
@@ -36,6 +37,21 @@ pub(crate) struct StoredPair {
     noise: Option<Noise>,
     setup: Option<Setup>,
     goldens: Option<Goldens>,
+}
+
+/// Tells the result that a pair was stored with from any other.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct ResultKey {
+    /// Equal for every run of the same settings, whose trainers may yet have changed.
+    fingerprint: String,
+    /// How long the pair took, which no two runs of it have in common.
+    nanoseconds: u64,
+}
+
+impl ResultKey {
+    pub(crate) fn of(result: &PairResult) -> Self {
+        Self { fingerprint: result.fingerprint.clone(), nanoseconds: (result.seconds * 1e9) as u64 }
+    }
 }
 
 /// One of the pair's arms.
@@ -57,9 +73,11 @@ struct CloserLook {
     probe: Probe,
 }
 
-/// A pair that is about to be judged.
+/// A pair that has been judged.
 pub(crate) struct PairToStore<'a> {
-    pub(crate) heading: &'a PairResult,
+    pub(crate) result: &'a PairResult,
+    /// Those that the result had before.
+    pub(crate) notes: &'a [String],
     pub(crate) evidence: Evidence<'a>,
     pub(crate) baseline: Option<&'a StoredArm>,
     pub(crate) candidate: &'a StoredArm,
@@ -67,7 +85,7 @@ pub(crate) struct PairToStore<'a> {
 
 impl PairToStore<'_> {
     pub(crate) fn write(&self) -> Result<()> {
-        let folder = self.candidate.folder.join(PAIRS).join(file_stem(&self.heading.name));
+        let folder = self.candidate.folder.join(PAIRS).join(file_stem(&self.result.name));
         self.write_in(&folder).map_err(Error::writing(&folder))
     }
 
@@ -88,9 +106,9 @@ impl PairToStore<'_> {
         };
         let pair = StoredPair {
             format: parity_schema::FORMAT,
-            name: self.heading.name.clone(),
-            fingerprint: self.heading.fingerprint.clone(),
-            notes: self.heading.notes.clone(),
+            name: self.result.name.clone(),
+            result: ResultKey::of(self.result),
+            notes: self.notes.to_vec(),
             baseline,
             candidate: ArmEntry::write(
                 self.candidate,
@@ -148,7 +166,7 @@ impl ArmEntry {
 }
 
 impl StoredPair {
-    /// Every pair that these two records were stored as.
+    /// The pairs that these two records were stored as, and that could serve them again.
     pub(crate) fn find(
         baseline: Option<&StoredArm>,
         candidate: Option<&StoredArm>,
@@ -161,12 +179,35 @@ impl StoredPair {
             let has_baseline = pair.baseline.as_ref().is_some_and(|arm| arm.id == baseline.id);
             has_baseline && pair.candidate.id == candidate.id
         });
+        // Of two lists of variants, either may be the stricter, so neither is taken.
+        if pairs.iter().filter(|pair| pair.has_vouched_noise()).count() > 1 {
+            pairs.retain(|pair| !pair.has_vouched_noise());
+        }
         Ok(pairs)
     }
 
-    /// The one of `pairs` whose standard the judge chose, if it chose a stored one.
-    pub(crate) fn chosen(pairs: Vec<Self>, choice: &Choice) -> Option<Self> {
-        pairs.into_iter().find(|pair| choice.is_stored && pair.criterion() == choice.criterion)
+    /// The one of `pairs` whose standard the judge chose, if it chose a stored one. Noise that was
+    /// measured comes before noise that a user vouched for.
+    pub(crate) fn chosen(mut pairs: Vec<Self>, choice: &Choice) -> Option<Self> {
+        pairs.retain(|pair| choice.is_stored && pair.criterion() == choice.criterion);
+        pairs.into_iter().min_by_key(Self::has_vouched_noise)
+    }
+
+    fn has_vouched_noise(&self) -> bool {
+        self.noise().is_some_and(Noise::is_vouched)
+    }
+
+    /// Removes the pairs that earlier runs stored under a candidate, but for those whose results are
+    /// `kept`. Their standards are no longer what the scenario says.
+    pub(super) fn remove_stale(candidate: &Path, kept: &BTreeSet<ResultKey>) -> io::Result<()> {
+        for entry in candidate.join(PAIRS).read_dir().into_iter().flatten() {
+            let folder = entry?.path();
+            let is_kept = Self::read(&folder).is_ok_and(|pair| kept.contains(&pair.result));
+            if folder.is_dir() && !is_kept {
+                std::fs::remove_dir_all(&folder)?;
+            }
+        }
+        Ok(())
     }
 
     /// Those whose candidate is this record folder, in the order of their names.
@@ -210,7 +251,7 @@ impl StoredPair {
     }
 
     /// All that the pair was judged on, around records that have been [completed](Self::complete).
-    pub(crate) fn evidence<'a>(
+    pub(super) fn evidence<'a>(
         &'a self,
         baseline: Option<&'a ArmRecord>,
         candidate: &'a ArmRecord,

@@ -7,6 +7,7 @@ use parity_spec::digest;
 use serde_json::{Value, json};
 
 use super::pair::PairRun;
+use crate::scenario::{Data, DataSource, Train};
 
 /// Deep enough for a folder of goldens, and for a record folder with its stored pairs.
 const STAMP_DEPTH: usize = 3;
@@ -25,7 +26,13 @@ impl PairRun<'_> {
             files.extend(origin.files);
         }
         let seed = self.scenario.inputs().and_then(|inputs| inputs.seed.as_ref());
+        // A scenario of trainers may have too few settings for its inputs to show these.
+        let scenario = &self.scenario.scenario;
+        let data = scenario.data.as_ref().map(|data| describe_data(data, &mut files));
         let all = json!({
+            "steps": self.scenario.steps,
+            "train": scenario.train.as_ref().map(Train::to_json),
+            "data": data,
             "command": self.rerun_command(),
             "has_baseline": self.pair.baseline.is_some(),
             "arms": arms,
@@ -38,6 +45,18 @@ impl PairRun<'_> {
         });
         digest::hex(digest::of_text(&all.to_string()))
     }
+}
+
+/// Adds its file, if it has one, to `files`.
+fn describe_data(data: &Data, files: &mut Vec<PathBuf>) -> Value {
+    let source = match &data.source {
+        DataSource::Stream { seed } => json!(seed),
+        DataSource::Tokens(path) | DataSource::Text(path) => {
+            files.push(path.clone());
+            json!(path.to_string_lossy())
+        }
+    };
+    json!([source, data.seq_len, data.global_batch, data.ignore_id, data.vocab])
 }
 
 /// The size and the time of a file, or of a folder and its files.

@@ -22,6 +22,7 @@ pub(crate) use self::session::Session;
 use crate::event::Listener;
 use crate::outcome::{begin_result, has_failed};
 use crate::plan::{Machine, PlannedScenario, available_memory};
+use crate::records::{RecordStore, ResultKey};
 use crate::{Error, Event, Options, Outcome, Plan, Result, Status, read_result};
 
 /// A step in the next finer precision takes twice an arm's memory, and the estimate is rough.
@@ -45,16 +46,20 @@ impl Plan {
         }
         session.tell(Event::Started { pairs: pairs.len(), device: &self.machine.describe() });
 
-        let progress = Progress::new(self);
-        let to_run = keep_judged_pairs(&pairs, &session, &progress);
+        let so_far = PartialResult::new(self);
+        let to_run = keep_judged_pairs(&pairs, &session, &so_far);
         // From here on, no report of an earlier run can be taken for this one's.
-        self.out.write_everything(&progress.result())?;
+        self.out.write_everything(&so_far.result())?;
+        if self.options.records {
+            let kept = so_far.pairs().values().map(ResultKey::of).collect();
+            session.records.get_or_init(|| RecordStore::new(&self.out.path, kept));
+        }
         for &index in &to_run {
             pairs[index].reserve();
         }
         let queue = Queue { pairs: &pairs, to_run, next: 0.into(), is_halted: false.into() };
         std::thread::scope(|scope| {
-            let work = || queue.work_through(&session, &progress);
+            let work = || queue.work_through(&session, &so_far);
             let threads: Vec<_> = (0..self.side_by_side()).map(|_| scope.spawn(work)).collect();
             let join = |thread: std::thread::ScopedJoinHandle<_>| {
                 thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
@@ -62,7 +67,7 @@ impl Plan {
             threads.into_iter().try_for_each(join)
         })?;
 
-        let mut result = RunResult { platform: self.engine.platform(), ..progress.result() };
+        let mut result = RunResult { platform: self.engine.platform(), ..so_far.result() };
         let status = if session.is_stopped() {
             Status::Interrupted
         } else {
@@ -99,7 +104,7 @@ fn largest_arm_bytes(scenario: &PlannedScenario) -> f64 {
 
 /// Takes over what an unfinished run has judged, if that is asked for. Returns the pairs that are
 /// left, by their place in `pairs`.
-fn keep_judged_pairs(pairs: &[PairRun], session: &Session, progress: &Progress) -> Vec<usize> {
+fn keep_judged_pairs(pairs: &[PairRun], session: &Session, so_far: &PartialResult) -> Vec<usize> {
     let mut judged = BTreeMap::new();
     if session.options.resume {
         match read_result(&session.out.path) {
@@ -118,7 +123,7 @@ fn keep_judged_pairs(pairs: &[PairRun], session: &Session, progress: &Progress) 
         match kept {
             Some(pair) => {
                 session.tell(Event::PairFinished { pair: &pair, was_kept: true });
-                progress.pairs().insert(index, pair);
+                so_far.pairs().insert(index, pair);
             }
             None => to_run.push(index),
         }
@@ -142,7 +147,7 @@ impl Queue<'_> {
         self.to_run.get(self.next.fetch_add(1, Ordering::Relaxed)).copied()
     }
 
-    fn work_through(&self, session: &Session, progress: &Progress) -> Result<()> {
+    fn work_through(&self, session: &Session, so_far: &PartialResult) -> Result<()> {
         while let Some(index) = self.take() {
             let pair = self.pairs[index].run();
             // A pair that was interrupted has failed for no fault of its own.
@@ -151,7 +156,7 @@ impl Queue<'_> {
             }
             session.tell(Event::PairFinished { pair: &pair, was_kept: false });
             let must_halt = session.options.fail_fast && has_failed(&pair);
-            let stored = progress.add(index, pair);
+            let stored = so_far.add(index, pair);
             if must_halt || stored.is_err() {
                 self.is_halted.store(true, Ordering::Relaxed);
             }
@@ -162,14 +167,14 @@ impl Queue<'_> {
 }
 
 /// The result so far, kept on disk.
-struct Progress<'a> {
+struct PartialResult<'a> {
     plan: &'a Plan,
     head: RunResult,
     /// By place in the plan.
     pairs: Mutex<BTreeMap<usize, PairResult>>,
 }
 
-impl<'a> Progress<'a> {
+impl<'a> PartialResult<'a> {
     fn new(plan: &'a Plan) -> Self {
         let mut head = begin_result(&plan.options.command_line, plan.engine.platform());
         head.left_out = plan.left_out.clone();

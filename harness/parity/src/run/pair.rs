@@ -62,21 +62,24 @@ impl<'a> PairRun<'a> {
     pub(super) fn run(&self) -> PairResult {
         let started = Instant::now();
         let mut heading = self.heading();
-        let unjudged = |heading, verdict, reason| PairResult { verdict, reason, ..heading };
+        let unjudged = |heading, verdict, reason| {
+            let seconds = started.elapsed().as_secs_f64();
+            PairResult { verdict, reason: Some(reason), seconds, ..heading }
+        };
         let result = if let Some(reason) = self.missing() {
-            unjudged(heading, Verdict::Skipped, Some(reason))
+            unjudged(heading, Verdict::Skipped, reason)
         } else {
-            match catch_unwind(AssertUnwindSafe(|| self.judge(&mut heading))) {
+            match catch_unwind(AssertUnwindSafe(|| self.judge(&mut heading, started))) {
                 Ok(Ok(result)) => result,
-                Ok(Err(error)) => unjudged(heading, Verdict::Error, Some(error.to_string())),
+                Ok(Err(error)) => unjudged(heading, Verdict::Error, error.to_string()),
                 Err(_) => {
                     let reason = "parity itself failed; please report it".to_owned();
-                    unjudged(heading, Verdict::Error, Some(reason))
+                    unjudged(heading, Verdict::Error, reason)
                 }
             }
         };
         self.release();
-        PairResult { seconds: started.elapsed().as_secs_f64(), ..result }
+        result
     }
 
     /// Why the pair cannot run on this machine, if it cannot.
@@ -88,7 +91,7 @@ impl<'a> PairRun<'a> {
     }
 
     /// `heading` is filled in as the arms run, so that an error still shows those that did.
-    fn judge(&self, heading: &mut PairResult) -> Result<PairResult> {
+    fn judge(&self, heading: &mut PairResult, started: Instant) -> Result<PairResult> {
         self.seed()?;
         let (mut baseline, mut candidate) = self.train_arms(heading)?;
         if let Some(baseline) = &mut baseline {
@@ -110,11 +113,14 @@ impl<'a> PairRun<'a> {
         let measured = self.measure_noise(&evidence, baseline.as_ref())?;
         evidence.noise = measured.as_ref().map(|measured| &measured.noise);
 
+        let mut result = decide(&evidence, heading.clone());
+        result.seconds = started.elapsed().as_secs_f64();
         if let Some(candidate) = &candidate.stored {
             let baseline = baseline.as_ref().and_then(|arm| arm.stored.as_ref());
-            PairToStore { heading, evidence, baseline, candidate }.write()?;
+            PairToStore { result: &result, notes: &heading.notes, evidence, baseline, candidate }
+                .write()?;
         }
-        Ok(decide(&evidence, heading.clone()))
+        Ok(result)
     }
 
     /// Has a trainer write the seed checkpoint, if one is to and has not yet.
@@ -164,7 +170,7 @@ impl<'a> PairRun<'a> {
                 notes.push(note);
             }
         }
-        let stored = match &self.session.records {
+        let stored = match self.session.records.get() {
             Some(records) => Some(records.store_arm(self.scenario, &*runner, attempt, &run)?),
             None => None,
         };
@@ -179,7 +185,7 @@ impl<'a> PairRun<'a> {
         let is_required = self.pair.require.contains(&Check::Repeat);
         let Some(variation) = arm.runner.repetition(is_required) else { return Ok(()) };
         let run = self.run_arm(&*arm.runner, variation)?;
-        if let (Some(records), Some(stored)) = (&self.session.records, &arm.stored) {
+        if let (Some(records), Some(stored)) = (self.session.records.get(), &arm.stored) {
             records.store_repeat(stored, &run.record.measured)?;
         }
         arm.record.repeat = Some(run.record.measured.clone());

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use parity_engine::{Engine, Hardware, Job, TransportKind};
 use parity_schema::arm::{Declared, Precision};
@@ -25,8 +25,8 @@ pub(crate) struct Session<'a> {
     pub(crate) engine: &'a Engine,
     pub(crate) runs: Cache<RunKey, Run>,
     pub(crate) needs: Cache<NeedsKey, ()>,
-    /// Present if records are to be kept.
-    pub(super) records: Option<RecordStore>,
+    /// Set before any pair runs, if records are to be kept.
+    pub(super) records: OnceLock<RecordStore>,
     /// As in [`crate::Suite`].
     pub(super) generated_by: Option<&'a [String]>,
     cpu_engine: Engine,
@@ -45,7 +45,7 @@ impl<'a> Session<'a> {
             engine: &plan.engine,
             runs: Cache::new(),
             needs: Cache::new(),
-            records: plan.options.records.then(|| RecordStore::new(&plan.out.path)),
+            records: OnceLock::new(),
             generated_by: plan.generated_by.as_deref(),
             cpu_engine: Engine::with_worker(cpu_options, None)?,
             listener,

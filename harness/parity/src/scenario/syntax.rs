@@ -40,7 +40,8 @@ fn reword(key: &str, message: &str) -> String {
     }
     // Any other message is a parser's of our own, and may quote the user's text.
     let is_serdes = message.starts_with("invalid ") || message.starts_with("unknown ");
-    let (true, Some((found, expected))) = (is_serdes, message.rsplit_once(", expected ")) else {
+    let parts = if is_serdes { message.rsplit_once(", expected ") } else { None };
+    let Some((found, expected)) = parts else {
         return format!("`{key}`: {message}");
     };
     let known = || expected.split('`').skip(1).step_by(2).collect::<Vec<_>>();

@@ -8,7 +8,7 @@ use super::Span;
 use super::calls::Call;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Role {
+pub(super) enum ScopeRole {
     FsdpGather,
     FsdpReduce,
     /// Where DDP's hooks run.
@@ -16,21 +16,21 @@ pub(super) enum Role {
 }
 
 /// The role of a range, and the FSDP unit that it names.
-pub(super) fn classify(name: &str) -> Option<(Role, &str)> {
+pub(super) fn classify(name: &str) -> Option<(ScopeRole, &str)> {
     // FSDP2 appends the module's name to each range but the root's.
     let (stem, unit) = match name.split_once(" (") {
         Some((stem, unit)) => (stem, unit.trim_end_matches(')')),
         None => (name, "root"),
     };
     match stem {
-        "FSDP::all_gather" => Some((Role::FsdpGather, unit)),
-        "FSDP::post_backward_reduce" => Some((Role::FsdpReduce, unit)),
+        "FSDP::all_gather" => Some((ScopeRole::FsdpGather, unit)),
+        "FSDP::post_backward_reduce" => Some((ScopeRole::FsdpReduce, unit)),
         "FullyShardedDataParallel._pre_forward"
         | "FullyShardedDataParallel._pre_backward_hook"
-        | "FullyShardedDataParallel._post_backward_prefetch" => Some((Role::FsdpGather, "")),
-        "FullyShardedDataParallel._post_backward_hook" => Some((Role::FsdpReduce, "")),
+        | "FullyShardedDataParallel._post_backward_prefetch" => Some((ScopeRole::FsdpGather, "")),
+        "FullyShardedDataParallel._post_backward_hook" => Some((ScopeRole::FsdpReduce, "")),
         "autograd::engine::evaluate_function: torch::autograd::AccumulateGrad" => {
-            Some((Role::AccumulateGradient, ""))
+            Some((ScopeRole::AccumulateGradient, ""))
         }
         _ => None,
     }
@@ -55,7 +55,7 @@ impl Purpose {
 /// What a call of one kind carries when it is issued inside a range of one role.
 struct Rule {
     kind: Kind,
-    role: Role,
+    role: ScopeRole,
     payload: Payload,
     axis: Option<Axis>,
 }
@@ -64,25 +64,25 @@ struct Rule {
 const RULES: [Rule; 4] = [
     Rule {
         kind: Kind::AllGather,
-        role: Role::FsdpGather,
+        role: ScopeRole::FsdpGather,
         payload: Payload::Weights,
         axis: Some(Axis::Fsdp),
     },
     Rule {
         kind: Kind::ReduceScatter,
-        role: Role::FsdpReduce,
+        role: ScopeRole::FsdpReduce,
         payload: Payload::Gradients,
         axis: Some(Axis::Fsdp),
     },
     Rule {
         kind: Kind::AllReduce,
-        role: Role::FsdpReduce,
+        role: ScopeRole::FsdpReduce,
         payload: Payload::Gradients,
         axis: Some(Axis::Ddp),
     },
     Rule {
         kind: Kind::AllReduce,
-        role: Role::AccumulateGradient,
+        role: ScopeRole::AccumulateGradient,
         payload: Payload::Gradients,
         axis: None,
     },
@@ -90,11 +90,11 @@ const RULES: [Rule; 4] = [
 
 #[derive(Default)]
 pub(super) struct Scopes {
-    by_thread: BTreeMap<(String, Role), Vec<Scope>>,
+    by_thread: BTreeMap<(String, ScopeRole), Vec<Scope>>,
 }
 
 impl Scopes {
-    pub(super) fn add(&mut self, thread: String, role: Role, unit: &str, span: Span) {
+    pub(super) fn add(&mut self, thread: String, role: ScopeRole, unit: &str, span: Span) {
         self.by_thread.entry((thread, role)).or_default().push(Scope { span, unit: unit.into() });
     }
 
@@ -125,7 +125,7 @@ impl Scopes {
         Purpose::UNKNOWN
     }
 
-    fn around(&self, call: &Call, role: Role) -> Option<&Scope> {
+    fn around(&self, call: &Call, role: ScopeRole) -> Option<&Scope> {
         let scopes = self.by_thread.get(&(call.thread.clone(), role))?;
         let started = scopes.partition_point(|scope| scope.span.start <= call.span.start);
         scopes[..started].last().filter(|scope| scope.span.contains(call.span.start))

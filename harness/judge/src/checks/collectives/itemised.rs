@@ -8,12 +8,12 @@ use parity_schema::words::{call_name, counted, kind_name};
 use super::owed::Key;
 
 /// What is owed of one sort, and what was called.
-struct Sides<T> {
+struct DueAndSeen<T> {
     due: Vec<T>,
     seen: Vec<T>,
 }
 
-impl<T> Default for Sides<T> {
+impl<T> Default for DueAndSeen<T> {
     fn default() -> Self {
         Self { due: Vec::new(), seen: Vec::new() }
     }
@@ -49,17 +49,17 @@ fn in_unit(unit: &str) -> String {
 }
 
 fn miscounts(due: &[(Key, Dtype)], seen: &[(Key, Dtype)]) -> Vec<String> {
-    let mut dtypes: BTreeMap<&Key, Sides<Dtype>> = BTreeMap::new();
+    let mut dtypes: BTreeMap<&Key, DueAndSeen<Dtype>> = BTreeMap::new();
     for (key, dtype) in due {
         dtypes.entry(key).or_default().due.push(*dtype);
     }
     for (key, dtype) in seen {
         dtypes.entry(key).or_default().seen.push(*dtype);
     }
-    dtypes.into_iter().filter_map(|(key, sides)| miscount(key, sides)).collect()
+    dtypes.into_iter().filter_map(|(key, calls)| miscount(key, calls)).collect()
 }
 
-fn miscount(key: &Key, Sides { mut due, mut seen }: Sides<Dtype>) -> Option<String> {
+fn miscount(key: &Key, DueAndSeen { mut due, mut seen }: DueAndSeen<Dtype>) -> Option<String> {
     let unit = in_unit(&key.unit);
     let call = call_name(key.phase, key.kind);
     let Key { axis, payload, .. } = key;
@@ -75,7 +75,7 @@ fn miscount(key: &Key, Sides { mut due, mut seen }: Sides<Dtype>) -> Option<Stri
 
 /// In each unit's backward, weights are gathered before gradients are reduced, axis by axis.
 fn misorders(due: &[(Key, Dtype)], seen: &[(Key, Dtype)]) -> Vec<String> {
-    let mut units: BTreeMap<&str, Sides<&Key>> = BTreeMap::new();
+    let mut units: BTreeMap<&str, DueAndSeen<&Key>> = BTreeMap::new();
     for (key, _) in due.iter().filter(|(key, _)| has_fixed_order(key)) {
         units.entry(&key.unit).or_default().due.push(key);
     }
@@ -84,7 +84,7 @@ fn misorders(due: &[(Key, Dtype)], seen: &[(Key, Dtype)]) -> Vec<String> {
     }
     let words = |key: &Key| format!("{} over {}", kind_name(key.kind), key.axis);
     let mut problems = Vec::new();
-    for (unit, Sides { due, seen }) in units {
+    for (unit, DueAndSeen { due, seen }) in units {
         if let Some((due, seen)) = due.into_iter().zip(seen).find(|(due, seen)| due != seen) {
             problems.push(format!(
                 "{unit}: in backward, the {} came before the {} that it must follow",

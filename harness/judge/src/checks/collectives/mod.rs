@@ -13,9 +13,9 @@ use parity_schema::settings::Training;
 use parity_spec::Table;
 
 use self::owed::{Key, owed};
-use crate::case::{Case, Role};
+use crate::case::{Case, Side};
 use crate::evidence::table_of;
-use crate::findings::{Findings, Stage};
+use crate::findings::{Findings, Symptom};
 use crate::traces;
 
 /// A fault in every layer of a deep model would otherwise fill the report.
@@ -32,9 +32,9 @@ pub fn collectives_due(table: &Table, training: &Training, strategy: Strategy) -
 }
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
-    for (role, arm) in case.arms() {
+    for (side, arm) in case.arms() {
         if let Some(declared) = arm.declared {
-            hold_to_declaration(case, role, arm, declared, findings);
+            hold_to_declaration(case, side, arm, declared, findings);
         }
     }
     // Traces that cannot be held call by call still owe the same calls, if they declare the same.
@@ -46,7 +46,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
 
 fn hold_to_declaration(
     case: &Case,
-    role: Role,
+    side: Side,
     arm: &ArmRecord,
     declared: Declared,
     findings: &mut Findings,
@@ -60,7 +60,7 @@ fn hold_to_declaration(
     // The same fault on many ranks is one finding.
     let mut told = BTreeSet::new();
     for trace in &arm.measured.traces {
-        if role == Role::Candidate {
+        if side == Side::Candidate {
             findings.ran(Check::Collectives);
         }
         let strategy = declared.at(trace.step.unwrap_or(i64::MAX));
@@ -72,8 +72,8 @@ fn hold_to_declaration(
         };
         for problem in problems {
             if told.len() < MOST_FINDINGS && told.insert(problem.clone()) {
-                let message = format!("{problem} (the {role}'s rank {})", trace.rank);
-                findings.fail(Stage::Collectives, trace.step, None, message);
+                let message = format!("{problem} (the {side}'s rank {})", trace.rank);
+                findings.fail(Symptom::Collectives, trace.step, None, message);
             }
         }
     }
@@ -99,7 +99,7 @@ fn hold_to_each_other(case: &Case, findings: &mut Findings) {
             continue;
         }
         for difference in differences {
-            findings.fail(Stage::Collectives, difference.step, None, difference.message);
+            findings.fail(Symptom::Collectives, difference.step, None, difference.message);
         }
         return;
     }

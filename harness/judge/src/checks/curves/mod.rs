@@ -8,8 +8,8 @@ use parity_schema::result::{Band, Check};
 use parity_schema::words::counted;
 
 use self::points::{Point, Points};
-use crate::case::{Case, Role};
-use crate::findings::{Findings, Stage};
+use crate::case::{Case, Side};
+use crate::findings::{Findings, Symptom};
 use crate::{JudgeError, Standard};
 
 /// A loss band wider than this share of the first loss would let almost anything pass.
@@ -90,13 +90,13 @@ fn band(losses: &[Point], norms: &[Point]) -> Band {
 /// Returns whether every loss of both arms is finite.
 fn check_finite(case: &Case, findings: &mut Findings) -> bool {
     let mut are_finite = true;
-    for (role, arm) in case.arms() {
+    for (side, arm) in case.arms() {
         let curve = &arm.measured.curve;
         let mut losses = curve.steps.iter().zip(&curve.loss);
         if let Some((&step, loss)) = losses.find(|(_, loss)| !loss.is_finite()) {
             are_finite = false;
-            let message = format!("the {role}'s loss is {loss} at step {step}");
-            findings.fail(Stage::Loss, Some(step), None, message);
+            let message = format!("the {side}'s loss is {loss} at step {step}");
+            findings.fail(Symptom::Loss, Some(step), None, message);
         }
     }
     are_finite
@@ -120,7 +120,7 @@ fn check_losses(case: &Case, losses: &[Point], findings: &mut Findings) {
     if case.comparisons.is_empty() {
         message += &format!("; {}", gap_shape::describe(case, losses, index));
     }
-    findings.fail(Stage::Loss, Some(step), None, message);
+    findings.fail(Symptom::Loss, Some(step), None, message);
 }
 
 fn check_band_reaches(case: &Case, losses: &[Point]) -> Result<(), JudgeError> {
@@ -183,31 +183,31 @@ fn check_norms(norms: &[Point], findings: &mut Findings) {
          and {limit} is allowed",
         (candidate / baseline - 1.0).abs()
     );
-    findings.fail(Stage::GradNorm, Some(step), None, message);
+    findings.fail(Symptom::GradNorm, Some(step), None, message);
 }
 
 /// An arm ended early if it would have logged again before the other's last step.
 fn check_ends(case: &Case, common: usize, findings: &mut Findings) {
     let baseline = &case.baseline.measured.curve;
     let candidate = &case.candidate.measured.curve;
-    for role in [Role::Baseline, Role::Candidate] {
-        let (own, other) = match role {
-            Role::Baseline => (baseline, candidate),
-            Role::Candidate => (candidate, baseline),
+    for side in [Side::Baseline, Side::Candidate] {
+        let (own, other) = match side {
+            Side::Baseline => (baseline, candidate),
+            Side::Candidate => (candidate, baseline),
         };
         let (Some(&last), Some(&end)) = (own.steps.last(), other.steps.last()) else { continue };
         let next = last + median_interval(own);
         if next + case.slack <= end {
             let message = format!(
-                "the {role} stops at step {last}, and the other arm goes on to {end}; to compare \
+                "the {side} stops at step {last}, and the other arm goes on to {end}; to compare \
                  only that far, ask for `--steps {last}`{}",
                 gap_shape::shift_advice(case).unwrap_or_default()
             );
-            findings.fail(Stage::Loss, Some(next), None, message);
+            findings.fail(Symptom::Loss, Some(next), None, message);
         } else if own.steps.len() > common {
             let both = counted(common, "step");
             let alone = counted(own.steps.len() - common, "step");
-            findings.note(format!("compared {both}; the {role} alone has {alone} more"));
+            findings.note(format!("compared {both}; the {side} alone has {alone} more"));
         }
     }
 }

@@ -3,23 +3,23 @@
 use parity_schema::record::{Audit, UpdateResidual};
 use parity_schema::words::counted;
 
-use crate::case::{Case, Role};
-use crate::findings::{Findings, Stage};
+use crate::case::{Case, Side};
+use crate::findings::{Findings, Symptom};
 use crate::tensors::sort_backward;
 
 /// A residual is in units of the most that rounding can explain.
 const EXPLAINED: f64 = 1.0;
 
-pub(super) fn check(case: &Case, role: Role, step: i64, audit: &Audit, findings: &mut Findings) {
+pub(super) fn check(case: &Case, side: Side, step: i64, audit: &Audit, findings: &mut Findings) {
     let mut stale: Vec<&String> = audit.stale.iter().collect();
     sort_backward(&mut stale, case.table, |name| name);
     if let Some(first) = stale.first() {
         let message = format!(
-            "at step {step} the {role} computed with stale weights, not its cast master weights: \
+            "at step {step} the {side} computed with stale weights, not its cast master weights: \
              {}, first {first}",
             counted(stale.len(), "tensor")
         );
-        findings.fail(Stage::State, Some(step), Some(first), message);
+        findings.fail(Symptom::State, Some(step), Some(first), message);
     }
 
     let is_wrong = |it: &&UpdateResidual| it.weight > EXPLAINED || it.moments > EXPLAINED;
@@ -27,12 +27,12 @@ pub(super) fn check(case: &Case, role: Role, step: i64, audit: &Audit, findings:
     sort_backward(&mut wrong, case.table, |residual| &residual.tensor);
     if let Some(first) = wrong.first() {
         let message = format!(
-            "at step {step} the {role}'s update of {} is not AdamW's: {} ({} in all)",
+            "at step {step} the {side}'s update of {} is not AdamW's: {} ({} in all)",
             first.tensor,
             cause(first),
             counted(wrong.len(), "tensor")
         );
-        findings.fail(Stage::Update, Some(step), Some(&first.tensor), message);
+        findings.fail(Symptom::Update, Some(step), Some(&first.tensor), message);
     }
 }
 

@@ -14,12 +14,12 @@ use parity_schema::settings::Training;
 use parity_schema::words::listed;
 use parity_spec::{SpecError, TensorSet};
 
-use crate::Standard;
 use crate::adamw::FP32_ROUNDOFF;
-use crate::case::{Case, Role};
+use crate::case::{Case, Side};
 use crate::comparison::first_difference;
-use crate::findings::{Findings, Stage};
+use crate::findings::{Findings, Symptom};
 use crate::tensors::square_sum;
+use crate::{Comparison, Standard, Subject};
 
 /// An exact norm is still rounded in its squares, its root, and the gradients' way to a file.
 const EXACT_NORM_ROUNDINGS: f64 = 8.0;
@@ -29,26 +29,68 @@ const SUMMED_NORM_DEVIATIONS: f64 = 4.0;
 const LEAST_SUM_LENGTH: usize = 4096;
 
 pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
-    for (role, arm) in case.arms() {
-        let mut has_run = false;
-        for (&step, probe) in &arm.measured.probes {
-            has_run |= check_norm(role, arm, step, probe, findings)?;
-            if let Some(audit) = &probe.audit {
-                audited::check(case, role, step, audit, findings);
-            }
-        }
-        check_mean(role, &arm.measured, findings);
-        check_resume(role, arm, findings);
-        if let Some(training) = adamw_settings(case) {
-            has_run |= rebuilt::check(case, role, &arm.measured, training, findings)?;
-        }
+    for (side, arm) in case.arms() {
+        let coverage = check_arm(case, side, arm, findings)?;
         // The baseline's agreeing with itself would say nothing of the candidate.
-        if has_run && role == Role::Candidate {
-            findings.ran(Check::Update);
+        if side == Side::Candidate {
+            coverage.report(case, findings);
         }
     }
     check_equal_weights(case, findings);
     Ok(())
+}
+
+/// What an arm's record let this check see.
+#[derive(Default)]
+struct Coverage {
+    has_norm: bool,
+    has_audit: bool,
+    has_rebuilt_moments: bool,
+}
+
+impl Coverage {
+    /// A pass on less than an audit says so, since it has the same word.
+    fn report(&self, case: &Case, findings: &mut Findings) {
+        let is_later_weight = |it: &Comparison| it.subject == Subject::Weights && it.step > 1;
+        let has_weights = case.comparisons.iter().any(is_later_weight);
+        if self.has_norm || self.has_rebuilt_moments {
+            findings.ran(Check::Update);
+        }
+        if self.has_audit {
+            return;
+        }
+        if self.has_rebuilt_moments {
+            findings.note(rebuilt::note());
+        } else if has_weights {
+            findings
+                .note("`update` covers the recorded weights, and not the optimizer's rule".into());
+        } else if self.has_norm {
+            findings.note("`update` covers the gradient norm, and not the optimizer".into());
+        }
+    }
+}
+
+fn check_arm(
+    case: &Case,
+    side: Side,
+    arm: &ArmRecord,
+    findings: &mut Findings,
+) -> Result<Coverage, SpecError> {
+    let mut coverage = Coverage::default();
+    for (&step, probe) in &arm.measured.probes {
+        coverage.has_norm |= check_norm(side, arm, step, probe, findings)?;
+        if let Some(audit) = &probe.audit {
+            coverage.has_audit = true;
+            audited::check(case, side, step, audit, findings);
+        }
+    }
+    check_mean(side, &arm.measured, findings);
+    check_resume(side, arm, findings);
+    if let Some(training) = adamw_settings(case) {
+        coverage.has_rebuilt_moments =
+            rebuilt::check(case, side, &arm.measured, training, findings)?;
+    }
+    Ok(coverage)
 }
 
 /// If one arm is known to run AdamW, both owe it. Two others may share an optimizer of their own.
@@ -60,7 +102,7 @@ fn adamw_settings<'a>(case: &Case<'a>) -> Option<&'a Training> {
 
 /// Holds the norm that an arm reports to its own gradients. Returns whether it has both.
 fn check_norm(
-    role: Role,
+    side: Side,
     arm: &ArmRecord,
     step: i64,
     probe: &Probe,
@@ -91,36 +133,36 @@ fn check_norm(
     let allowed = roundings * FP32_ROUNDOFF * own + unprinted;
     if own.is_finite() && (reported.is_nan() || (reported - own).abs() > allowed) {
         let message = format!(
-            "at step {step} the {role} clipped by a gradient norm of {reported:.7}, and its own \
+            "at step {step} the {side} clipped by a gradient norm of {reported:.7}, and its own \
              gradients have a norm of {own:.7}: some part is counted twice or left out"
         );
-        findings.fail(Stage::Update, Some(step), None, message);
+        findings.fail(Symptom::Update, Some(step), None, message);
     }
     Ok(true)
 }
 
 /// A wrong weighting of ranks' losses can move the gradients less than bf16 rounding does.
-fn check_mean(role: Role, record: &Record, findings: &mut Findings) {
+fn check_mean(side: Side, record: &Record, findings: &mut Findings) {
     let losses = record.curve.steps.iter().zip(&record.curve.loss);
     for ((&step, loss), mean) in losses.zip(&record.token_means) {
         if (loss - mean).abs() > FP32_ROUNDOFF * mean.abs().max(1.0) {
             let message = format!(
-                "at step {step} the {role} trained on a loss of {loss:.7}, and its own tokens' \
+                "at step {step} the {side} trained on a loss of {loss:.7}, and its own tokens' \
                  losses have a mean of {mean:.7}: tokens are weighted wrongly, as in a mean of \
                  ranks' means"
             );
-            findings.fail(Stage::Update, Some(step), None, message);
+            findings.fail(Symptom::Update, Some(step), None, message);
             return;
         }
     }
 }
 
-fn check_resume(role: Role, arm: &ArmRecord, findings: &mut Findings) {
+fn check_resume(side: Side, arm: &ArmRecord, findings: &mut Findings) {
     let Some(lost @ [_, ..]) = arm.measured.lost_in_resume.as_deref() else { return };
     let resume = arm.declared.and_then(|declared| declared.resume);
     let step = resume.map(|resume| resume.step as i64 + 1);
-    let message = format!("the {role}'s resumed state is not its saved state: {}", listed(lost));
-    findings.fail(Stage::State, step, None, message);
+    let message = format!("the {side}'s resumed state is not its saved state: {}", listed(lost));
+    findings.fail(Symptom::State, step, None, message);
 }
 
 /// Where equal bits are due, weights that part while the curves are still equal blame the update.
@@ -137,6 +179,6 @@ fn check_equal_weights(case: &Case, findings: &mut Findings) {
         let message = format!(
             "the weights differ after step {step}, though the loss and the gradient norm are equal"
         );
-        findings.fail(Stage::Update, Some(step), None, message);
+        findings.fail(Symptom::Update, Some(step), None, message);
     }
 }

@@ -6,8 +6,8 @@ use parity_schema::settings::Training;
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
-use crate::case::{Case, Role};
-use crate::findings::{Findings, Stage};
+use crate::case::{Case, Side};
+use crate::findings::{Findings, Symptom};
 use crate::tensors::{sort_backward, square_sum};
 
 /// The share of a step's change that it may be off by. Rebuilt moments lack the arm's roundings and
@@ -45,10 +45,18 @@ struct Miss<'a> {
     step: usize,
 }
 
+/// What a pass of this alone is worth.
+pub(super) fn note() -> String {
+    format!(
+        "`update` holds each whole tensor to AdamW within {}% of its change, and sees no moments",
+        100.0 * CHANGE_TOLERANCE
+    )
+}
+
 /// Returns whether there was an update to check.
 pub(super) fn check(
     case: &Case,
-    role: Role,
+    side: Side,
     record: &Record,
     training: &Training,
     findings: &mut Findings,
@@ -77,8 +85,8 @@ pub(super) fn check(
     let names: Vec<String> = misses.iter().map(|miss| miss.tensor.to_owned()).collect();
     let tensors = counted(names.len(), "tensor");
     let message =
-        format!("by step {step} the {role} updated {tensors} {cause}: {}", listed(&names));
-    findings.fail(Stage::Update, Some(step as i64), Some(tensor), message);
+        format!("by step {step} the {side} updated {tensors} {cause}: {}", listed(&names));
+    findings.fail(Symptom::Update, Some(step as i64), Some(tensor), message);
     Ok(true)
 }
 
