@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{MICRO, Sandbox, assert_has, column, list, pair, text};
+use crate::support::{MICRO, Sandbox, assert_first_finding, assert_has, column, list, pair, text};
 
 const RESULT: &str = "fixtures/format-1/result/result.json";
 const GOLDENS: &str = "fixtures/format-1/goldens/cpu-x86_64/stored";
@@ -46,6 +46,25 @@ fn report_renders_a_result_of_format_1() {
     let losses = sandbox.read("out/losses.csv");
     assert_eq!(losses.lines().count(), 1 + 3 * 3);
     assert_has(&losses, &stored["pairs"][0]["candidate"]["loss"][2].to_string());
+}
+
+#[test]
+fn record_folders_of_format_1_are_compared_with_their_gradients() {
+    let line = "diff fixtures/format-1/records/baseline fixtures/format-1/records/candidate";
+    let pair = &Sandbox::linked_to("fixtures").result(line, 1)["pairs"][0];
+    assert_first_finding(pair, "gradients", "every gradient is exactly 2 times too large");
+    assert_eq!(pair["checks"]["inputs"], "passed");
+}
+
+#[test]
+fn a_stored_pair_of_format_1_is_judged_as_it_was() {
+    let sandbox = Sandbox::linked_to("fixtures");
+    let then = sandbox.json("fixtures/format-1/stored-pair/result.json");
+    let now = sandbox.result("judge fixtures/format-1/stored-pair", 0);
+    for key in ["verdict", "checks", "findings", "band", "gradients"] {
+        assert_keeps(&then["pairs"][0][key], &now["pairs"][0][key], key);
+    }
+    assert_eq!(now["pairs"][0]["verdict"], "close");
 }
 
 /// Bits depend on the processor, so another model is held to it, and must be shown its curve.
