@@ -55,6 +55,11 @@ struct Precedence {
     symptom: Symptom,
 }
 
+/// Whether a check has passed or failed.
+pub(crate) fn has_run(result: &PairResult, check: Check) -> bool {
+    result.checks.get(&check).is_some_and(|status| *status != Status::NotRun)
+}
+
 pub(crate) struct Findings<'a> {
     /// Receives the checks' statuses, gaps and notes at once.
     pub(crate) result: &'a mut PairResult,
@@ -76,7 +81,7 @@ impl<'a> Findings<'a> {
     }
 
     pub(crate) fn has_run(&self, check: Check) -> bool {
-        self.result.checks.get(&check).is_some_and(|status| *status != Status::NotRun)
+        has_run(self.result, check)
     }
 
     pub(crate) fn has_failure(&self) -> bool {

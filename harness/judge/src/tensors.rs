@@ -40,6 +40,15 @@ pub(crate) fn square_sum(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum()
 }
 
+/// The L2 norm of all the tensors together.
+pub(crate) fn global_norm(tensors: &TensorSet) -> Result<f64, SpecError> {
+    let mut squares = 0.0;
+    for name in tensors.names() {
+        squares += square_sum(&tensors.read(name)?.values);
+    }
+    Ok(squares.sqrt())
+}
+
 impl Distance {
     pub(crate) fn between(baseline: &[f32], candidate: &[f32]) -> Self {
         let pairs = || baseline.iter().zip(candidate).map(|(&b, &c)| (f64::from(b), f64::from(c)));

@@ -4,7 +4,7 @@ use parity_schema::record::{ArmRecord, Record};
 use parity_schema::result::{Check, PairResult, Status, Verdict};
 
 use crate::case::Case;
-use crate::findings::Findings;
+use crate::findings::{Findings, has_run};
 use crate::{Comparison, Criterion, Divergence, Evidence, JudgeError, Standard, checks, length};
 
 /// Judges a pair. `heading` is its result so far, as from [`PairResult::unjudged`], with whatever
@@ -122,8 +122,7 @@ fn unmet_divergence(
 }
 
 fn check_required(required: &[Check], result: &PairResult) -> Result<(), JudgeError> {
-    let has_run = |check: &Check| result.checks.get(check).is_some_and(|it| *it != Status::NotRun);
-    match required.iter().find(|check| !has_run(check)) {
+    match required.iter().find(|&&check| !has_run(result, check)) {
         Some(check) => Err(JudgeError::NothingToCompare(format!(
             "the pair requires the check `{check}`, and its records or its `expect` do not allow it"
         ))),

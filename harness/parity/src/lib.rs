@@ -52,6 +52,7 @@ mod event;
 mod faults;
 mod git;
 mod goldens;
+mod listing;
 mod options;
 mod out_folder;
 mod outcome;

@@ -5,6 +5,7 @@ mod built_in;
 mod command;
 mod recorded;
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -200,7 +201,7 @@ impl Run {
     /// From an outside arm's files, up to the step that it was to end with.
     fn imported(imported: Imported, arm: &Arm, steps: Option<usize>) -> Self {
         let Imported { arm: mut record, source, warnings, .. } = imported;
-        record.restrict(0, &(i64::MIN..=steps.map_or(i64::MAX, |last| last as i64)));
+        record.restrict(0, &kept_steps(steps));
         // A record's own account is first-hand, and fuller. What contradicts it is a claim to check.
         if let Some(stated) = arm.declared()
             && !record.declared.is_some_and(|own| bears_out(own, stated))
@@ -209,6 +210,11 @@ impl Run {
         }
         Self { record, source: Some(source), warnings, ..Self::default() }
     }
+}
+
+/// The steps of an outside arm's files that a run of `steps` keeps. A log may count from anywhere.
+fn kept_steps(steps: Option<usize>) -> RangeInclusive<i64> {
+    i64::MIN..=steps.map_or(i64::MAX, |last| last as i64)
 }
 
 /// Whether all that a scenario states of an arm is what the arm's record says of itself.

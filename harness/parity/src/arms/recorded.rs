@@ -9,7 +9,7 @@ use parity_schema::arm::Declared;
 use parity_schema::record::ArmRecord;
 use serde_json::{Value, json};
 
-use super::{ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, outside_key};
+use super::{ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, kept_steps, outside_key};
 use crate::Result;
 use crate::plan::PlannedScenario;
 use crate::records::StoredArm;
@@ -56,10 +56,9 @@ impl ArmRunner for RecordedRunner<'_> {
 
     fn check(&self) -> Result<CheckedArm> {
         let imported = self.files.import().map_err(|error| self.arm.location.refuse(error))?;
-        let last = self.scenario.steps.map_or(i64::MAX, |steps| steps as i64);
         let mut stored = None;
         if self.describes(&imported.arm) {
-            stored = StoredArm::of(self.files, &imported, &(i64::MIN..=last));
+            stored = StoredArm::of(self.files, &imported, &kept_steps(self.scenario.steps));
         }
         Ok(CheckedArm { work: ArmWork::Recorded, stored })
     }

@@ -1,7 +1,7 @@
 //! Judges a stored run again, with no training.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use parity_import::recorded::Files;
 use parity_judge::decide;
@@ -10,6 +10,7 @@ use parity_schema::result::{PairResult, Verdict};
 
 use super::stored_pair::ArmEntry;
 use super::{ResultKey, StoredPair, scenario_folder};
+use crate::listing::sorted_entries;
 use crate::run::describe_record;
 use crate::{Error, Outcome, Result, Status, read_result};
 
@@ -56,12 +57,9 @@ pub fn judge_again(out: &Path) -> Result<Outcome> {
 }
 
 fn stored_pairs(scenario: &Path) -> Result<Vec<StoredPair>> {
-    let entries = scenario.read_dir().into_iter().flatten().flatten();
-    let mut arms: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
-    arms.sort();
     let mut pairs = Vec::new();
-    for arm in &arms {
-        pairs.extend(StoredPair::under(arm)?);
+    for arm in sorted_entries(scenario) {
+        pairs.extend(StoredPair::under(&arm)?);
     }
     Ok(pairs)
 }

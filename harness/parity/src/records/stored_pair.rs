@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use parity_judge::{Choice, Criterion, Evidence, Goldens, Noise, Terms};
 use parity_render::{file_stem, write_atomically};
@@ -12,6 +12,7 @@ use parity_schema::result::PairResult;
 use serde::{Deserialize, Serialize};
 
 use super::StoredArm;
+use crate::listing::sorted_entries;
 use crate::{Error, Result};
 
 /// In a candidate's record folder, this has a folder for each pair.
@@ -212,11 +213,9 @@ impl StoredPair {
 
     /// Those whose candidate is this record folder, in the order of their names.
     pub(super) fn under(candidate: &Path) -> Result<Vec<Self>> {
-        let entries = candidate.join(PAIRS).read_dir().into_iter().flatten().flatten();
-        let mut folders: Vec<PathBuf> = entries.map(|entry| entry.path()).collect();
+        let mut folders = sorted_entries(&candidate.join(PAIRS));
         // A pair whose writing was cut off has no such file.
         folders.retain(|folder| folder.join(PAIR_FILE).exists());
-        folders.sort();
         folders.iter().map(|folder| Self::read(folder)).collect()
     }
 

@@ -7,6 +7,7 @@ use parity_spec::digest;
 use serde_json::{Value, json};
 
 use super::pair::PairRun;
+use crate::listing::sorted_entries;
 use crate::scenario::{Data, DataSource, Train};
 
 /// Deep enough for a folder of goldens, and for a record folder with its stored pairs.
@@ -63,11 +64,7 @@ fn describe_data(data: &Data, files: &mut Vec<PathBuf>) -> Value {
 fn stamp(path: &Path, depth: usize) -> Value {
     let Ok(metadata) = path.metadata() else { return Value::Null };
     let modified = metadata.modified().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
-    let mut inside = Vec::new();
-    if depth > 0 {
-        inside.extend(path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
-        inside.sort();
-    }
+    let inside = if depth > 0 { sorted_entries(path) } else { Vec::new() };
     let inside: Vec<Value> = inside.iter().map(|path| stamp(path, depth - 1)).collect();
     json!([metadata.len(), modified, inside])
 }

@@ -18,7 +18,7 @@ use crate::adamw::FP32_ROUNDOFF;
 use crate::case::{Case, Side};
 use crate::comparison::first_difference;
 use crate::findings::{Findings, Symptom};
-use crate::tensors::square_sum;
+use crate::tensors::global_norm;
 use crate::{Comparison, Standard, Subject};
 
 /// An exact norm is still rounded in its squares, its root, and the gradients' way to a file.
@@ -114,14 +114,9 @@ fn check_norm(
         return Ok(false);
     }
     let gradients = TensorSet::open(&probe.gradients)?;
-    let mut squares = 0.0;
-    let mut longest = LEAST_SUM_LENGTH;
-    for name in gradients.names() {
-        let values = gradients.read(name)?.values;
-        squares += square_sum(&values);
-        longest = longest.max(values.len());
-    }
-    let own = f64::sqrt(squares);
+    let own = global_norm(&gradients)?;
+    let shapes = gradients.names().filter_map(|name| gradients.shape(name));
+    let longest = shapes.map(|shape| shape.iter().product()).fold(LEAST_SUM_LENGTH, usize::max);
 
     let roundings = if arm.observed.exact_norm {
         EXACT_NORM_ROUNDINGS

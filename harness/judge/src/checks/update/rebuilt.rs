@@ -8,7 +8,7 @@ use parity_spec::{SpecError, TensorSet};
 
 use crate::case::{Case, Side};
 use crate::findings::{Findings, Symptom};
-use crate::tensors::{sort_backward, square_sum};
+use crate::tensors::{global_norm, sort_backward, square_sum};
 
 /// The share of a step's change that it may be off by. Rebuilt moments lack the arm's roundings and
 /// its own clip factor, so a tensor is held as a whole, and more loosely than an audit holds it.
@@ -100,15 +100,12 @@ impl<'a> History<'a> {
                 break;
             }
             let gradients = TensorSet::open(&now.gradients)?;
-            let mut squares = 0.0;
-            for name in gradients.names() {
-                squares += square_sum(&gradients.read(name)?.values);
-            }
+            let norm = global_norm(&gradients)?;
             updates.push(Update {
                 gradients,
                 before: TensorSet::open(&now.weights)?,
                 after: TensorSet::open(&next.weights)?,
-                clip: training.clip_factor(squares.sqrt()),
+                clip: training.clip_factor(norm),
             });
         }
         Ok(Self { training, updates })
