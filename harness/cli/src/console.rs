@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 
 use parity_harness::{Error, Result};
-use parity_render::{markdown_summary, terminal_summary};
-use parity_schema::result::RunResult;
+use parity_render::judged::{markdown_summary, terminal_summary};
+use parity_schema::judged::JudgedRun;
 use serde::Serialize;
 
 pub(crate) fn print(text: &str) -> Result<()> {
@@ -34,12 +34,12 @@ pub(crate) fn print_json(value: &impl Serialize) -> Result<()> {
     print(&text.replace('\u{7f}', "\\u007f"))
 }
 
-pub(crate) fn print_result(result: &RunResult, as_json: bool) -> Result<()> {
+pub(crate) fn print_result(result: &JudgedRun, as_json: bool) -> Result<()> {
     if as_json { print_json(result) } else { print(&terminal_summary(result)) }
 }
 
 /// Adds a run to the page of a GitHub Actions job, if this is one.
-pub(crate) fn add_step_summary(result: &RunResult) {
+pub(crate) fn add_step_summary(result: &JudgedRun) {
     let Some(path) = std::env::var_os("GITHUB_STEP_SUMMARY").filter(|path| !path.is_empty()) else {
         return;
     };

@@ -6,6 +6,7 @@ mod console;
 mod exit;
 mod options;
 mod progress;
+mod refusal;
 
 use std::process::ExitCode;
 
@@ -19,8 +20,18 @@ use self::exit::Exit;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
-    let exit = commands::dispatch(args::Cli::parse().command).unwrap_or_else(|error| {
+    let outcome = match args::Cli::try_parse() {
+        Ok(cli) => commands::dispatch(cli.command),
+        Err(usage) => {
+            if usage.use_stderr() {
+                refusal::retire_earlier_result();
+            }
+            usage.exit()
+        }
+    };
+    let exit = outcome.unwrap_or_else(|error| {
         console::tell(&format!("error: {error}"));
+        refusal::retire_earlier_result();
         Exit::from(&error)
     });
     ExitCode::from(exit as u8)

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use parity_harness::Event;
-use parity_schema::result::PairResult;
+use parity_schema::judged::JudgedPair;
 use parity_schema::words::counted;
 
 use crate::console;
@@ -28,7 +28,7 @@ impl Progress {
                 self.bar.get_or_init(|| ProgressBar::new(pairs as u64).with_style(style));
             }
             Event::NothingToResume => {
-                console::tell("there is no unfinished run to resume, so every pair runs");
+                console::tell("there is no unfinished run to resume, so every selected pair runs");
             }
             Event::Step { run, precision, step, last_step, .. } => {
                 self.set_message(|| format!("{run}, {precision}, step {step}/{last_step}"));
@@ -45,11 +45,12 @@ impl Progress {
         }
     }
 
-    fn finish_pair(&self, pair: &PairResult, was_kept: bool) {
+    fn finish_pair(&self, pair: &JudgedPair, was_kept: bool) {
         let Some(bar) = self.bar.get() else { return };
         bar.inc(1);
         if !is_shown(bar) {
-            let PairResult { scenario, name, verdict, .. } = pair;
+            let (scenario, name) = (&pair.scenario, &pair.name);
+            let verdict = pair.verdict_in_words();
             let count = format!("{}/{}", bar.position(), bar.length().unwrap_or(0));
             let remark = if was_kept { " (kept)" } else { "" };
             console::tell(&format!("[{count}] {scenario}: {name}: {verdict}{remark}"));

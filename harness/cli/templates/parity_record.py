@@ -327,6 +327,7 @@ class Recorder:
         """Leaves a whole record after every step, so a run that crashes can still be read."""
         if sequences := set[int]().union(*(report.sequences for report in reports)):
             self._digests["batches"][str(self._step)] = _hex(sequences)
+        self._path("observed.json").write_text(json.dumps({"ranks": len(reports)}))
         self._path("digests.json").write_text(json.dumps(self._digests, indent=1))
         self._drift = self._drift or self._find_drift(reports)
         self._path("replicas.json").write_text(json.dumps(self._drift, indent=1))

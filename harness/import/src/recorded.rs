@@ -3,21 +3,25 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use parity_schema::judged::ObservedRun;
 use parity_schema::record::{ArmRecord, Probe, Record, Resolution};
 use parity_schema::record_folder::{
-    DETAILS, DIGESTS, Details, METRICS, REPEAT, REPLICAS, TensorKind, parse_metrics,
+    DETAILS, DIGESTS, Details, METRICS, OBSERVED, REPEAT, REPLICAS, TensorKind, parse_metrics,
 };
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet, digest, read_text};
 use serde::de::DeserializeOwned;
 
-use crate::logs::{JSON_LINES, Log, LogError, LogOptions, read_log};
-use crate::profile::{ProfileError, read_profile, unchecked};
+use crate::logs::{JSON_LINES, Log, LogError, LogOptions, WholeLog, read_whole_log};
+use crate::profile::{ProfileError, WholeProfile, read_whole_profile, unchecked};
 
 /// Such a file is parsed in memory. This is room for the digests of millions of steps.
 const MAX_JSON_BYTES: u64 = 256 << 20;
 /// What `parity` stores has ten million steps at most, and a trace for each of a thousand ranks.
 const MAX_STORED_BYTES: u64 = 4 << 30;
+
+/// The folder of profiler traces, in a record folder.
+const TRACES: &str = "trace";
 
 /// Why an arm's files make no record.
 #[derive(Debug, thiserror::Error)]
@@ -97,6 +101,10 @@ impl Files {
 
     /// Reads everything but the tensors, whose files are only checked.
     pub fn import(&self) -> Result<Imported, RecordError> {
+        // A pipe that nobody writes to would be waited on for ever.
+        for file in self.folder.iter().flat_map(|folder| files_in(folder)) {
+            check_is_no_pipe(&file)?;
+        }
         let mut imported = self.read_measurements()?;
         if let Some(folder) = self.stored_folder() {
             imported.add_details(folder)?;
@@ -113,6 +121,13 @@ impl Files {
         Ok(imported)
     }
 
+    /// Fails if a file that is named is a pipe or a device. Such a one gives its bytes once at most,
+    /// so it serves only a caller that is told of it and reads it once.
+    pub fn check_can_be_read_again(&self) -> Result<(), RecordError> {
+        let named = [&self.log, &self.gradients, &self.trace];
+        named.into_iter().flatten().try_for_each(|path| check_is_no_pipe(path))
+    }
+
     /// The folder, if `parity` stored it, and no other file takes the place of one of its own.
     fn stored_folder(&self) -> Option<&Path> {
         let folder = self.folder.as_deref()?;
@@ -120,7 +135,7 @@ impl Files {
         (*self == folder_alone && folder.join(DETAILS).exists()).then_some(folder)
     }
 
-    fn read_curve(&self) -> Result<Log, RecordError> {
+    fn read_curve(&self) -> Result<WholeLog, RecordError> {
         let metrics = self.folder.clone().unwrap_or_default().join(METRICS);
         // The log reader would take a stored loss of 0 for a pipeline stage's dummy.
         if self.stored_folder().is_some()
@@ -128,13 +143,14 @@ impl Files {
         {
             let resolution = Resolution::default();
             let metric = "loss".into();
-            return Ok(Log { curve, resolution, format: JSON_LINES, metric, warnings: Vec::new() });
+            let log = Log { curve, resolution, format: JSON_LINES, metric, warnings: Vec::new() };
+            return Ok(WholeLog { log, blank_steps: Vec::new() });
         }
-        Ok(read_log(self.log.as_ref().unwrap_or(&metrics), &self.options)?)
+        Ok(read_whole_log(self.log.as_ref().unwrap_or(&metrics), &self.options)?)
     }
 
     fn read_measurements(&self) -> Result<Imported, RecordError> {
-        let log = self.read_curve()?;
+        let WholeLog { log, blank_steps } = self.read_curve()?;
         let steps = &log.curve.steps;
         let source = format!(
             "{}, `{}`, {} from {} to {}",
@@ -147,11 +163,16 @@ impl Files {
         let record = Record { curve: log.curve, resolution: log.resolution, ..Record::default() };
         let mut imported =
             Imported { arm: ArmRecord::new(record), source, warnings: log.warnings, id: None };
+        imported.arm.observed.omitted.blank = blank_steps;
         if let Some(folder) = &self.folder {
             imported.add_folder(folder)?;
         }
         if let Some(path) = &self.gradients {
-            imported.arm.measured.probes.entry(1).or_default().gradients = vec![path.clone()];
+            let probes = &mut imported.arm.measured.probes;
+            probes.entry(1).or_default().gradients = vec![path.clone()];
+            if probes.len() == 1 {
+                imported.arm.observed.probe_steps = Some(vec![1]);
+            }
         }
         if let Some(path) = &self.trace {
             imported.arm.measured.traces.clear();
@@ -169,6 +190,8 @@ impl Imported {
     fn add_folder(&mut self, folder: &Path) -> Result<(), RecordError> {
         self.add_tensors(folder, TensorKind::Gradients)?;
         self.add_tensors(folder, TensorKind::Weights)?;
+        let observed: Option<ObservedRun> = read_json(&folder.join(OBSERVED))?;
+        self.arm.observed.ranks = observed.and_then(|observed| observed.ranks);
         let record = &mut self.arm.measured;
         record.digests = read_json(&folder.join(DIGESTS))?.unwrap_or_default();
         record.replicas = read_json(&folder.join(REPLICAS))?;
@@ -179,7 +202,7 @@ impl Imported {
                 record.digests.weights.insert(name.to_owned(), digest::hex(digest));
             }
         }
-        for (rank, files) in numbered(&folder.join("trace"), "rank-", &[".json", ".json.gz"])? {
+        for (rank, files) in numbered(&folder.join(TRACES), "rank-", &[".json", ".json.gz"])? {
             for path in &files {
                 self.add_trace(path, Some(rank as usize))?;
             }
@@ -195,7 +218,11 @@ impl Imported {
     }
 
     fn add_trace(&mut self, path: &Path, rank: Option<usize>) -> Result<(), RecordError> {
-        let mut trace = read_profile(path)?.trace;
+        let WholeProfile { profile, accumulated_elements } = read_whole_profile(path)?;
+        let observed = &mut self.arm.observed;
+        observed.ranks = observed.ranks.or(profile.ranks);
+        observed.accumulated_elements = observed.accumulated_elements.or(accumulated_elements);
+        let mut trace = profile.trace;
         trace.rank = rank.unwrap_or(trace.rank);
         let traces = &mut self.arm.measured.traces;
         if traces.is_empty() {
@@ -221,13 +248,43 @@ impl Imported {
 
         let mut measured = std::mem::take(&mut self.arm.measured);
         let profiled = std::mem::take(&mut measured.traces);
-        self.arm = details.complete(measured);
+        let read = std::mem::replace(&mut self.arm, details.complete(measured)).observed;
+        let observed = &mut self.arm.observed;
+        let traced = self.arm.measured.traces.iter().map(|trace| trace.rank + 1).max();
+        let traced = traced.filter(|_| observed.itemised_traces);
+        observed.ranks = read.ranks.or(observed.ranks).or(traced);
+        observed.omitted.blank.extend(read.omitted.blank);
+        observed.omitted.blank.sort_unstable();
         if !profiled.is_empty() {
             self.arm.measured.traces = profiled;
             self.arm.observed.itemised_traces = false;
         }
         Ok(())
     }
+}
+
+/// Every file of a record folder that [`Files::import`] could read, its repeat's too.
+pub fn files_in(folder: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for folder in [folder.to_owned(), folder.join(REPEAT)] {
+        let named = [METRICS, DIGESTS, REPLICAS, OBSERVED, DETAILS].map(|name| folder.join(name));
+        files.extend(named.into_iter().filter(|file| file.exists()));
+        for kind in TensorKind::ALL.iter().map(|kind| kind.folder()).chain([TRACES]) {
+            let entries = folder.join(kind).read_dir().into_iter().flatten().flatten();
+            files
+                .extend(entries.map(|entry| entry.path()).filter(|it| it.exists() && !it.is_dir()));
+        }
+    }
+    files.sort();
+    files
+}
+
+fn check_is_no_pipe(path: &Path) -> Result<(), RecordError> {
+    if path.exists() && !path.is_file() && !path.is_dir() {
+        let problem = "this is a pipe or a device, and not a regular file; write a file".into();
+        return Err(RecordError::Folder { path: path.into(), problem });
+    }
+    Ok(())
 }
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, RecordError> {

@@ -20,6 +20,9 @@ const EXP_AVG_ROUNDINGS: f64 = 6.0;
 /// The running square has those, and squaring doubles the error of clipping.
 const EXP_AVG_SQ_ROUNDINGS: f64 = 10.0;
 
+/// The error that the measure lets pass, relative to a weight and its change, or to a moment.
+pub(crate) const AUDIT_SENSITIVITY: f64 = CHANGE_ROUNDINGS * FP32_ROUNDOFF;
+
 /// One step of AdamW on consecutive elements of a parameter. All slices are equally long.
 pub struct AdamWStep<'a> {
     /// What the step should do.

@@ -6,7 +6,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::settings::Training;
 use parity_spec::{SpecError, Table};
 
-use crate::{Band, Comparison};
+use crate::{AskedSteps, Band, Comparison};
 
 /// Why two records allow no verdict.
 #[derive(Debug, thiserror::Error)]
@@ -46,6 +46,7 @@ pub(crate) struct Case<'a> {
     pub(crate) training: Option<&'a Training>,
     /// By how many steps one arm may end before the other.
     pub(crate) slack: i64,
+    pub(crate) asked_steps: Option<AskedSteps>,
 }
 
 impl<'a> Case<'a> {

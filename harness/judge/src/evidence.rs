@@ -63,7 +63,7 @@ pub struct Terms {
     pub require: Vec<Check>,
     /// By how many steps one arm may end before the other.
     pub slack: i64,
-    /// Present where a command was to train a number of steps, and may not have.
+    /// Present where the records were to reach a step, and may not have.
     pub asked_steps: Option<AskedSteps>,
 }
 
@@ -94,6 +94,12 @@ pub struct Divergence {
 pub struct AskedSteps {
     /// The last step.
     pub steps: usize,
-    /// Whether the command was told so. If not, ending early is no fault of its own.
+    /// False if a command has no word that names it, and so may not know.
     pub was_told: bool,
+    /// Whether the arms were to train from step 1, as a resumed run need not.
+    #[serde(default)]
+    pub is_from_start: bool,
+    /// Whether the gradients of the first step and of the last were asked for.
+    #[serde(default)]
+    pub has_probes: bool,
 }

@@ -1,10 +1,15 @@
 //! What the checks have found so far, and the order in which a reader should meet it.
 
-use parity_schema::result::{Check, Finding, PairResult, Status};
+use parity_schema::judged::JudgedPair;
+use parity_schema::result::{Check, Finding, Status};
+
+use crate::coverage::{Claim, has_run};
 
 /// Where in a run a fault shows. Earlier symptoms are nearer to a cause.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Symptom {
+    /// What ran is not what was declared.
+    Ranks,
     Inputs,
     Collectives,
     Repeat,
@@ -23,7 +28,7 @@ impl Symptom {
     pub(crate) fn check(self) -> Check {
         match self {
             Self::Inputs => Check::Inputs,
-            Self::Collectives => Check::Collectives,
+            Self::Ranks | Self::Collectives => Check::Collectives,
             Self::Repeat => Check::Repeat,
             Self::State | Self::Update => Check::Update,
             Self::Routing => Check::Routing,
@@ -37,7 +42,7 @@ impl Symptom {
     /// The symptoms inside a step sort by their step first, and so do the two curves.
     fn precedence(self, step: Option<i64>) -> Precedence {
         let (group, step) = match self {
-            Self::Inputs | Self::Collectives | Self::Repeat => (self, None),
+            Self::Ranks | Self::Inputs | Self::Collectives | Self::Repeat => (self, None),
             Self::State | Self::Routing | Self::Gradients | Self::Update | Self::Replicas => {
                 (Self::State, step)
             }
@@ -55,29 +60,31 @@ struct Precedence {
     symptom: Symptom,
 }
 
-/// Whether a check has passed or failed.
-pub(crate) fn has_run(result: &PairResult, check: Check) -> bool {
-    result.checks.get(&check).is_some_and(|status| *status != Status::NotRun)
-}
-
 pub(crate) struct Findings<'a> {
-    /// Receives the checks' statuses, gaps and notes at once.
-    pub(crate) result: &'a mut PairResult,
+    /// Receives the checks' statuses, coverage, gaps and notes at once.
+    pub(crate) result: &'a mut JudgedPair,
+    /// The number of steps that the pair is about.
+    pub(crate) run_length: u64,
     /// Whether any compared number differed at all.
     pub(crate) differs: bool,
+    /// How many of the failures say only that an arm stopped early.
+    pub(crate) early_stops: usize,
     failures: Vec<(Precedence, Finding)>,
 }
 
 impl<'a> Findings<'a> {
-    pub(crate) fn new(result: &'a mut PairResult) -> Self {
-        Self { result, differs: false, failures: Vec::new() }
+    pub(crate) fn new(result: &'a mut JudgedPair, run_length: u64) -> Self {
+        Self { result, run_length, differs: false, early_stops: 0, failures: Vec::new() }
     }
 
-    /// Marks a check as run.
-    pub(crate) fn ran(&mut self, check: Check) {
-        if !self.has_run(check) {
-            self.result.checks.insert(check, Status::Passed);
-        }
+    /// For a check that is to judge every step.
+    pub(crate) fn claim(&mut self, check: Check) -> Claim<'_> {
+        Claim::of(self.result, check, self.run_length)
+    }
+
+    /// For a check that is to judge `asked` steps.
+    pub(crate) fn claim_of(&mut self, check: Check, asked: usize) -> Claim<'_> {
+        Claim::of(self.result, check, asked as u64)
     }
 
     pub(crate) fn has_run(&self, check: Check) -> bool {

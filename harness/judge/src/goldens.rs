@@ -3,11 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use parity_schema::golden::{Golden, Identity};
-use parity_schema::record::Curve;
+use parity_schema::judged::JudgedPair;
+use parity_schema::record::{Curve, Record};
 use parity_schema::result::{Check, Finding, PairResult, Status, Verdict};
 use serde::{Deserialize, Serialize};
 
+use crate::case::Side;
+use crate::checks::printed_share;
+use crate::coverage::{Claim, Seen};
 use crate::{Evidence, JudgeError};
+
+/// In an identity's environment: the digest of all the tokens, and the steps that they are for.
+/// Its settings have the first batch's alone, which is the same however far a run goes.
+pub const ALL_DATA: &str = "digest of all the data";
 
 /// What a pair's arms are held to, beside each other.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -50,13 +58,21 @@ impl Goldens {
     pub(crate) fn hold(
         &self,
         evidence: &Evidence,
-        result: &mut PairResult,
+        result: &mut JudgedPair,
     ) -> Result<(), JudgeError> {
         let mut findings = Vec::new();
-        let arms =
-            [(&self.candidate, Some(evidence.candidate)), (&self.baseline, evidence.baseline)];
-        for arm in arms {
-            let (Some(ArmGolden { identity, accepted }), Some(record)) = arm else { continue };
+        let mut judged = None;
+        let mut unseen = Vec::new();
+        let arms = [
+            (Side::Candidate, &self.candidate, Some(evidence.candidate)),
+            (Side::Baseline, &self.baseline, evidence.baseline),
+        ];
+        for (side, golden, record) in arms {
+            let Some(record) = record else { continue };
+            let Some(ArmGolden { identity, accepted }) = golden else {
+                unseen.push(format!("the {side}, which as a recorded arm has no golden"));
+                continue;
+            };
             let curve = &record.measured.curve;
             match accepted {
                 Accepted::Unreadable(problem) => {
@@ -64,14 +80,18 @@ impl Goldens {
                 }
                 Accepted::Missing => findings.push(self.missing(identity)),
                 Accepted::Found(golden) => {
-                    findings.extend(self.departure(golden, identity, curve));
+                    let last_due = self.last_due(evidence, curve);
+                    findings.extend(self.departure(golden, identity, curve, last_due));
+                    judged.get_or_insert_with(|| seen_against(golden, &record.measured));
                     if evidence.baseline.is_none() {
                         show_as_baseline(golden, curve, result);
                     }
                 }
             }
-            result.checks.insert(Check::Golden, Status::Passed);
         }
+        let asked = evidence.terms.asked_steps.map_or(0, |asked| asked.steps as u64);
+        let mut claim = Claim::of(result, Check::Golden, asked);
+        claim.saw(judged.unwrap_or_default(), "neither arm has a golden").unseen(unseen);
         findings.dedup();
         if findings.is_empty() {
             return Ok(());
@@ -86,6 +106,16 @@ impl Goldens {
         Ok(())
     }
 
+    /// The last of its golden's steps that a run owes.
+    fn last_due(&self, evidence: &Evidence, curve: &Curve) -> i64 {
+        match (self.is_cut, evidence.terms.asked_steps) {
+            (false, _) => i64::MAX,
+            // A log that counts from 0 ends a step sooner.
+            (true, Some(asked)) => asked.steps as i64 - i64::from(curve.steps.first() == Some(&0)),
+            (true, None) => curve.steps.last().copied().unwrap_or(0),
+        }
+    }
+
     fn missing(&self, Identity { arm, platform, .. }: &Identity) -> Finding {
         let accept = &self.accept_command;
         let message = format!(
@@ -95,10 +125,16 @@ impl Goldens {
     }
 
     /// How a run leaves its golden, if it does.
-    fn departure(&self, golden: &Golden, identity: &Identity, curve: &Curve) -> Option<Finding> {
+    fn departure(
+        &self,
+        golden: &Golden,
+        identity: &Identity,
+        curve: &Curve,
+        last_due: i64,
+    ) -> Option<Finding> {
         let arm = &identity.arm;
         let accept = &self.accept_command;
-        let step = self.first_differing_step(&golden.curve, curve);
+        let step = first_differing_step(&golden.curve, curve, last_due);
         let mut changed = changes(&golden.identity.settings, &identity.settings);
         let problem = match step {
             None if changed.is_empty() => return None,
@@ -121,24 +157,74 @@ impl Goldens {
                 (None, _) => format!("lacks step {step} of its golden"),
             },
         };
-        changed.extend(changes(&golden.identity.environment, &identity.environment));
-        let context = if changed.is_empty() {
-            "the settings, data, device and versions are the same, so the code has changed".into()
-        } else {
-            format!("changed since it was accepted: {}", changed.join("; "))
+        let mut then = golden.identity.environment.clone();
+        let mut now = identity.environment.clone();
+        let data = DataChange::between(then.remove(ALL_DATA), now.remove(ALL_DATA));
+        if data == DataChange::Changed && changed.is_empty() {
+            changed.push("the data after the first batch".into());
+        }
+        changed.extend(changes(&then, &now));
+        let context = match data {
+            _ if !changed.is_empty() => {
+                format!("changed since it was accepted: {}", changed.join("; "))
+            }
+            DataChange::Unknown if identity.environment.contains_key(ALL_DATA) => {
+                "the settings, first batch, device and versions are the same, so either later data \
+                 or the code is not what it was"
+                    .into()
+            }
+            _ if now.contains_key("command") => {
+                "the settings, device and versions are the same, so the code has changed, or data \
+                 that the trainer reads by itself"
+                    .into()
+            }
+            _ => "the settings, data, device and versions are the same, so the code has changed"
+                .into(),
         };
         let message = format!("`{arm}` {problem}; {context}. If that is intended, run `{accept}`");
         Some(finding(step, message))
     }
+}
 
-    fn first_differing_step(&self, golden: &Curve, curve: &Curve) -> Option<i64> {
-        let is_due = |step: &&i64| !self.is_cut || curve.steps.last() >= Some(step);
-        let bits = |curve: &Curve, step| {
-            curve.at(step).map(|(loss, norm)| (loss.to_bits(), norm.map(f64::to_bits)))
-        };
-        let steps = curve.steps.iter().chain(golden.steps.iter().filter(is_due));
-        steps.copied().filter(|&step| bits(curve, step) != bits(golden, step)).min()
+#[derive(Clone, Copy, PartialEq)]
+enum DataChange {
+    Same,
+    Changed,
+    /// One run has no digest of its data, or the two are of different lengths.
+    Unknown,
+}
+
+impl DataChange {
+    /// Each is an [`ALL_DATA`], as `DIGEST over N steps`.
+    fn between(then: Option<String>, now: Option<String>) -> Self {
+        let (Some(then), Some(now)) = (then, now) else { return Self::Unknown };
+        let length = |text: &str| text.split_once(' ').map(|(_, length)| length.to_owned());
+        if then == now {
+            Self::Same
+        } else if length(&then) == length(&now) {
+            Self::Changed
+        } else {
+            Self::Unknown
+        }
     }
+}
+
+fn first_differing_step(golden: &Curve, curve: &Curve, last_due: i64) -> Option<i64> {
+    let bits = |curve: &Curve, step| {
+        curve.at(step).map(|(loss, norm)| (loss.to_bits(), norm.map(f64::to_bits)))
+    };
+    let steps = curve.steps.iter().chain(golden.steps.iter().filter(|&&step| step <= last_due));
+    steps.copied().filter(|&step| bits(curve, step) != bits(golden, step)).min()
+}
+
+fn seen_against(golden: &Golden, record: &Record) -> Seen {
+    let mut seen = Seen::default();
+    for (index, &step) in record.curve.steps.iter().enumerate() {
+        if golden.curve.at(step).is_some() {
+            seen.add(printed_share(record, index));
+        }
+    }
+    seen
 }
 
 fn finding(step: Option<i64>, message: String) -> Finding {

@@ -29,14 +29,16 @@ pub mod adamw;
 mod case;
 mod checks;
 mod comparison;
+mod coverage;
 mod evidence;
 mod findings;
 mod goldens;
-mod length;
 mod noise;
 mod precision;
 mod released;
+mod routing;
 mod standard;
+mod steps;
 mod tensors;
 pub mod traces;
 mod verdict;
@@ -48,10 +50,10 @@ pub use self::case::{JudgeError, Standard};
 pub use self::checks::collectives_due;
 pub use self::comparison::{Comparison, Subject, parting_step};
 pub use self::evidence::{AskedSteps, Divergence, Evidence, Terms};
-pub use self::goldens::{Accepted, ArmGolden, Goldens};
+pub use self::goldens::{ALL_DATA, Accepted, ArmGolden, Goldens};
 pub use self::noise::{
-    Band, BaselineRerun, Noise, NoiseError, NoiseSource, Perturbation, Reference, Replayer,
-    RerunError, Rounding, measure_noise,
+    Band, BaselineRerun, Look, Noise, NoiseError, NoiseSource, Perturbation, Reference, Replayer,
+    RerunError, Rounding, measure_noise, repeats_candidate,
 };
 pub use self::released::{Arm, Pair, judge};
 pub use self::standard::{

@@ -2,6 +2,7 @@
 //! same checks as [`decide`](crate::decide).
 
 use parity_schema::arm::Declared;
+use parity_schema::judged::JudgedPair;
 use parity_schema::optimizer::Optimizer;
 use parity_schema::record::{ArmRecord, Record};
 use parity_schema::result::PairResult;
@@ -50,7 +51,9 @@ impl Arm<'_> {
         arm.declared = self.declared;
         arm.repeat = self.repeat.cloned();
         arm.observed.ops_step = ops_step;
+        arm.observed.repeat_steps = self.repeat.and_then(|it| it.curve.steps.last().copied());
         if self.is_built_in {
+            arm.observed.ranks = self.declared.map(|declared| declared.strategy.layout.ranks());
             arm.observed.optimizer = Some(Optimizer::AdamW);
             arm.observed.exact_norm = true;
             arm.observed.itemised_traces = true;
@@ -69,6 +72,10 @@ pub fn judge(pair: &Pair, result: &mut PairResult) -> Result<(), JudgeError> {
         table: pair.table,
         training: pair.training,
         slack: pair.slack,
+        asked_steps: None,
     };
-    verdict::run_checks(&case, result)
+    let mut judged = JudgedPair::from(result.clone());
+    let outcome = verdict::run_checks(&case, &mut judged).map(drop);
+    *result = judged.result;
+    outcome
 }

@@ -1,48 +1,65 @@
 //! The one road from evidence to a verdict.
 
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::{ArmRecord, Record};
-use parity_schema::result::{Check, PairResult, Status, Verdict};
+use parity_schema::result::{Check, PairResult, Verdict};
 
 use crate::case::Case;
-use crate::findings::{Findings, has_run};
-use crate::{Comparison, Criterion, Divergence, Evidence, JudgeError, Standard, checks, length};
+use crate::coverage::{self, Claim};
+use crate::findings::Findings;
+use crate::{Comparison, Criterion, Divergence, Evidence, JudgeError, Standard, checks, steps};
 
 /// Judges a pair. `heading` is its result so far, as from [`PairResult::unjudged`], with whatever
 /// describes the pair and its arms. What comes back is final.
 ///
 /// Records that allow no verdict give [`Verdict::Error`], with the reason.
-pub fn decide(evidence: &Evidence, heading: PairResult) -> PairResult {
-    let mut result = PairResult { expected: evidence.terms.expected(), ..heading };
+pub fn decide(evidence: &Evidence, heading: PairResult) -> JudgedPair {
+    let mut result = JudgedPair::from(heading);
+    result.expected = evidence.terms.expected();
+    result.baseline_observed.ranks = evidence.baseline.and_then(|arm| arm.observed.ranks);
+    result.candidate_observed.ranks = evidence.candidate.observed.ranks;
     if let Err(error) = weigh(evidence, &mut result) {
         result.verdict = Verdict::Error;
         result.passed = false;
         result.reason = Some(error.to_string());
+        coverage::complete(&mut result);
     }
     result
 }
 
-fn weigh(evidence: &Evidence, result: &mut PairResult) -> Result<(), JudgeError> {
-    result.notes.extend(length::check(evidence)?);
-    match evidence.baseline {
+fn weigh(evidence: &Evidence, result: &mut JudgedPair) -> Result<(), JudgeError> {
+    steps::check_length(evidence)?;
+    let checked = match evidence.baseline {
         Some(baseline) => compare(baseline, evidence, result)?,
         None => hold_to_itself(evidence, result)?,
-    }
+    };
     if let Some(divergence) = evidence.terms.divergence {
-        result.reason = unmet_divergence(divergence, evidence, result);
+        result.reason = unmet_divergence(divergence, evidence, &checked, result);
         result.passed = result.reason.is_none();
     }
     // After the divergence, so that no expected failure excuses a golden.
     if let Some(goldens) = evidence.goldens {
         goldens.hold(evidence, result)?;
     }
-    check_required(&evidence.terms.require, result)
+    coverage::complete(result);
+    if evidence.baseline.is_none() && result.passed && !coverage::has_run(result, Check::Golden) {
+        let problem = "the pair has neither a baseline nor a golden";
+        return Err(JudgeError::NothingToCompare(problem.into()));
+    }
+    coverage::check_required(&evidence.terms.require, result)
+}
+
+/// What the checks found, beyond what a result says.
+pub(crate) struct Checked {
+    /// How many of the findings say only that an arm stopped early.
+    early_stops: usize,
 }
 
 fn compare(
     baseline: &ArmRecord,
     evidence: &Evidence,
-    result: &mut PairResult,
-) -> Result<(), JudgeError> {
+    result: &mut JudgedPair,
+) -> Result<Checked, JudgeError> {
     let direct = || Comparison::direct(&baseline.measured, &evidence.candidate.measured);
     let (standard, comparisons) = match (evidence.terms.criterion, evidence.noise) {
         (Criterion::Bitwise, _) => (Standard::Bitwise, direct()),
@@ -68,26 +85,27 @@ fn compare(
         table: table.as_ref(),
         training: evidence.setup.map(|setup| &setup.training),
         slack: evidence.terms.slack,
+        asked_steps: evidence.terms.asked_steps,
     };
     run_checks(&case, result)
 }
 
 /// The candidate's own curve stands in for a baseline, so that a loss which is not finite fails.
-fn hold_to_itself(evidence: &Evidence, result: &mut PairResult) -> Result<(), JudgeError> {
+fn hold_to_itself(evidence: &Evidence, result: &mut JudgedPair) -> Result<Checked, JudgeError> {
     let curve = evidence.candidate.measured.curve.clone();
-    compare(&ArmRecord::new(Record { curve, ..Record::default() }), evidence, result)?;
+    let itself = ArmRecord::new(Record { curve, ..Record::default() });
+    let checked = compare(&itself, evidence, result)?;
     // Equalling itself is no pass.
-    for check in [Check::Inputs, Check::Loss, Check::GradNorm] {
-        if result.checks.get(&check) == Some(&Status::Passed) {
-            result.checks.insert(check, Status::NotRun);
-        }
+    for check in [Check::Inputs, Check::Gradients, Check::Routing, Check::Loss, Check::GradNorm] {
+        result.coverage.remove(&check);
+        Claim::of(result, check, 0).not_run("the pair has no baseline but its golden");
     }
-    Ok(())
+    Ok(checked)
 }
 
 /// Fills in the checks, findings, gaps and verdict of `result`. It passes unless it diverged.
-pub(crate) fn run_checks(case: &Case, result: &mut PairResult) -> Result<(), JudgeError> {
-    let mut findings = Findings::new(result);
+pub(crate) fn run_checks(case: &Case, result: &mut JudgedPair) -> Result<Checked, JudgeError> {
+    let mut findings = Findings::new(result, steps::run_length(case));
     checks::run(case, &mut findings)?;
     let verdict = if findings.has_failure() {
         Verdict::Diverged
@@ -96,16 +114,18 @@ pub(crate) fn run_checks(case: &Case, result: &mut PairResult) -> Result<(), Jud
     } else {
         Verdict::Bitwise
     };
+    let checked = Checked { early_stops: findings.early_stops };
     result.findings = findings.into_sorted();
     result.verdict = verdict;
     result.passed = verdict != Verdict::Diverged;
-    Ok(())
+    Ok(checked)
 }
 
 /// Why a pair that should have diverged does not pass, if it does not.
 fn unmet_divergence(
     divergence: Divergence,
     evidence: &Evidence,
+    checked: &Checked,
     result: &PairResult,
 ) -> Option<String> {
     let mut baseline_losses = evidence.baseline.iter().flat_map(|arm| &arm.measured.curve.loss);
@@ -115,17 +135,11 @@ fn unmet_divergence(
     if result.verdict != Verdict::Diverged {
         return Some("a divergence was expected, and no check found one".into());
     }
+    if result.findings.len() == checked.early_stops {
+        return Some("a divergence was expected, and an arm only stopped early".into());
+    }
     let check = divergence.check?;
     let has_failed = result.findings.iter().any(|finding| finding.check == check);
     (!has_failed)
         .then(|| format!("a divergence in `{check}` was expected, and only other checks failed"))
-}
-
-fn check_required(required: &[Check], result: &PairResult) -> Result<(), JudgeError> {
-    match required.iter().find(|&&check| !has_run(result, check)) {
-        Some(check) => Err(JudgeError::NothingToCompare(format!(
-            "the pair requires the check `{check}`, and its records or its `expect` do not allow it"
-        ))),
-        None => Ok(()),
-    }
 }

@@ -7,10 +7,11 @@ use std::time::Instant;
 use parity_import::logs::LogOptions;
 use parity_import::recorded::{Files, Imported};
 use parity_judge::{
-    ArmPlan, Criterion, Evidence, Expect, Noise, NoiseAtHand, NoiseError, NoiseSource, PairPlan,
-    Terms, choose_standard, decide, measure_noise,
+    ArmPlan, AskedSteps, Criterion, Evidence, Expect, Noise, NoiseAtHand, NoiseError, NoiseSource,
+    PairPlan, Terms, choose_standard, decide, measure_noise,
 };
 use parity_schema::arm::Precision;
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::{ArmRecord, Record};
 use parity_schema::result::{ArmResult, PairResult, Platform, ScenarioInfo, Verdict};
 
@@ -63,6 +64,12 @@ impl Default for DiffOptions {
 }
 
 impl DiffOptions {
+    fn asked_steps(&self) -> Option<AskedSteps> {
+        let last = Some(*self.steps.end()).filter(|&last| last < i64::MAX)?;
+        let steps = last.try_into().ok()?;
+        Some(AskedSteps { steps, was_told: true, is_from_start: false, has_probes: false })
+    }
+
     fn expect(&self) -> Result<Expect> {
         let tolerances = || self.atol.iter().chain(&self.rtol);
         if tolerances().any(|tolerance| !(0.0..f64::INFINITY).contains(tolerance)) {
@@ -90,7 +97,7 @@ pub fn diff(baseline: &Path, candidate: &Path, options: &DiffOptions) -> Result<
     let sources = Sources::read(baseline, candidate, options)?;
     let pair = sources.judge(expect, options)?;
     if pair.verdict == Verdict::Error {
-        return Err(Error::BadInput(pair.reason.unwrap_or_default()));
+        return Err(Error::BadInput(pair.result.reason.unwrap_or_default()));
     }
 
     let mut result = begin_result(&options.command_line, Platform::default());
@@ -139,7 +146,7 @@ impl Sources {
         })
     }
 
-    fn judge(mut self, expect: Expect, options: &DiffOptions) -> Result<PairResult> {
+    fn judge(mut self, expect: Expect, options: &DiffOptions) -> Result<JudgedPair> {
         let stored =
             StoredPair::find(self.baseline.stored.as_ref(), self.candidate.stored.as_ref())?;
         let arm = ArmPlan::recorded(options.precision);
@@ -150,8 +157,8 @@ impl Sources {
         }
         let choice = choose_standard(expect, Some(&plan)).map_err(Error::bad_input)?;
         let mut terms = Terms::new(choice.criterion);
-        // Renumbering leaves one log a step ahead.
-        terms.slack = options.shift.unsigned_abs().into();
+        terms.slack = self.slack(options.shift);
+        terms.asked_steps = options.asked_steps();
         let mut heading = self.heading(&terms, options);
 
         let stored = StoredPair::chosen(stored, &choice);
@@ -183,6 +190,16 @@ impl Sources {
         Ok(decide(&evidence, heading))
     }
 
+    /// Renumbering leaves one of two equally long logs ahead. It excuses no more than a line.
+    fn slack(&self, shift: i32) -> i64 {
+        let baseline = &self.baseline.record.measured.curve.steps;
+        let candidate = &self.candidate.record.measured.curve.steps;
+        let shift = i64::from(shift);
+        let [.., before, last] = candidate[..] else { return 0 };
+        let are_equally_long = baseline.last() == Some(&(last - shift));
+        if are_equally_long && shift.abs() <= last - before { shift.abs() } else { 0 }
+    }
+
     fn measure_noise(&self, evidence: &Evidence, plan: &PairPlan) -> Result<Noise> {
         let variants: Vec<&Record> = self.variants.iter().map(|it| &it.record.measured).collect();
         match measure_noise(evidence, plan, NoiseSource::Variants(&variants)) {
@@ -192,6 +209,9 @@ impl Sources {
                  they show no noise; give honest variants, such as other microbatches, or use \
                  --atol",
             )),
+            Err(NoiseError::Unfit { variant: Some(index), flaw }) => {
+                Err(Error::unfit_noise(&self.variants[index].name, &flaw))
+            }
             measured => Ok(measured?),
         }
     }
@@ -222,14 +242,7 @@ impl Source {
         let imported = files.import()?;
         let stored =
             if shift == 0 { StoredArm::of(&files, &imported, &options.steps) } else { None };
-        let Imported { arm: mut record, source, mut warnings, .. } = imported;
-
-        let last = record.measured.curve.steps.last().map_or(0, |last| last + i64::from(shift));
-        let asked_last = *options.steps.end();
-        if last < asked_last && asked_last < i64::MAX {
-            warnings
-                .push(format!("it ends at step {last}, before the range that was asked for does"));
-        }
+        let Imported { arm: mut record, source, warnings, .. } = imported;
         record.restrict(shift.into(), &options.steps);
         let name = path.display().to_string();
         if record.measured.curve.steps.is_empty() {

@@ -102,6 +102,13 @@ impl Error {
         Self::BadInput(problem.to_string())
     }
 
+    /// `flaw` is the judge's, and follows the run's name.
+    pub(crate) fn unfit_noise(run: &str, flaw: &str) -> Self {
+        Self::BadInput(format!(
+            "the noise run {run} {flaw}; give whole, honest variants of the baseline"
+        ))
+    }
+
     pub(crate) fn machine(problem: impl Display) -> Self {
         Self::Machine(problem.to_string())
     }

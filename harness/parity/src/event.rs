@@ -1,7 +1,7 @@
 //! What a run tells its caller as it goes.
 
 use parity_schema::arm::Precision;
-use parity_schema::result::PairResult;
+use parity_schema::judged::JudgedPair;
 
 /// Pairs run side by side, so events come from several threads.
 #[derive(Clone, Copy, Debug)]
@@ -39,7 +39,7 @@ pub enum Event<'a> {
     #[non_exhaustive]
     PairFinished {
         /// That result.
-        pair: &'a PairResult,
+        pair: &'a JudgedPair,
         /// Whether it comes from the run that was resumed.
         was_kept: bool,
     },

@@ -14,7 +14,7 @@ pub fn fault_suite(is_exact: bool) -> Result<Suite> {
     if is_exact {
         arguments.push("--exact".into());
     }
-    Ok(Suite { scenarios, left_out: Vec::new(), generated_by: Some(arguments) })
+    Ok(Suite { scenarios, generated_by: Some(arguments), ..Suite::default() })
 }
 
 fn scenario(fault: Fault, is_exact: bool) -> Result<Scenario> {

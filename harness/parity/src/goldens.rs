@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use parity_judge::{Accepted, ArmGolden, Goldens};
+use parity_judge::{ALL_DATA, Accepted, ArmGolden, Goldens};
 use parity_render::{file_stem, write_atomically};
 use parity_schema::golden::{Golden, Identity};
 use parity_schema::record::Curve;
 use parity_schema::result::{ArmResult, Check, Expected, PairResult, Platform, Verdict};
+use parity_schema::words::counted;
 use serde_json::json;
 
 use crate::plan::PlannedScenario;
@@ -32,6 +33,10 @@ pub(crate) fn identity(
     }
     if let Some(trainer) = trainer {
         environment.insert("command".into(), shell_line(&trainer.command));
+    }
+    if let Some(stream) = planned.inputs().and_then(|inputs| inputs.stream.as_ref()) {
+        let steps = counted(planned.steps.unwrap_or(0), "step");
+        environment.insert(ALL_DATA.into(), format!("{} over {steps}", stream.digest));
     }
     let mut name = format!("{} {}", arm.name, arm.strategy.precision);
     if let Some(transport) = result.transport.as_deref().filter(|&transport| transport != "local") {
@@ -123,35 +128,52 @@ fn store(folder: &Path, identity: &Identity, curve: &Curve) -> Result<PathBuf> {
 
 /// Stores the curves of the run in `out` as the goldens in `folder`, and returns their files.
 ///
-/// Unless `force` is set, the run must be complete, and must have passed but for its goldens.
+/// Unless `force` is set, the run must be complete, must have passed but for its goldens, and must
+/// be no shorter than they are.
 pub fn accept(out: &Path, folder: &Path, force: bool) -> Result<Vec<PathBuf>> {
     let result = read_result(out)?;
     let refuse = |problem: &str| Err(Error::BadInput(format!("{}: {problem}", out.display())));
+    let arms = || result.pairs.iter().flat_map(|pair| [&pair.baseline, &pair.candidate]);
+    let trained = || arms().filter_map(|arm| Some((arm.golden.as_ref()?, &arm.curve)));
     if !force {
         if !result.complete {
             return refuse(
                 "the run is incomplete; finish it with --resume, or accept it with --force",
             );
         }
-        if let Some(PairResult { name, scenario, .. }) =
-            result.pairs.iter().find(|it| !is_sound(it))
-        {
+        if let Some(pair) = result.pairs.iter().find(|pair| !is_sound(pair)) {
             return refuse(&format!(
-                "`{name}` in {scenario} did not pass its other checks; mend that, or accept it \
-                 with --force"
+                "`{}` in {} did not pass its other checks; mend that, or accept it with --force",
+                pair.name, pair.scenario
             ));
+        }
+        if let Some(problem) = trained().find_map(|(it, curve)| shortening(folder, it, curve)) {
+            return refuse(&problem);
         }
     }
     let mut files = BTreeSet::new();
-    for arm in result.pairs.iter().flat_map(|pair| [&pair.baseline, &pair.candidate]) {
-        if let Some(identity) = &arm.golden {
-            files.insert(store(folder, identity, &arm.curve)?);
-        }
+    for (identity, curve) in trained() {
+        files.insert(store(folder, identity, curve)?);
     }
     if files.is_empty() {
         return refuse("no arm was trained, so there is nothing to accept");
     }
     Ok(Vec::from_iter(files))
+}
+
+/// Says so, if storing `curve` would lose steps that the arm's golden has.
+fn shortening(folder: &Path, identity: &Identity, curve: &Curve) -> Option<String> {
+    let Accepted::Found(golden) = load(folder, identity) else { return None };
+    let is_shorter = curve.steps.len() < golden.curve.steps.len()
+        || curve.steps.last() < golden.curve.steps.last();
+    is_shorter.then(|| {
+        format!(
+            "`{}` has {}, and its golden has {}; run it whole, or replace the golden with --force",
+            identity.arm,
+            counted(curve.steps.len(), "step"),
+            golden.curve.steps.len()
+        )
+    })
 }
 
 /// Whether a pair would have passed, but for its goldens.

@@ -78,7 +78,7 @@ pub use self::event::Event;
 pub use self::faults::{FIXED_RULES, FixedRule, fault_suite};
 pub use self::goldens::accept;
 pub use self::options::{Device, Options, Transport};
-pub use self::out_folder::{read_result, write_result};
+pub use self::out_folder::{read_result, retire_result, write_result};
 pub use self::outcome::{Outcome, Status};
 pub use self::plan::{ArmPreview, PairPreview, Plan, Preview, ScenarioPreview, plan, preview};
 pub use self::records::judge_again;

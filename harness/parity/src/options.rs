@@ -71,7 +71,8 @@ pub struct Options {
     pub address: Option<String>,
     /// The executable of worker processes: `parity`, of this very version, or a program that calls
     /// [`serve_as_worker`](crate::serve_as_worker) when its argument is
-    /// [`WORKER_COMMAND`](crate::WORKER_COMMAND). With none, ranks are always threads.
+    /// [`WORKER_COMMAND`](crate::WORKER_COMMAND). With none, ranks are always threads, and a
+    /// trainer outlives this process if it is killed.
     pub worker: Option<PathBuf>,
     /// From [`Launcher::detect`], if torchrun, srun or mpirun may have started this process.
     pub launcher: Option<Launcher>,
@@ -93,6 +94,10 @@ impl Options {
         }
         self.command_prefix_words()?;
         self.set.iter().try_for_each(|(name, _)| check_placeholder_name(name))
+    }
+
+    pub(crate) fn selects(&self, scenario: &str, pair: &str) -> bool {
+        self.filter.as_ref().is_none_or(|filter| format!("{scenario} {pair}").contains(filter))
     }
 
     pub(crate) fn command_prefix_words(&self) -> Result<Vec<String>> {

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::SystemTime;
 
-use parity_schema::result::{PairResult, Platform, RunResult, Verdict};
+use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::result::{PairResult, Platform, Verdict};
 
 use crate::git::git;
 
@@ -12,7 +13,7 @@ use crate::git::git;
 #[non_exhaustive]
 pub struct Outcome {
     /// The contents of `result.json`.
-    pub result: RunResult,
+    pub result: JudgedRun,
     /// All of that in one word.
     pub status: Status,
 }
@@ -31,12 +32,12 @@ pub enum Status {
 }
 
 impl Status {
-    pub(crate) fn of(pairs: &[PairResult], no_skip: bool) -> Self {
+    pub(crate) fn of(pairs: &[JudgedPair], no_skip: bool) -> Self {
         let has = |verdict| pairs.iter().any(|pair| pair.verdict == verdict);
         let all_skipped = pairs.iter().all(|pair| pair.verdict == Verdict::Skipped);
         if has(Verdict::Error) || all_skipped || no_skip && has(Verdict::Skipped) {
             Self::CouldNotRun
-        } else if pairs.iter().any(has_failed) {
+        } else if pairs.iter().any(|pair| has_failed(pair)) {
             Self::Failed
         } else {
             Self::Passed
@@ -49,14 +50,14 @@ pub(crate) fn has_failed(pair: &PairResult) -> bool {
 }
 
 /// A result that says when, where and how it was started, and has no pairs yet.
-pub(crate) fn begin_result(command_line: &str, platform: Platform) -> RunResult {
+pub(crate) fn begin_result(command_line: &str, platform: Platform) -> JudgedRun {
     let now = chrono::DateTime::<chrono::Utc>::from(SystemTime::now());
-    RunResult {
+    JudgedRun {
         format: parity_schema::FORMAT,
         started: now.to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
         command: command_line.to_owned(),
         commit: git(Path::new("."), &["rev-parse", "HEAD"]).ok(),
         platform,
-        ..RunResult::default()
+        ..JudgedRun::default()
     }
 }

@@ -2,27 +2,37 @@
 
 use std::path::{Path, PathBuf};
 
-use parity_render::{write_history, write_reports};
-use parity_schema::result::RunResult;
+use parity_schema::judged::JudgedRun;
 
 use crate::out_folder::OutFolder;
-use crate::{Result, read_result};
+use crate::{Error, Result, read_result};
 
 /// Writes the reports of the latest of `results` into `out`, and a history too if there are
 /// several. Returns the runs, oldest first, each with the name of its folder.
-pub fn report(results: &[PathBuf], out: &Path) -> Result<Vec<(String, RunResult)>> {
+///
+/// A folder that holds the result of another run is refused.
+pub fn report(results: &[PathBuf], out: &Path) -> Result<Vec<(String, JudgedRun)>> {
     let mut runs = Vec::new();
     for path in results {
         runs.push((folder_name(path), read_result(path)?));
     }
     runs.sort_by(|(_, one), (_, other)| one.started.cmp(&other.started));
-    let Some((_, latest)) = runs.last() else { return Ok(runs) };
-    let _lock = OutFolder::open(out)?;
-    write_reports(latest, out)?;
-    if runs.len() > 1 {
-        write_history(&runs, out)?;
+    let Some((name, latest)) = runs.last() else { return Ok(runs) };
+    let folder = OutFolder::open(out)?;
+    if folder.earlier_result()?.is_some_and(|there| !is_same_run(&there, latest)) {
+        return Err(Error::BadInput(format!(
+            "{} holds another run than {name}, and its reports would not match its result.json; \
+             choose another --out",
+            out.display()
+        )));
     }
+    folder.write_reports(latest, &runs)?;
     Ok(runs)
+}
+
+/// As text, since a NaN equals nothing.
+fn is_same_run(one: &JudgedRun, other: &JudgedRun) -> bool {
+    serde_json::to_string(one).ok() == serde_json::to_string(other).ok()
 }
 
 fn folder_name(result: &Path) -> String {

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use parity_import::profile::read_profile;
+use parity_import::profile::{WholeProfile, read_profile, read_whole_profile};
 use parity_judge::traces::{
-    CountExpectation, compare, hold_to_layout, hold_to_ranks, wait_findings,
+    CountExpectation, compare, hold_to_gradient_size, hold_to_layout, hold_to_ranks, wait_findings,
 };
 use parity_schema::arm::{Declared, Precision, Strategy};
 use parity_schema::collective::Count;
@@ -74,7 +74,7 @@ pub fn trace(
     options: &TraceOptions,
 ) -> Result<TraceReport> {
     let due = baseline.map(read_profile).transpose()?;
-    let seen = read_profile(candidate)?;
+    let WholeProfile { profile: seen, accumulated_elements, .. } = read_whole_profile(candidate)?;
 
     let mut findings = Vec::new();
     if let Some(due) = &due {
@@ -83,6 +83,9 @@ pub fn trace(
     if let Some(Declared { strategy, states_precision, .. }) = options.declared() {
         findings.extend(seen.ranks.and_then(|ranks| hold_to_ranks(ranks, strategy.layout)));
         findings.extend(hold_to_layout(&seen.trace, &strategy, states_precision));
+        if let Some(elements) = accumulated_elements {
+            findings.extend(hold_to_gradient_size(&seen.trace, strategy.layout, elements));
+        }
     }
     findings.extend(options.counts.iter().filter_map(|count| count.check(&seen.trace)));
     findings.extend(wait_findings(&seen.trace));

@@ -16,6 +16,9 @@ pub fn log_tail(log: &Path, count: usize) -> String {
 }
 
 fn last_bytes(log: &Path) -> io::Result<Vec<u8>> {
+    if !log.is_file() {
+        return Ok(Vec::new());
+    }
     let mut file = File::open(log)?;
     let start = file.metadata()?.len().saturating_sub(TAIL_BYTES);
     file.seek(SeekFrom::Start(start))?;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use parity_schema::result::{PairResult, RunResult};
+use parity_schema::judged::{JudgedPair, JudgedRun};
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use crate::RenderError;
@@ -11,7 +11,7 @@ use crate::text::{printable, printable_lines};
 
 const FINDINGS_SHOWN: usize = 50;
 
-pub(crate) fn junit_xml(result: &RunResult) -> Result<String, RenderError> {
+pub(crate) fn junit_xml(result: &JudgedRun) -> Result<String, RenderError> {
     let mut report = Report::new("parity");
     report.set_time(duration(result.seconds));
     for (scenario, pairs) in by_scenario(result) {
@@ -26,7 +26,7 @@ pub(crate) fn junit_xml(result: &RunResult) -> Result<String, RenderError> {
     report.to_string().map_err(|cause| RenderError::encoding("JUnit XML", cause))
 }
 
-fn test_case(pair: &PairResult) -> TestCase {
+fn test_case(pair: &JudgedPair) -> TestCase {
     let mut status = match Outcome::of(pair) {
         Outcome::Pass => TestCaseStatus::success(),
         Outcome::Fail => TestCaseStatus::non_success(NonSuccessKind::Failure),

@@ -5,78 +5,28 @@
 mod chrome;
 mod collectives;
 mod columns;
+mod coverage;
 mod error;
 mod files;
 mod history;
 mod html;
+pub mod judged;
 mod junit;
 mod losses;
 mod markdown;
 mod numbers;
 mod outcome;
 mod plot;
+mod released;
 mod steps;
 mod terminal;
 mod text;
-
-use std::path::{Path, PathBuf};
-
-use parity_schema::result::RunResult;
 
 pub use chrome::chrome_trace;
 pub use collectives::collectives_table;
 pub use columns::text_table;
 pub use error::RenderError;
 pub use files::{file_stem, write_atomically};
-pub use history::history_summary;
-pub use markdown::markdown_summary;
-pub use terminal::terminal_summary;
-
-use files::Folder;
-use history::History;
-use plot::Figure;
-
-/// Writes `losses.csv`, `junit.xml`, `summary.md`, `report.html` and `plots/` into `out`, and
-/// returns their paths relative to it. Nothing is deleted.
-pub fn write_reports(result: &RunResult, out: &Path) -> Result<Vec<PathBuf>, RenderError> {
-    let mut folder = Folder::new(out);
-    folder.write("losses.csv", &losses::losses_csv(result)?)?;
-    folder.write("junit.xml", junit::junit_xml(result)?.as_bytes())?;
-    folder.write("summary.md", markdown_summary(result).as_bytes())?;
-
-    let mut plots = Vec::new();
-    for pair in &result.pairs {
-        let stem = format!("{}.{}", file_stem(&pair.scenario), file_stem(&pair.name));
-        plots.push(write_plot(&mut folder, &stem, &plot::pair_figure(pair))?);
-    }
-    let mut overlays = Vec::new();
-    for group in plot::shared_baselines(&result.pairs) {
-        let stem = format!("{}.{}.overlay", file_stem(group.scenario), file_stem(&group.control));
-        overlays.push(write_plot(&mut folder, &stem, &group.figure())?);
-    }
-
-    folder.write("report.html", html::report(result, &plots, &overlays)?.as_bytes())?;
-    Ok(folder.into_written())
-}
-
-/// Writes `history.html` and `history.md` for labelled runs, oldest first, and returns their paths
-/// relative to `out`.
-pub fn write_history(
-    runs: &[(String, RunResult)],
-    out: &Path,
-) -> Result<Vec<PathBuf>, RenderError> {
-    let history = History::new(runs);
-    let mut folder = Folder::new(out);
-    folder.write("history.html", history.html()?.as_bytes())?;
-    folder.write("history.md", history.markdown().as_bytes())?;
-    Ok(folder.into_written())
-}
-
-/// Writes a figure in both formats, and returns the SVG for the page.
-fn write_plot(folder: &mut Folder<'_>, stem: &str, figure: &Figure) -> Result<String, RenderError> {
-    let drawing = figure.draw();
-    let svg = drawing.svg()?;
-    folder.write(&format!("plots/{stem}.svg"), svg.as_bytes())?;
-    folder.write(&format!("plots/{stem}.png"), &drawing.png()?)?;
-    Ok(svg)
-}
+pub use released::{
+    history_summary, markdown_summary, terminal_summary, write_history, write_reports,
+};

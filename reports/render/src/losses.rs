@@ -1,6 +1,6 @@
 //! `losses.csv`: a row for each pair and step.
 
-use parity_schema::result::RunResult;
+use parity_schema::judged::JudgedRun;
 
 use crate::RenderError;
 use crate::numbers::exact;
@@ -18,7 +18,7 @@ const HEADINGS: [&str; 8] = [
     "candidate_grad_norm",
 ];
 
-pub(crate) fn losses_csv(result: &RunResult) -> Result<Vec<u8>, RenderError> {
+pub(crate) fn losses_csv(result: &JudgedRun) -> Result<Vec<u8>, RenderError> {
     let failed = |cause: csv::Error| RenderError::encoding("CSV", cause);
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(HEADINGS).map_err(failed)?;

@@ -1,8 +1,9 @@
 //! `summary.md`, which also goes to `$GITHUB_STEP_SUMMARY`.
 
-use parity_schema::result::{PairResult, RunResult};
+use parity_schema::judged::{JudgedPair, JudgedRun};
 use parity_schema::words::counted;
 
+use crate::coverage::{gap_lines, seen_line};
 use crate::outcome::{
     FIGURE_HEADINGS, Outcome, checks_not_run, closing_line, failures_first, figures, grouped,
     left_out, problems,
@@ -16,8 +17,8 @@ const PAIRS_SHOWN: usize = 500;
 const FINDINGS_SHOWN: usize = 5;
 
 /// The verdicts with failures on top, then what was found. Always under 1 MB.
-pub fn markdown_summary(result: &RunResult) -> String {
-    let pairs: Vec<&PairResult> = failures_first(result).into_iter().map(|it| it.1).collect();
+pub fn markdown_summary(result: &JudgedRun) -> String {
+    let pairs: Vec<&JudgedPair> = failures_first(result).into_iter().map(|it| it.1).collect();
     let mut blocks = vec![
         format!("## parity: {}\n\n", Outcome::of_run(result).label()),
         format!("{}\n\n", escape(&closing_line(result))),
@@ -38,18 +39,21 @@ pub fn markdown_summary(result: &RunResult) -> String {
     summary
 }
 
-fn verdict_table(pairs: &[&PairResult]) -> Vec<String> {
-    let headings = [&["result", "scenario", "pair"][..], &FIGURE_HEADINGS, &["not run"]].concat();
+fn verdict_table(pairs: &[&JudgedPair]) -> Vec<String> {
+    let headings =
+        [&["result", "scenario", "pair"][..], &FIGURE_HEADINGS, &["steps seen", "not run"]]
+            .concat();
     let mut lines = vec![table_head(&headings)];
     for pair in pairs.iter().take(PAIRS_SHOWN) {
         let outcome = Outcome::of(pair);
         let mut cells = vec![label(outcome), escape(&pair.scenario), escape(&pair.name)];
         cells.extend(figures(pair).map(|figure| escape(&figure)));
-        cells.push(if outcome.was_judged() {
-            checks_not_run(pair).join(", ")
+        if outcome.was_judged() {
+            cells.push(escape(&seen_line(pair).unwrap_or_default()));
+            cells.push(checks_not_run(pair).join(", "));
         } else {
-            "all".into()
-        });
+            cells.extend([String::new(), "all".into()]);
+        }
         lines.push(table_row(&cells));
     }
     if pairs.len() > PAIRS_SHOWN {
@@ -59,7 +63,7 @@ fn verdict_table(pairs: &[&PairResult]) -> Vec<String> {
     lines
 }
 
-fn details(pair: &PairResult) -> Option<String> {
+fn details(pair: &JudgedPair) -> Option<String> {
     let items: Vec<String> =
         problems(pair, FINDINGS_SHOWN).iter().map(|it| format!("- {}\n", escape(it))).collect();
     if items.is_empty() {
@@ -74,19 +78,20 @@ fn details(pair: &PairResult) -> Option<String> {
 }
 
 /// Each note once, however many pairs share it.
-fn notes(pairs: &[&PairResult]) -> Vec<String> {
+fn notes(pairs: &[&JudgedPair]) -> Vec<String> {
     let mut owned = Vec::new();
     for pair in pairs {
-        owned.extend(pair.notes.iter().map(|note| (note.as_str(), pair.name.as_str())));
+        let notes = pair.notes.iter().cloned().chain(gap_lines(pair));
+        owned.extend(notes.map(|note| (note, pair.name.as_str())));
     }
     let items = grouped(owned).into_iter().map(|(note, names)| match names[..] {
-        [name] => format!("- For {}: {}\n", escape(name), escape(note)),
-        _ => format!("- For {} pairs: {}\n", names.len(), escape(note)),
+        [name] => format!("- For {}: {}\n", escape(name), escape(&note)),
+        _ => format!("- For {} pairs: {}\n", names.len(), escape(&note)),
     });
     section("Notes", items.collect())
 }
 
-fn layouts_left_out(result: &RunResult) -> Vec<String> {
+fn layouts_left_out(result: &JudgedRun) -> Vec<String> {
     let items = left_out(result).into_iter().map(|(reason, layouts)| {
         let count = counted(layouts.len(), "layout");
         format!("- {count} ({}): {}\n", escape(&layouts.join(", ")), escape(reason))

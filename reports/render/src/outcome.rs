@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use parity_schema::judged::{JudgedPair, JudgedRun};
 use parity_schema::result::{
-    ArmResult, Check, Finding, PairResult, RunResult, Status, TensorGap, Verdict,
+    ArmResult, Check, Expected, Finding, PairResult, Status, TensorGap, Verdict,
 };
 use parity_schema::words::counted;
 
+use crate::coverage::{gap_lines, seen_line};
 use crate::numbers::{brief, nan_as_infinite, or_dash, percent};
 
 /// Ordered by how soon a reader wants to see it.
@@ -29,7 +31,7 @@ impl Outcome {
     }
 
     /// As with exit codes, not having run outweighs a failure.
-    pub(crate) fn of_run(result: &RunResult) -> Self {
+    pub(crate) fn of_run(result: &JudgedRun) -> Self {
         let any = |outcome: Self| result.pairs.iter().any(|pair| Self::of(pair) == outcome);
         if !result.complete || any(Self::Error) {
             Self::Error
@@ -56,20 +58,31 @@ impl Outcome {
     }
 }
 
+/// Starts the remark that gives a pair's coverage.
+pub(crate) const SEEN: &str = "steps seen: ";
+
 /// Names the cells of [`figures`].
 pub(crate) const FIGURE_HEADINGS: [&str; 5] =
     ["expected", "verdict", "loss gap", "from step", "bound used"];
 
 /// What each verdict table shows beside a pair's name.
-pub(crate) fn figures(pair: &PairResult) -> [String; 5] {
+pub(crate) fn figures(pair: &JudgedPair) -> [String; 5] {
     let tightest = bounds_used(pair).into_iter().map(|(_, share)| share).reduce(f64::max);
     [
-        pair.expected.to_string(),
-        pair.verdict.to_string(),
+        expected_in_words(pair).into(),
+        pair.verdict_in_words().into(),
         or_dash(pair.max_loss_gap, brief),
         or_dash(pair.first_differing_step, |step| step.to_string()),
         or_dash(tightest, percent),
     ]
+}
+
+/// Equal bits may be asked of logs, and only their printed digits can be compared.
+pub(crate) fn expected_in_words(pair: &JudgedPair) -> &'static str {
+    match (pair.expected, pair.printed_to) {
+        (Expected::Bitwise, Some(_)) => Expected::Printed.name(),
+        (expected, _) => expected.name(),
+    }
 }
 
 /// The largest share used of each bound that the pair had. Above 1 fails.
@@ -134,22 +147,27 @@ pub(crate) fn problems(pair: &PairResult, limit: usize) -> Vec<String> {
     lines
 }
 
-/// What the reader should know and is no failure: sources, notes and checks that were not run.
-pub(crate) fn remarks(pair: &PairResult) -> Vec<String> {
+/// What the reader should know and is no failure: sources, notes, and what the checks saw.
+pub(crate) fn remarks(pair: &JudgedPair) -> Vec<String> {
     let mut lines = Vec::new();
     for (role, arm) in arms(pair) {
         lines.extend(arm.source.iter().map(|source| format!("{role}: {source}")));
     }
     lines.extend(pair.notes.iter().map(|note| format!("note: {note}")));
+    if !Outcome::of(pair).was_judged() {
+        return lines;
+    }
+    lines.extend(seen_line(pair).map(|line| format!("{SEEN}{line}")));
+    lines.extend(gap_lines(pair));
     let not_run = checks_not_run(pair);
-    if Outcome::of(pair).was_judged() && !not_run.is_empty() {
+    if !not_run.is_empty() {
         lines.push(format!("not run: {}", not_run.join(", ")));
     }
     lines
 }
 
 /// The pairs with their indices in the run, failures on top.
-pub(crate) fn failures_first(result: &RunResult) -> Vec<(usize, &PairResult)> {
+pub(crate) fn failures_first(result: &JudgedRun) -> Vec<(usize, &JudgedPair)> {
     let mut pairs: Vec<_> = result.pairs.iter().enumerate().collect();
     pairs.sort_by_key(|(_, pair)| Outcome::of(pair));
     pairs
@@ -171,17 +189,17 @@ pub(crate) fn grouped<K: Ord + Clone, T>(
     groups
 }
 
-pub(crate) fn by_scenario(result: &RunResult) -> Vec<(&str, Vec<&PairResult>)> {
+pub(crate) fn by_scenario(result: &JudgedRun) -> Vec<(&str, Vec<&JudgedPair>)> {
     grouped(result.pairs.iter().map(|pair| (pair.scenario.as_str(), pair)))
 }
 
 /// Each reason for leaving layouts out of a sweep, with those layouts.
-pub(crate) fn left_out(result: &RunResult) -> Vec<(&str, Vec<&str>)> {
+pub(crate) fn left_out(result: &JudgedRun) -> Vec<(&str, Vec<&str>)> {
     grouped(result.left_out.iter().map(|it| (it.reason.as_str(), it.layout.as_str())))
 }
 
 /// Such as `5 passed, 1 failed`.
-pub(crate) fn tally(result: &RunResult) -> String {
+pub(crate) fn tally(result: &JudgedRun) -> String {
     let count =
         |outcome: Outcome| result.pairs.iter().filter(|it| Outcome::of(it) == outcome).count();
     let mut parts = vec![format!("{} passed", count(Outcome::Pass))];
@@ -196,7 +214,7 @@ pub(crate) fn tally(result: &RunResult) -> String {
 }
 
 /// The counts, the device, the time and whether the run was cut short.
-pub(crate) fn closing_line(result: &RunResult) -> String {
+pub(crate) fn closing_line(result: &JudgedRun) -> String {
     let device = match (result.platform.device.as_str(), result.platform.device_name.as_str()) {
         ("", _) => String::new(),
         (device, name) if name.is_empty() || name == device => format!(" on {device}"),

@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use anstyle::{AnsiColor, Style};
-use parity_schema::result::{Check, PairResult, RunResult};
+use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::result::Check;
 use parity_schema::words::counted;
 
 use crate::columns::aligned;
 use crate::outcome::{
-    FIGURE_HEADINGS, Outcome, by_scenario, checks_not_run, closing_line, figures, grouped,
+    FIGURE_HEADINGS, Outcome, SEEN, by_scenario, checks_not_run, closing_line, figures, grouped,
     left_out, problems, remarks,
 };
 use crate::text::{printable, printable_lines};
@@ -21,7 +22,7 @@ pub(crate) const BOLD: Style = Style::new().bold();
 pub(crate) const DIM: Style = Style::new().dimmed();
 
 /// A table of verdicts for each scenario, and a closing line. Coloured with ANSI escapes.
-pub fn terminal_summary(result: &RunResult) -> String {
+pub fn terminal_summary(result: &JudgedRun) -> String {
     let footnotes = shared_remarks(result);
     let numbers: BTreeMap<&str, usize> = footnotes.iter().map(String::as_str).zip(1..).collect();
 
@@ -43,14 +44,16 @@ pub fn terminal_summary(result: &RunResult) -> String {
 }
 
 /// Remarks that several pairs share, which are printed once as footnotes.
-fn shared_remarks(result: &RunResult) -> Vec<String> {
-    let all = result.pairs.iter().flat_map(remarks).map(|remark| (remark, ()));
+fn shared_remarks(result: &JudgedRun) -> Vec<String> {
+    // What a pass is worth stays beside it.
+    let all = result.pairs.iter().flat_map(remarks).filter(|remark| !remark.starts_with(SEEN));
+    let all = all.map(|remark| (remark, ()));
     grouped(all).into_iter().filter(|(_, uses)| uses.len() > 1).map(|(remark, _)| remark).collect()
 }
 
 fn scenario_table(
     scenario: &str,
-    pairs: &[&PairResult],
+    pairs: &[&JudgedPair],
     footnotes: &BTreeMap<&str, usize>,
 ) -> Vec<String> {
     let headings = [&["pair"][..], &FIGURE_HEADINGS, &["checks run"]].concat();
@@ -72,7 +75,7 @@ fn scenario_table(
     lines
 }
 
-fn cells(pair: &PairResult, footnotes: &BTreeMap<&str, usize>) -> Vec<String> {
+fn cells(pair: &JudgedPair, footnotes: &BTreeMap<&str, usize>) -> Vec<String> {
     let marks: Vec<String> = remarks(pair)
         .iter()
         .filter_map(|remark| footnotes.get(remark.as_str()))
@@ -85,7 +88,7 @@ fn cells(pair: &PairResult, footnotes: &BTreeMap<&str, usize>) -> Vec<String> {
     cells
 }
 
-fn layouts_left_out(result: &RunResult) -> Vec<String> {
+fn layouts_left_out(result: &JudgedRun) -> Vec<String> {
     let mut lines = Vec::new();
     for (reason, layouts) in left_out(result) {
         let count = counted(layouts.len(), "layout");

@@ -1,12 +1,14 @@
 //! Everything that `parity` stores or exchanges, as plain serde types.
 //!
-//! [`record`] is what one arm leaves behind, [`result`] is `result.json`, and [`golden`] is an
-//! accepted curve. Floats round-trip exactly; non-finite ones are `"nan"`, `"inf"` and `"-inf"`.
+//! [`record`] is what one arm leaves behind, [`result`] and [`judged`] are `result.json`, and
+//! [`golden`] is an accepted curve. Floats round-trip exactly; non-finite ones are `"nan"`, `"inf"`
+//! and `"-inf"`.
 
 pub mod arm;
 pub mod collective;
 pub mod float;
 pub mod golden;
+pub mod judged;
 pub mod layout;
 mod names;
 pub mod optimizer;

@@ -64,8 +64,17 @@ impl ArmRecord {
         Self { measured, ..Self::default() }
     }
 
-    /// As [`Record::restrict`], for its repeat too.
+    /// As [`Record::restrict`], for its repeat too. It remembers where steps were cut off.
     pub fn restrict(&mut self, shift: i64, kept: &RangeInclusive<i64>) {
+        let shifted = |step: &i64| step.saturating_add(shift);
+        let steps = self.measured.curve.steps.iter().map(shifted);
+        let Omitted { blank, before, after } = &mut self.observed.omitted;
+        *blank = blank.iter().map(shifted).filter(|step| kept.contains(step)).collect();
+        *before = steps.clone().rfind(|step| step < kept.start()).or(before.as_ref().map(shifted));
+        *after = steps.clone().find(|step| step > kept.end()).or(after.as_ref().map(shifted));
+        if let Some(probes) = &mut self.observed.probe_steps {
+            *probes = probes.iter().map(shifted).filter(|step| kept.contains(step)).collect();
+        }
         self.measured.restrict(shift, kept);
         if let Some(repeat) = &mut self.repeat {
             repeat.restrict(shift, kept);
@@ -95,6 +104,31 @@ pub struct Observed {
     pub itemised_traces: bool,
     /// The step that its digests of ops belong to.
     pub ops_step: Option<i64>,
+    /// The number of ranks that took part in its last step.
+    pub ranks: Option<usize>,
+    /// Whether nobody stated its layout, so that the one in its declaration is only the default.
+    pub layout_is_assumed: bool,
+    /// At least this many elements of gradients were accumulated in a pass, as its trace shows.
+    pub accumulated_elements: Option<u64>,
+    /// The only steps whose gradients it was to keep, where it was not to keep all that it could.
+    pub probe_steps: Option<Vec<i64>>,
+    /// The step that its repeat was to end with, where that is before its own last.
+    pub repeat_steps: Option<i64>,
+    /// The steps that it reached, and that its curve lacks.
+    pub omitted: Omitted,
+}
+
+/// Steps that a run's log has, and its curve does not.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Omitted {
+    /// Those whose loss is empty or `null`, which is how some writers store NaN. Rising.
+    pub blank: Vec<i64>,
+    /// The last one before the range that was asked for.
+    pub before: Option<i64>,
+    /// The first one after that range.
+    pub after: Option<i64>,
 }
 
 /// A model and its training, in the terms of docs/scenarios.md.

@@ -22,6 +22,8 @@ pub const METRICS: &str = "metrics.jsonl";
 pub const DIGESTS: &str = "digests.json";
 /// Its [`ReplicaMismatch`](crate::record::ReplicaMismatch)es, if copies were watched.
 pub const REPLICAS: &str = "replicas.json";
+/// What a trainer says of its own run, as an [`ObservedRun`](crate::judged::ObservedRun).
+pub const OBSERVED: &str = "observed.json";
 /// Its [`Details`].
 pub const DETAILS: &str = "parity-record.json";
 /// The record folder of its repeat.
@@ -242,8 +244,10 @@ pub fn copy_probe(probe: &Probe, step: i64, folder: &Path) -> io::Result<Probe> 
 
 /// Removes an earlier record, whose probes may be at other steps. Other files stay.
 fn clear(folder: &Path) -> io::Result<()> {
-    let mut stale: Vec<PathBuf> =
-        [DETAILS, METRICS, DIGESTS, REPLICAS].iter().map(|name| folder.join(name)).collect();
+    let mut stale: Vec<PathBuf> = [DETAILS, METRICS, DIGESTS, REPLICAS, OBSERVED]
+        .iter()
+        .map(|name| folder.join(name))
+        .collect();
     for kind in TensorKind::ALL {
         for entry in folder.join(kind.folder()).read_dir().into_iter().flatten().flatten() {
             if entry.file_name().to_string_lossy().starts_with("step-") {

@@ -83,9 +83,12 @@ named_enum! {
     }
 }
 
+/// A run with each pair's verdict. A [`JudgedRun`](crate::judged::JudgedRun) has their coverage too.
+pub type RunResult = Run<PairResult>;
+
 /// Every verdict of one command, and what is needed to run it again.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct RunResult {
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Run<Pair> {
     /// The [`FORMAT`](crate::FORMAT) of the release that wrote it.
     pub format: u32,
     /// Whether the run is complete and its exit code is 0.
@@ -105,9 +108,47 @@ pub struct RunResult {
     /// The model, data and settings behind the pairs.
     pub scenarios: Vec<ScenarioInfo>,
     /// Those that were reached, which is all of them if `complete`.
-    pub pairs: Vec<PairResult>,
+    pub pairs: Vec<Pair>,
     /// Layouts that a sweep could not run.
     pub left_out: Vec<LeftOut>,
+}
+
+// Deriving it would ask for a default pair.
+impl<Pair> Default for Run<Pair> {
+    fn default() -> Self {
+        Self {
+            format: 0,
+            passed: false,
+            complete: false,
+            started: String::new(),
+            seconds: 0.0,
+            command: String::new(),
+            commit: None,
+            platform: Platform::default(),
+            scenarios: Vec::new(),
+            pairs: Vec::new(),
+            left_out: Vec::new(),
+        }
+    }
+}
+
+impl<Pair> Run<Pair> {
+    /// The same run, with each pair converted.
+    pub fn map_pairs<Other>(self, convert: impl FnMut(Pair) -> Other) -> Run<Other> {
+        Run {
+            format: self.format,
+            passed: self.passed,
+            complete: self.complete,
+            started: self.started,
+            seconds: self.seconds,
+            command: self.command,
+            commit: self.commit,
+            platform: self.platform,
+            scenarios: self.scenarios,
+            pairs: self.pairs.into_iter().map(convert).collect(),
+            left_out: self.left_out,
+        }
+    }
 }
 
 impl RunResult {

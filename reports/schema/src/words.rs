@@ -40,3 +40,9 @@ pub fn listed(items: &[String]) -> String {
     }
     format!("{} and {} more", items[..MOST_LISTED].join(", "), items.len() - MOST_LISTED)
 }
+
+/// Such as `step 3` or `steps 2, 20`.
+pub fn named_steps(steps: &[i64]) -> String {
+    let numbers: Vec<String> = steps.iter().map(i64::to_string).collect();
+    format!("step{} {}", if steps.len() == 1 { "" } else { "s" }, listed(&numbers))
+}

@@ -22,7 +22,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
-use crate::record_folder::{METRICS, MetricsLine};
+use crate::judged::ObservedRun;
+use crate::record_folder::{METRICS, MetricsLine, OBSERVED};
 
 /// A name, a shape, and the values in row-major order.
 pub type NamedTensor<'a> = (&'a str, &'a [usize], &'a [f32]);
@@ -51,6 +52,12 @@ impl RecordWriter {
     /// Steps count from 1. The norm is taken before clipping.
     pub fn step(&mut self, step: i64, loss: f64, grad_norm: Option<f64>) -> io::Result<()> {
         writeln!(self.metrics, "{}", json!(MetricsLine { step, loss, grad_norm }))
+    }
+
+    /// How many ranks take part, as the trainer itself counts them.
+    pub fn ranks(&self, ranks: usize) -> io::Result<()> {
+        let observed = ObservedRun { ranks: Some(ranks) };
+        writeln!(create(&self.folder.join(OBSERVED))?, "{}", json!(observed))
     }
 
     /// Whole gradients, before clipping.

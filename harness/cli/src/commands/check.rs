@@ -16,6 +16,7 @@ pub(super) fn check(paths: &[PathBuf], args: &PlanArgs) -> Result<()> {
     for scenario in &preview.scenarios {
         lines.extend(scenario_lines(scenario));
     }
+    lines.extend(preview.unsearched.iter().map(|why| format!("\nskipped: {why}")));
     console::print(&console::printable(&(lines.join("\n") + "\n")))
 }
 

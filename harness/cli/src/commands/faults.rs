@@ -2,6 +2,7 @@
 
 use parity_harness::{FIXED_RULES, Fault, Result, fault_suite};
 use parity_render::text_table;
+use parity_schema::judged::JudgedPair;
 use parity_schema::result::{PairResult, Verdict};
 use serde_json::json;
 
@@ -35,9 +36,10 @@ pub(super) fn replay(is_exact: bool, args: &RunArgs) -> Result<Exit> {
     heading.push("caught by".into());
 
     let mut rows = vec![heading];
-    rows.extend(pairs.iter().map(row));
+    rows.extend(pairs.iter().map(|pair| row(pair)));
     rows.push(totals(pairs));
     console::print(&text_table(&rows))?;
+    console::tell("these bugs were planted in parity's own engine, on tiny models");
     Ok(outcome.status.into())
 }
 
@@ -65,7 +67,7 @@ fn caught_by(pair: &PairResult) -> String {
     if checks.is_empty() { "MISSED".into() } else { checks.join(", ") }
 }
 
-fn totals(pairs: &[PairResult]) -> Vec<String> {
+fn totals(pairs: &[JudgedPair]) -> Vec<String> {
     let total = |is_caught: fn(&PairResult) -> bool| {
         format!("{} of {}", pairs.iter().filter(|pair| is_caught(pair)).count(), pairs.len())
     };

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use parity_harness::Result;
-use parity_render::history_summary;
+use parity_render::judged::history_summary;
 
 use crate::console;
 

@@ -84,11 +84,11 @@ fn train(
 fn stop_on_interrupt(options: &Options) -> Result<()> {
     let stop = options.stop.clone();
     let mut first = None;
-    let handler = move || {
+    let handler = move |_| {
         stop.store(true, Ordering::Relaxed);
         if first.get_or_insert_with(Instant::now).elapsed() > INTERRUPT_GRACE {
             std::process::exit(Exit::Interrupted as i32);
         }
     };
-    ctrlc::set_handler(handler).map_err(|error| Error::Machine(error.to_string()))
+    parity_process::on_termination(handler).map_err(|error| Error::Machine(error.to_string()))
 }

@@ -147,7 +147,7 @@ fn noise_that_is_not_finite_or_is_the_candidate_lets_nothing_pass() {
     blown[1] += 1e-4;
     blown[5] = f64::NAN;
     sandbox.write("n.csv", log(&blown, 1, 4));
-    assert_first_finding(&diff(&sandbox, "--noise n.csv", 1), "loss", "at step 2");
+    sandbox.refuses("diff a.csv b.csv --noise n.csv", &["n.csv has a loss that is not finite"]);
     sandbox.refuses("diff a.csv b.csv --noise b.csv", &["its own --noise"]);
 }
 

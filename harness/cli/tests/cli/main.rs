@@ -2,12 +2,21 @@
 
 mod bad_input;
 mod commands;
+mod coverage;
+mod damage;
 mod diff;
 mod docs;
 mod faults;
 mod goldens;
+mod growth;
+mod noise_runs;
+mod own_files;
+mod processes;
 mod records;
+mod resume;
 mod scenarios;
+mod stale;
+mod steps;
 mod stored;
 mod stored_pairs;
 mod suites;

@@ -31,6 +31,25 @@ train = { steps = 3, lr = 3e-3 }
 pub(crate) const METRICS_SH: &str = r#"printf '{"step": 1, "loss": %s}\n{"step": 2, "loss": %s}\n' "$2" "$3" > "$1/metrics.jsonl"
 "#;
 
+/// In a shell script, `lines FIRST LAST` prints a line of JSON for each of those steps.
+const LINES_SH: &str = r#"lines() {
+    for s in $(seq "$1" "$2"); do echo "{\"step\": $s, \"loss\": ${BASE:-3}.$((1000 - s))}"; done
+}
+"#;
+
+/// A loss that falls as a small model's does.
+pub(crate) fn falling(step: i64) -> f64 {
+    2.0 + 8.0 * (-step as f64 / 60.0).exp()
+}
+
+/// A console log of these steps, to four decimals.
+pub(crate) fn console_log(
+    steps: impl IntoIterator<Item = i64>,
+    loss: impl Fn(i64) -> f64,
+) -> String {
+    steps.into_iter().map(|step| format!("step {step} loss {:.4}\n", loss(step))).collect()
+}
+
 /// A `[[pair]]`. Each arm is a bare layout, or a TOML table or list.
 pub(crate) fn pair(baseline: &str, candidate: &str, rest: &str) -> String {
     let arm = |text: &str| {
@@ -94,6 +113,12 @@ pub(crate) fn assert_first_finding(pair: &Value, check: &str, words: &str) {
     assert_has(text(&pair["findings"][0]["message"]), words);
 }
 
+/// How many steps a check judged, and of how many.
+#[track_caller]
+pub(crate) fn steps_seen(pair: &Value, check: &str) -> [u64; 2] {
+    ["steps", "of"].map(|key| pair["coverage"][check][key].as_u64().unwrap())
+}
+
 #[track_caller]
 pub(crate) fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
@@ -122,6 +147,36 @@ impl Sandbox {
         let sandbox = Self::new();
         sandbox.write("parity.toml", scenario);
         sandbox
+    }
+
+    /// With `fsdp2` against `ddp2` for 20 steps, to the bit. Both run `script`, which has `lines`,
+    /// `$out`, `$steps` and `$layout`.
+    pub(crate) fn with_script(script: &str, trainer_keys: &str, pair_keys: &str) -> Self {
+        let command = "command = ['sh', 't.sh', '{out}', '{steps}', '{layout}']";
+        let pair_keys = format!("trainer = 't'\nexpect = 'bitwise'\n{pair_keys}");
+        let sandbox = Self::with(&format!(
+            "train = {{ steps = 20, lr = 3e-3 }}\n[trainer.t]\n{command}\n{trainer_keys}\n{}",
+            pair("fsdp2", "ddp2", &pair_keys)
+        ));
+        sandbox.write("t.sh", format!("out=$1 steps=$2 layout=$3\n{LINES_SH}{script}\n"));
+        sandbox
+    }
+
+    #[track_caller]
+    pub(crate) fn shell(&self, script: &str) {
+        Running::start(self.program("sh").args(["-ec", script])).exits(0);
+    }
+
+    /// The first pair of what `line` gives.
+    #[track_caller]
+    pub(crate) fn first_pair(&self, line: &str, code: i32) -> Value {
+        self.result(line, code)["pairs"][0].clone()
+    }
+
+    /// Holds `run` to a first pair that could not be judged, for a reason with these words.
+    #[track_caller]
+    pub(crate) fn cannot_judge(&self, words: &str) {
+        assert_has(text(&self.first_pair("run", 3)["reason"]), words);
     }
 
     /// With a link to one of the repository's top folders.
@@ -277,8 +332,12 @@ impl Running {
         Self { child: command.spawn().unwrap(), files }
     }
 
+    pub(crate) fn pid(&self) -> Pid {
+        Pid::from_raw(self.child.id() as i32)
+    }
+
     pub(crate) fn interrupt(&self) {
-        kill(Pid::from_raw(self.child.id() as i32), Signal::SIGINT).unwrap();
+        kill(self.pid(), Signal::SIGINT).unwrap();
     }
 
     pub(crate) fn kill(mut self) {

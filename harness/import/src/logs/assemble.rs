@@ -1,6 +1,7 @@
 //! Turns the chosen columns into a curve, and accounts for what did not make it in.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::mem;
 
 use parity_schema::record::{Curve, Resolution};
@@ -10,9 +11,9 @@ use super::collector::{Collector, Column, MissingValue};
 use super::error::{LogErrorKind, Problem, on_line};
 use super::names::StepKey;
 use super::series::Point;
-use super::{Log, choose, precision};
+use super::{Log, WholeLog, choose, precision};
 
-pub(super) fn assemble(mut log: Collector, format: &'static str) -> Result<Log, Problem> {
+pub(super) fn assemble(mut log: Collector, format: &'static str) -> Result<WholeLog, Problem> {
     let loss = choose::loss(&mut log)?;
     let (key, points) = loss_points(&mut log.columns[loss], &mut log.warnings)?;
     let exact = log.exact;
@@ -29,7 +30,10 @@ pub(super) fn assemble(mut log: Collector, format: &'static str) -> Result<Log, 
         join_norms(&points, &units(&points), &mut curve, &mut resolution);
     }
     let metric = format!("{}{}", log.columns[loss].name, log.request.selector.suffix());
-    Ok(Log { curve, resolution, format, metric, warnings: log.warnings })
+    let empty = log.columns[loss].empty.iter().filter_map(|missing| missing.step);
+    let blank_steps: BTreeSet<i64> = empty.filter(|&step| curve.at(step).is_none()).collect();
+    let log = Log { curve, resolution, format, metric, warnings: log.warnings };
+    Ok(WholeLog { log, blank_steps: Vec::from_iter(blank_steps) })
 }
 
 fn loss_points(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::error::{LogErrorKind, Problem, listing};
+use super::error::{LogError, LogErrorKind, Problem, listing};
 use super::limits;
 
 /// Files that speak for the folder that they are in.
@@ -33,8 +33,7 @@ pub(super) fn contents(folder: &Path, warnings: &mut Vec<String>) -> Result<Cont
         walk(folder, 0, &mut 0, &mut files)?;
         // Event files carry their starting time in their names.
         files.sort();
-        let events: Vec<PathBuf> =
-            files.iter().filter(|file| name_of(file).contains("tfevents")).cloned().collect();
+        let events: Vec<PathBuf> = files.iter().filter(|file| is_events(file)).cloned().collect();
         if !events.is_empty() {
             return Ok(Contents::Events(by_run(folder, events)));
         }
@@ -59,6 +58,19 @@ pub(super) fn contents(folder: &Path, warnings: &mut Vec<String>) -> Result<Cont
             ))
         }
     }
+}
+
+/// Every file under a folder that reading it as a log could take.
+pub fn logs_in(folder: &Path) -> Result<Vec<PathBuf>, LogError> {
+    let mut files = Vec::new();
+    walk(folder, 0, &mut 0, &mut files).map_err(|problem| problem.in_file(folder))?;
+    files.retain(|file| is_events(file) || may_be_log(file));
+    files.sort();
+    Ok(files)
+}
+
+fn is_events(file: &Path) -> bool {
+    name_of(file).contains("tfevents")
 }
 
 /// Links to folders are not followed: `latest` links would count a run twice.

@@ -39,6 +39,7 @@ use collector::Collector;
 use error::Problem;
 pub use error::{LogError, LogErrorKind};
 use folder::Contents;
+pub use folder::logs_in;
 pub(crate) use input::open_text;
 pub(crate) use json_lines::FORMAT as JSON_LINES;
 use request::Request;
@@ -70,6 +71,16 @@ pub struct Log {
 
 /// Reads a file, a folder of TensorBoard events, or a folder that holds one obvious log.
 pub fn read_log(path: &Path, options: &LogOptions) -> Result<Log, LogError> {
+    read_whole_log(path, options).map(|whole| whole.log)
+}
+
+/// A [`Log`], with the steps that it has a line for and no loss.
+pub(crate) struct WholeLog {
+    pub(crate) log: Log,
+    pub(crate) blank_steps: Vec<i64>,
+}
+
+pub(crate) fn read_whole_log(path: &Path, options: &LogOptions) -> Result<WholeLog, LogError> {
     let mut log = Collector::new(Request::new(options));
     let contents = if path.is_dir() {
         folder::contents(path, &mut log.warnings).map_err(|problem| problem.in_file(path))?
@@ -98,6 +109,12 @@ fn read_any(
 ) -> Result<&'static str, Problem> {
     let mut head = Vec::new();
     input.by_ref().take(sniff::HEAD_BYTES as u64).read_to_end(&mut head)?;
+    // A format shows only in whole lines, and one line may be longer than the head.
+    if head.len() == sniff::HEAD_BYTES && sniff::opens_object(&head) {
+        for _ in 0..2 {
+            input.by_ref().take(limits::LINE_BYTES as u64).read_until(b'\n', &mut head)?;
+        }
+    }
     let format = sniff::format(&head);
     let input = Cursor::new(head).chain(input);
     match (format, &options.pattern) {

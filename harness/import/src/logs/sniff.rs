@@ -39,12 +39,13 @@ pub(super) fn format(head: &[u8]) -> Result<Format, Problem> {
     refuse_foreign(head)?;
     let whole = head.len() < HEAD_BYTES;
     let mut top: Vec<Numbered> = Vec::new();
-    lines::for_each_line(head, |line| {
+    // A line past the limit may be one JSON value, whose limit is its own. Readers refuse the rest.
+    let _ = lines::for_each_line(head, |line| {
         if top.len() < 1000 && (line.ended || whole) && !line.text.trim_ascii().is_empty() {
             top.push(Numbered { number: line.number, text: line.text.to_vec() });
         }
         Ok(())
-    })?;
+    });
     let content =
         || top.iter().map(|line| line.text.as_slice()).filter(|text| !lines::is_comment(text));
     let objects = content().filter(|text| opens_object(text)).count();
@@ -125,7 +126,7 @@ fn refuse_foreign(head: &[u8]) -> Result<(), Problem> {
 }
 
 /// A Python dict has single quotes, and is console text.
-fn opens_object(text: &[u8]) -> bool {
+pub(super) fn opens_object(text: &[u8]) -> bool {
     let inside = text.trim_ascii_start().strip_prefix(b"{");
     inside.is_some_and(|inside| inside.trim_ascii_start().starts_with(b"\""))
 }

@@ -26,6 +26,17 @@ pub struct Profile {
     pub notes: Vec<String>,
 }
 
+/// A [`Profile`], with what the file shows beside its collectives.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct WholeProfile {
+    /// The collectives.
+    pub profile: Profile,
+    /// At least this many elements of gradients were accumulated in a backward pass. `None` if the
+    /// trace has no shapes.
+    pub accumulated_elements: Option<u64>,
+}
+
 /// Why a trace was refused. Each message names the file.
 #[derive(Debug, thiserror::Error)]
 pub enum ProfileError {
@@ -74,6 +85,11 @@ pub enum ProfileError {
 
 /// Reads a PyTorch profiler trace or parity's own export, gzipped or not.
 pub fn read_profile(path: &Path) -> Result<Profile, ProfileError> {
+    read_whole_profile(path).map(|whole| whole.profile)
+}
+
+/// As [`read_profile`], with all else that the file shows.
+pub fn read_whole_profile(path: &Path) -> Result<WholeProfile, ProfileError> {
     let text = crate::logs::open_text(path)
         .map_err(|error| ProfileError::Open { path: path.into(), cause: error.to_string() })?;
     let mut exported = export::Export::default();
@@ -94,13 +110,16 @@ pub fn read_profile(path: &Path) -> Result<Profile, ProfileError> {
             ProfileError::NotATrace { path, cause }
         }
     })?;
-    let mut profile = match exported.finish() {
-        Some(profile) => Profile { ranks: header.ranks, ..profile },
+    let mut whole = match exported.finish() {
+        Some(profile) => {
+            let profile = Profile { ranks: header.ranks, ..profile };
+            WholeProfile { profile, accumulated_elements: None }
+        }
         None if profiled.has_only_kernels() => {
             return Err(ProfileError::KernelsOnly { path: path.into() });
         }
         None => profiled.finish(header),
     };
-    profile.notes.extend(unchecked(&profile.trace));
-    Ok(profile)
+    whole.profile.notes.extend(unchecked(&whole.profile.trace));
+    Ok(whole)
 }

@@ -6,33 +6,61 @@ mod causes;
 mod collectives;
 mod curves;
 mod inputs;
+mod probes;
+mod ranks;
+mod repeat;
+mod replicas;
 mod routing;
-mod sameness;
 mod tensors;
 mod update;
 
 use parity_schema::result::Check;
 
 pub use self::collectives::collectives_due;
-use crate::JudgeError;
+pub(crate) use self::curves::printed_share;
 use crate::case::Case;
 use crate::findings::Findings;
+use crate::{JudgeError, Standard, steps};
 
 pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError> {
     inputs::check(case, findings);
-    collectives::check(case, findings);
+    ranks::check(case, findings);
+    collectives::check(case, findings)?;
     curves::check(case, findings)?;
-    sameness::check(case, findings);
-    update::check(case, findings)?;
+    repeat::check(case, findings);
+    replicas::check(case, findings);
+    let updates = update::check(case, findings)?;
     routing::check(case, findings)?;
-    tensors::check(case, findings)?;
+    let weights = tensors::check(case, findings)?;
+    updates.claim(&weights, findings);
     accumulation::check(case, findings);
-    if findings.has_run(Check::Loss) || findings.has_run(Check::Gradients) {
+    // A failure stands on however little was seen.
+    if findings.has_failure() {
         return Ok(());
     }
-    Err(JudgeError::NothingToCompare(
-        "the noise runs are so far from the baseline, from the first step, that any loss would \
-         pass; give variants that differ by rounding alone"
-            .into(),
-    ))
+    steps::check_enough(case)?;
+    check_sight(case, findings)
+}
+
+/// Fails if the bounds were so wide that a pass would say next to nothing.
+fn check_sight(case: &Case, findings: &Findings) -> Result<(), JudgeError> {
+    let problem = match case.standard {
+        _ if findings.has_run(Check::Gradients) => return Ok(()),
+        Standard::Noise(_) if !findings.has_run(Check::Loss) => {
+            "the noise runs are so far from the baseline, from the first steps, that any loss would \
+             pass; give variants that differ by rounding alone"
+        }
+        _ if findings.has_run(Check::Loss) => return Ok(()),
+        // Such a tolerance is a way to ask for these alone.
+        Standard::Tolerance { .. }
+            if [Check::Collectives, Check::Update].iter().any(|&it| findings.has_run(it)) =>
+        {
+            return Ok(());
+        }
+        _ => {
+            "the bound is as large as the loss itself, so any loss would pass; print more digits, \
+              or lower the tolerance"
+        }
+    };
+    Err(JudgeError::NothingToCompare(problem.into()))
 }

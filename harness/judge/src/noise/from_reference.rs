@@ -5,6 +5,7 @@ use parity_schema::arm::Precision;
 use parity_schema::record::{Curve, Probe, Record};
 use parity_spec::{Table, TensorSet};
 
+use super::flips::{self, Flip};
 use super::{
     Band, Noise, NoiseError, Perturbation, ProbeNoise, RerunError, Rounding, Trained, from_variants,
 };
@@ -13,8 +14,6 @@ use crate::{Subject, precision};
 
 /// One token that goes to another expert moves a run as far as this precision's rounding does.
 const FLIP_PRECISION: Precision = Precision::Bf16;
-/// Where routing was not recorded, it may have flipped as soon as the weights have drifted.
-const FIRST_UNSEEN_FLIP: i64 = 2;
 
 /// An honest implementation of a pair's training, on one rank. The tensors of its records must last
 /// until the verdict.
@@ -42,6 +41,22 @@ pub trait Reference {
     /// One step, from the weights of `start` or at step 1 from the seed, and with the routing of
     /// `start` pinned.
     fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError>;
+
+    /// The probe of `step` in a run that goes no further. `None` if that run cannot be made.
+    fn look(&self, _run: Look, _step: i64) -> Result<Option<Probe>, RerunError> {
+        Ok(None)
+    }
+}
+
+/// A run that is made again, to see one of its steps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Look {
+    /// The pair's baseline.
+    Baseline,
+    /// Its candidate.
+    Candidate,
+    /// The reference, in this precision and from weights that may be perturbed.
+    Reference(Precision, Option<Perturbation>),
 }
 
 /// Who runs a step again.
@@ -95,7 +110,7 @@ impl Measurement<'_> {
         perturbations.map(|perturbation| self.train(Some(perturbation), probes)).collect()
     }
 
-    fn band(&self) -> Result<Band, NoiseError> {
+    fn band(&mut self) -> Result<Band, NoiseError> {
         let plain = if self.reference.is_baseline(self.pair.precision) {
             self.pair.baseline.curve.clone()
         } else {
@@ -107,20 +122,17 @@ impl Measurement<'_> {
             Ok(Band::measure(&plain, &curves, precision))
         };
         let band = band_like(self.pair.coarsest)?;
-        match self.first_flip() {
-            Some(step) => Ok(band.widened_from(step, &band_like(FLIP_PRECISION)?)),
+        match flips::first(self.pair, self.reference)? {
             None => Ok(band),
+            Some(Flip::Honest { step }) => Ok(band.widened_from(step, &band_like(FLIP_PRECISION)?)),
+            Some(Flip::Unexplained { step, why }) => {
+                self.notes.push(format!(
+                    "the arms choose different experts from step {step}, and that widens no band: \
+                     {why}"
+                ));
+                Ok(band)
+            }
         }
-    }
-
-    /// The first step at which the arms may have sent a token to different experts.
-    fn first_flip(&self) -> Option<i64> {
-        let due = &self.pair.baseline.digests.routing;
-        let seen = &self.pair.candidate.digests.routing;
-        if due.is_empty() || seen.is_empty() {
-            return self.reference.table().routing().map(|_| FIRST_UNSEEN_FLIP);
-        }
-        due.iter().find(|(step, digest)| seen.get(step) != Some(digest)).map(|(step, _)| *step)
     }
 
     /// The baseline's own probe at step 1, which starts from the candidate's weights as it is.
@@ -178,6 +190,8 @@ impl Measurement<'_> {
                 "an outside arm's routing cannot be pinned, so every gradient has the widest bound"
                     .into(),
             );
+        } else {
+            rounding = rounding.pinned();
         }
         let subject = Subject::Gradients;
         Ok(ProbeNoise { step, subject, replay: baseline_replay, rounding: Some(rounding) })

@@ -1,11 +1,16 @@
 //! Noise from honest variants of the baseline: those that the user lists, or else the baseline
 //! itself, run again from perturbed weights and in a finer precision.
 
+use std::path::PathBuf;
+
 use parity_schema::arm::Precision;
 use parity_schema::record::{Curve, Record};
-use parity_spec::SpecError;
+use parity_schema::record_folder::TensorKind;
+use parity_spec::{SpecError, TensorSet};
 
+use super::vetting::{flaw, repeats_candidate};
 use super::{Band, Noise, NoiseError, Perturbation, ProbeNoise, RerunError, Rounding, Trained};
+use crate::tensors::Distance;
 use crate::{Subject, precision};
 
 /// A baseline that can be run again. The tensors of its records must last until the verdict.
@@ -25,13 +30,52 @@ pub trait BaselineRerun {
 }
 
 pub(super) fn given(pair: &Trained, variants: &[&Record]) -> Result<Noise, NoiseError> {
+    for (index, variant) in variants.iter().enumerate() {
+        let unfit = |flaw| NoiseError::Unfit { variant: Some(index), flaw };
+        if repeats_candidate(pair.baseline, pair.candidate, variant) {
+            return Err(unfit("has the candidate's own losses".into()));
+        }
+        if let Some(flaw) = flaw(pair.baseline, pair.candidate, variant) {
+            return Err(unfit(flaw));
+        }
+    }
     let band = band(pair, pair.baseline, variants.iter().copied());
     if band.is_zero() {
         return Err(NoiseError::NoneSeen { finer_run: None });
     }
     let mut probes = ProbeNoise::direct(pair.baseline, pair.candidate);
-    let notes = bound(&mut probes, pair.baseline, variants, pair.coarsest)?;
+    let mut own = Vec::new();
+    for variant in variants {
+        own.push(without_candidates_tensors(variant, pair.candidate)?);
+    }
+    let notes = bound(&mut probes, pair.baseline, &Vec::from_iter(&own), pair.coarsest)?;
     Ok(Noise { band, probes, notes, is_vouched: true })
+}
+
+/// A variant's probes, less the tensors that are the candidate's to the bit. Those may be honest,
+/// and still cannot say that the candidate's are.
+fn without_candidates_tensors(variant: &Record, candidate: &Record) -> Result<Record, SpecError> {
+    let mut probes = variant.probes.clone();
+    for (step, probe) in &mut probes {
+        let Some(theirs) = candidate.probes.get(step) else { continue };
+        for kind in [TensorKind::Gradients, TensorKind::Weights] {
+            if are_equal(kind.files(probe), kind.files(theirs))? {
+                kind.files_mut(probe).clear();
+            }
+        }
+    }
+    Ok(Record { probes, ..Record::default() })
+}
+
+fn are_equal(one: &[PathBuf], other: &[PathBuf]) -> Result<bool, SpecError> {
+    let one = TensorSet::open(one)?;
+    let other = TensorSet::open(other)?;
+    for name in one.names() {
+        if Distance::of(name, &one, &other)?.is_some_and(|distance| distance.gap != 0.0) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 pub(super) fn by_rerunning(pair: &Trained, rerun: &dyn BaselineRerun) -> Result<Noise, NoiseError> {
@@ -69,6 +113,12 @@ pub(super) fn by_rerunning(pair: &Trained, rerun: &dyn BaselineRerun) -> Result<
         None => {}
     }
 
+    let against_plain = variants.iter().map(|variant| (&plain, variant));
+    for (baseline, rerun) in [(pair.baseline, &plain)].into_iter().chain(against_plain) {
+        if let Some(flaw) = flaw(baseline, pair.candidate, rerun) {
+            return Err(NoiseError::Unfit { variant: None, flaw });
+        }
+    }
     let band = band(pair, &plain, &variants);
     if band.is_zero() {
         return Err(NoiseError::NoneSeen { finer_run: finer_failure });

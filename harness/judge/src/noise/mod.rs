@@ -3,9 +3,11 @@
 //! gives the method, and how its constants were chosen.
 
 mod band;
+mod flips;
 mod from_reference;
 mod from_variants;
 mod rounding;
+mod vetting;
 
 use parity_schema::arm::Precision;
 use parity_schema::record::{Probe, Record};
@@ -14,12 +16,13 @@ use serde::{Deserialize, Serialize};
 
 pub use self::band::Band;
 pub(crate) use self::band::{Width, norm_gap};
-pub use self::from_reference::{Reference, Replayer};
+pub use self::from_reference::{Look, Reference, Replayer};
 pub use self::from_variants::BaselineRerun;
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
+pub use self::vetting::repeats_candidate;
 use crate::standard::WAYS_TO_NOISE;
-use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, length, precision};
+use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, precision, steps};
 
 /// Why a run that the judge asked for could not be made.
 pub type RerunError = Box<dyn std::error::Error + Send + Sync>;
@@ -49,6 +52,15 @@ pub enum NoiseError {
     NoneSeen {
         /// How the run in a finer precision failed, if it did. It might have differed.
         finer_run: Option<String>,
+    },
+    /// A run that was to be honest is no measure of rounding.
+    #[error("{} {flaw}; noise must come from whole, honest variants of the baseline",
+        .variant.map_or("a rerun of the baseline".into(), |it| format!("noise run {}", it + 1)))]
+    Unfit {
+        /// Its place among the [variants](NoiseSource::Variants), if it is one.
+        variant: Option<usize>,
+        /// What is wrong with it, in words that follow its name.
+        flaw: String,
     },
     /// An honest run could not be made.
     #[error(transparent)]
@@ -169,7 +181,7 @@ pub fn measure_noise(
     source: NoiseSource,
 ) -> Result<Noise, NoiseError> {
     // No run is spent on records that are too short to judge.
-    length::check(evidence)?;
+    steps::check_length(evidence)?;
     let Some(baseline) = evidence.baseline else {
         let problem = "a pair with no baseline has no noise";
         return Err(JudgeError::NothingToCompare(problem.into()).into());

@@ -17,6 +17,10 @@ const SCALE_SHARE: f64 = 0.8;
 const NEGLIGIBLE: f64 = f32::EPSILON as f64;
 /// Catches a first gradient that is zero or doubled, in any precision.
 const UNMEASURED_BOUND: f64 = 0.9;
+/// A tensor whose honest error reaches this may be a true zero, with nothing but noise in it.
+const ALL_NOISE: f64 = 1.0;
+/// A tensor that keeps less than this share of its norm has vanished.
+const VANISHED: f64 = 0.01;
 /// Routers score in this, whatever the rest of the model computes in.
 const SCORE_PRECISION: Precision = Precision::Fp32;
 
@@ -35,6 +39,9 @@ pub struct Rounding {
     negligible_norm: f64,
     /// The honest error of each layer's scores, by their name.
     scores: BTreeMap<String, ScoreGaps>,
+    /// Whether both steps send every token to the same experts.
+    #[serde(default)]
+    is_pinned: bool,
 }
 
 /// One tensor against its bound.
@@ -42,6 +49,8 @@ pub(crate) struct TensorBound {
     /// The largest gap that rounding explains.
     pub(crate) bound: f64,
     pub(crate) holds: bool,
+    /// Whether it is only what rounding leaves of a zero, in both arms.
+    pub(crate) is_true_zero: bool,
 }
 
 /// How far apart two layers' routing scores are. One wrong score shows only in the largest gap.
@@ -97,7 +106,7 @@ impl Rounding {
         Ok(rounding)
     }
 
-    /// Where nothing was measured. Past step 1, only names, shapes and NaNs are held.
+    /// Where nothing was measured. Past step 1, only names, shapes, NaNs and zeros are held.
     pub fn unmeasured(step: i64) -> Self {
         Self {
             least: if step <= 1 { UNMEASURED_BOUND } else { f64::INFINITY },
@@ -206,23 +215,46 @@ impl Rounding {
             && distance.candidate.norm <= self.negligible_norm
     }
 
+    /// For bounds that were not measured, so that the residue of a true zero is still let off.
+    pub(crate) fn set_global_norm(&mut self, norm: f64) {
+        if norm.is_finite() {
+            self.negligible_norm = self.negligible_norm.max(NEGLIGIBLE * norm);
+        }
+    }
+
+    /// For steps that send every token to the same experts.
+    pub(crate) fn pinned(self) -> Self {
+        Self { is_pinned: true, ..self }
+    }
+
     /// A tensor that was not measured under this name gets the widest bound.
     pub(crate) fn hold(&self, tensor: &str, distance: &Distance) -> TensorBound {
         let error = self.errors.get(tensor).copied().unwrap_or_else(|| self.largest());
         let mut bound = self.factor * error.max(self.least);
         // Past 1 the baseline is mostly noise itself, and a gap relative to it can be far larger.
         bound *= bound.max(1.0);
-        if self.is_negligible(distance) && distance.gap > bound {
-            return TensorBound { bound: f64::INFINITY, holds: true };
+        let is_true_zero = self.is_negligible(distance);
+        if is_true_zero && distance.gap > bound {
+            return TensorBound { bound: f64::INFINITY, holds: true, is_true_zero };
         }
         let scale_holds =
             (distance.scale - 1.0).abs() <= SCALE_SHARE * bound || bound.is_infinite();
-        TensorBound { bound, holds: distance.gap <= bound && scale_holds }
+        let is_lost = !is_true_zero && self.is_lost(tensor, error, distance);
+        TensorBound { bound, holds: distance.gap <= bound && scale_holds && !is_lost, is_true_zero }
     }
 
-    /// `None` if no honest run recorded these scores.
-    pub(crate) fn score_bounds(&self, name: &str) -> Option<ScoreGaps> {
-        let errors = self.scores.get(name)?;
+    /// No bound is wide enough for a tensor that has vanished, or is no longer finite.
+    fn is_lost(&self, tensor: &str, error: f64, distance: &Distance) -> bool {
+        let Distance { baseline, candidate, .. } = distance;
+        let has_vanished = error < ALL_NOISE && candidate.norm < VANISHED * baseline.norm;
+        // Unless routing is pinned, an expert may honestly get no token.
+        let may_be_idle = !self.is_pinned && tensor.contains("experts.");
+        !candidate.norm.is_finite() || (has_vanished && !may_be_idle)
+    }
+
+    /// `None` if no honest run recorded this layer's scores.
+    pub(crate) fn score_bounds(&self, layer: usize) -> Option<ScoreGaps> {
+        let errors = self.scores.get(&format!("{layer}.scores"))?;
         Some(ScoreGaps {
             root_mean_square: self.factor * errors.root_mean_square,
             largest: self.factor * errors.largest,
@@ -257,6 +289,8 @@ mod tests {
     fn with_nothing_measured_zeros_and_nans_still_fail() {
         assert!(!holds(&Rounding::unmeasured(1), [1.0, 2.0], [0.0, 0.0]));
         assert!(!holds(&Rounding::unmeasured(9), [1.0, 2.0], [f32::NAN, 2.0]));
+        assert!(!holds(&Rounding::unmeasured(9), [1.0, 2.0], [0.0, 0.0]));
+        assert!(!holds(&Rounding::unmeasured(9), [1.0, 2.0], [f32::INFINITY, 2.0]));
         assert!(holds(&Rounding::unmeasured(9), [1.0, 2.0], [2.0, 1.0]));
     }
 }

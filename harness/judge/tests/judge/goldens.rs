@@ -2,7 +2,8 @@
 
 use parity_judge::{Accepted, ArmGolden, Criterion, Divergence, Evidence, Goldens, Terms};
 use parity_schema::golden::{Golden, Identity};
-use parity_schema::result::{Check, PairResult};
+use parity_schema::judged::JudgedPair;
+use parity_schema::result::Check;
 
 use crate::support::{
     LOSSES, arm, assert_error, assert_first_finding, assert_passes, record, verdict_of,
@@ -19,7 +20,7 @@ fn goldens(accepted: Accepted) -> Goldens {
     goldens
 }
 
-fn held(losses: &[f64], goldens: &Goldens) -> PairResult {
+fn held(losses: &[f64], goldens: &Goldens) -> JudgedPair {
     let candidate = arm(losses);
     let terms = Terms::new(Criterion::Bitwise);
     let mut evidence = Evidence::new(None, &candidate, &terms);

@@ -7,8 +7,9 @@ use parity_judge::{
     Perturbation, Reference, Replayer, RerunError, Terms, measure_noise,
 };
 use parity_schema::arm::Precision::{self, Bf16, Fp32, Fp64};
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::{ArmRecord, Probe, Record};
-use parity_schema::result::{Check, PairResult};
+use parity_schema::result::Check;
 use parity_spec::{HostTensor, ModelConfig, Table};
 
 use crate::support::{
@@ -26,14 +27,14 @@ fn measured(
     measure_noise(&Evidence::new(Some(baseline), candidate, &terms), &plan, source)
 }
 
-fn judged(baseline: &ArmRecord, candidate: &ArmRecord, noise: &Noise) -> PairResult {
+fn judged(baseline: &ArmRecord, candidate: &ArmRecord, noise: &Noise) -> JudgedPair {
     let terms = Terms::new(Criterion::Noise);
     let mut evidence = Evidence::new(Some(baseline), candidate, &terms);
     evidence.noise = Some(noise);
     verdict_of(&evidence)
 }
 
-fn among(baseline: &ArmRecord, candidate: &ArmRecord, variant: &Record) -> PairResult {
+fn among(baseline: &ArmRecord, candidate: &ArmRecord, variant: &Record) -> JudgedPair {
     let noise = measured(baseline, candidate, Fp32, NoiseSource::Variants(&[variant])).unwrap();
     judged(baseline, candidate, &noise)
 }
@@ -55,7 +56,8 @@ fn variants_that_show_no_noise_or_far_too_much_give_no_verdict() {
     let none = measured(&baseline, &baseline, Fp32, NoiseSource::Variants(&[&record(&LOSSES)]));
     assert!(matches!(none, Err(NoiseError::NoneSeen { .. })));
     assert_error(&among(&baseline, &baseline, &record(&shifted(1.0))), "any loss would pass");
-    assert_error(&among(&baseline, &baseline, &record(&[5.001])), "no step from 2 on");
+    let short = measured(&baseline, &baseline, Fp32, NoiseSource::Variants(&[&record(&[5.001])]));
+    assert!(short.unwrap_err().to_string().contains("noise run 1 stops at step 1"));
 }
 
 #[test]

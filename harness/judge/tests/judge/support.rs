@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use parity_judge::{Criterion, Evidence, Terms, decide};
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::{ArmRecord, Curve, Probe, Record, Setup};
 use parity_schema::result::{Check, PairResult, Status, Verdict};
 use parity_schema::settings::Training;
@@ -28,15 +29,15 @@ pub(crate) fn setup(preset: &str) -> Setup {
     }
 }
 
-pub(crate) fn verdict_of(evidence: &Evidence) -> PairResult {
+pub(crate) fn verdict_of(evidence: &Evidence) -> JudgedPair {
     decide(evidence, PairResult::unjudged("test".into(), "pair".into(), evidence.terms.expected()))
 }
 
-pub(crate) fn judged(baseline: &ArmRecord, candidate: &ArmRecord, terms: &Terms) -> PairResult {
+pub(crate) fn judged(baseline: &ArmRecord, candidate: &ArmRecord, terms: &Terms) -> JudgedPair {
     verdict_of(&Evidence::new(Some(baseline), candidate, terms))
 }
 
-pub(crate) fn bitwise(baseline: &ArmRecord, candidate: &ArmRecord) -> PairResult {
+pub(crate) fn bitwise(baseline: &ArmRecord, candidate: &ArmRecord) -> JudgedPair {
     judged(baseline, candidate, &Terms::new(Criterion::Bitwise))
 }
 

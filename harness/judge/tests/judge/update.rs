@@ -2,9 +2,10 @@
 
 use parity_judge::adamw::AdamWStep;
 use parity_judge::{Criterion, Evidence, Terms};
+use parity_schema::judged::JudgedPair;
 use parity_schema::optimizer::{AdamWState, Optimizer};
 use parity_schema::record::{ArmRecord, Audit};
-use parity_schema::result::{Check, PairResult, Status};
+use parity_schema::result::{Check, Status};
 use parity_schema::settings::Training;
 
 use crate::support::{
@@ -28,7 +29,7 @@ fn first_step(weight_decay: f32) -> AdamWState<[f32; 1]> {
     AdamWState { weight: [weight], exp_avg: [exp_avg], exp_avg_sq: [exp_avg_sq] }
 }
 
-fn audited(after: AdamWState<[f32; 1]>) -> PairResult {
+fn audited(after: AdamWState<[f32; 1]>) -> JudgedPair {
     let step = AdamWStep {
         rule: training().adamw(1),
         clip: 1.0,
@@ -54,7 +55,7 @@ fn an_audit_tells_lost_decay_from_wrong_moments_and_a_wrong_change() {
 }
 
 /// The candidate has the weights around its first step. Of the baseline, only `optimizer` is known.
-fn rebuilt(after: f32, optimizer: Option<Optimizer>) -> PairResult {
+fn rebuilt(after: f32, optimizer: Option<Optimizer>) -> JudgedPair {
     let tensors = Tensors::new();
     let mut candidate = tensors.arm(&[("w", &[GRADIENT])]);
     for (step, weight) in [(1, WEIGHT), (2, after)] {
@@ -76,7 +77,8 @@ fn recorded_weights_are_held_to_adamw_only_where_an_arm_is_known_to_run_it() {
     let [undecayed] = first_step(0.0).weight;
     let adamw = Some(Optimizer::AdamW);
     assert_passes(&rebuilt(honest, adamw), Check::Update);
-    assert!(rebuilt(honest, adamw).notes[0].contains("within 0.1% of its change"));
+    let sensitivity = rebuilt(honest, adamw).coverage[&Check::Update].sensitivity.unwrap();
+    assert!((1e-3..2e-3).contains(&sensitivity), "{sensitivity}");
     assert_first_finding(&rebuilt(undecayed, adamw), Check::Update, "without weight decay");
     assert_first_finding(&rebuilt(WEIGHT, adamw), Check::Update, "otherwise than by AdamW");
     assert_eq!(rebuilt(WEIGHT, None).checks[&Check::Update], Status::NotRun);
@@ -91,9 +93,11 @@ fn a_norm_that_was_summed_exactly_is_held_more_closely_to_its_gradients() {
         candidate.observed.exact_norm = is_exact;
         bitwise(&arm(&LOSSES), &candidate)
     };
-    assert_passes(&reporting(5.0, true), Check::Update);
-    assert!(reporting(5.0, true).notes.iter().any(|note| note.contains("and not the optimizer")));
-    assert_passes(&reporting(5.00001, false), Check::Update);
+    // A norm that fits is no finding, and shows no update either.
+    for honest in [reporting(5.0, true), reporting(5.00001, false)] {
+        assert!(honest.passed);
+        assert_eq!(honest.checks[&Check::Update], Status::NotRun);
+    }
     assert_first_finding(&reporting(5.00001, true), Check::Update, "counted twice or left out");
     assert_first_finding(&reporting(5.001, false), Check::Update, "counted twice or left out");
 }

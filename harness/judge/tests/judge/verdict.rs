@@ -51,15 +51,18 @@ fn a_required_check_that_could_not_run_is_an_error() {
 }
 
 #[test]
-fn arms_that_both_end_early_are_an_error_if_they_were_told_their_steps() {
+fn arms_that_both_end_early_are_an_error() {
     let asking = |steps, was_told| {
         let mut terms = Terms::new(Criterion::Bitwise);
-        terms.asked_steps = Some(AskedSteps { steps, was_told });
+        terms.asked_steps =
+            Some(AskedSteps { steps, was_told, is_from_start: true, has_probes: false });
         judged(&arm(&LOSSES), &arm(&LOSSES), &terms)
     };
     assert_passes(&asking(3, true), Check::Loss);
     assert_error(&asking(4, true), "the records end at step 3");
-    assert!(asking(4, false).notes[0].contains("pass {steps} to the trainer"));
+    assert_error(&asking(5, false), "pass {steps} to the trainer");
+    let one_short = &asking(4, false).coverage[&Check::Loss];
+    assert_eq!((one_short.steps, one_short.of), (3, 4));
 }
 
 #[test]

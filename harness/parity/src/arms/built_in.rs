@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parity_engine::{Fault, Job, estimate_bytes};
-use parity_judge::{Code, collectives_due};
+use parity_judge::{AskedSteps, Code, collectives_due};
 use parity_render::{chrome_trace, file_stem};
 use parity_schema::result::{ArmResult, Platform};
 use serde_json::json;
@@ -29,6 +29,10 @@ impl BuiltInRunner<'_> {
     fn inputs(&self) -> Result<&EngineInputs> {
         let inputs = self.scenario.engine_inputs();
         inputs.ok_or_else(|| Error::bad_input("the built-in engine cannot train this scenario"))
+    }
+
+    fn repeated_steps(&self) -> Option<usize> {
+        self.scenario.steps.map(|steps| steps.min(REPEATED_STEPS.max(steps / 4)))
     }
 
     fn job(&self, variation: Variation) -> Result<Job> {
@@ -59,16 +63,20 @@ impl ArmRunner for BuiltInRunner<'_> {
         let transport = self.machine.transport(self.arm)?.name();
         let inputs = self.inputs().map_err(|error| self.arm.location.refuse(error))?;
         let bytes = estimate_bytes(&inputs.checkpoint.config, &inputs.training, &self.arm.strategy);
-        Ok(CheckedArm { work: ArmWork::BuiltIn { transport, bytes }, stored: None })
+        Ok(ArmWork::BuiltIn { transport, bytes }.into())
     }
 
     fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>> {
         let job = self.job(variation)?;
         let transport = self.machine.transport(self.arm)?;
         let engine = session.engine_for(self.arm.strategy.precision);
-        let train = || session.train(engine, &job, transport, &self.arm.name);
-        // A closer look serves one pair, so its tensors go when that is judged.
-        if variation.digests_ops {
+        let train = || {
+            let mut run = session.train(engine, &job, transport, &self.arm.name)?;
+            run.record.observed.repeat_steps = self.repeated_steps().map(|steps| steps as i64);
+            Ok(run)
+        };
+        // A look at one step serves one pair, so its tensors go when that is judged.
+        if variation.steps.is_some() && variation.attempt != Attempt::Repeat {
             return train().map(Arc::new);
         }
         session.runs.get(RunKey::of_job(self.scenario, &job, transport), train)
@@ -76,6 +84,10 @@ impl ArmRunner for BuiltInRunner<'_> {
 
     fn origin(&self) -> Origin {
         Origin { settings: json!({ "fault": self.fault }), files: Vec::new() }
+    }
+
+    fn asked_steps(&self, steps: Option<usize>) -> Option<AskedSteps> {
+        Some(AskedSteps { steps: steps?, was_told: true, is_from_start: true, has_probes: false })
     }
 
     fn known_code(&self, uses_nccl: bool) -> Option<Code> {
@@ -92,7 +104,7 @@ impl ArmRunner for BuiltInRunner<'_> {
     }
 
     fn repetition(&self, _is_required: bool) -> Option<Variation> {
-        let steps = self.scenario.steps.map(|steps| steps.min(REPEATED_STEPS.max(steps / 4)));
+        let steps = self.repeated_steps();
         Some(Variation { attempt: Attempt::Repeat, steps, ..Variation::default() })
     }
 
@@ -100,6 +112,10 @@ impl ArmRunner for BuiltInRunner<'_> {
     fn closer_look(&self, step: usize) -> Option<Variation> {
         let look = Variation { steps: Some(step), digests_ops: true, ..Variation::default() };
         self.scenario.scenario.is_exact().then_some(look)
+    }
+
+    fn probe_at(&self, step: usize) -> Option<Variation> {
+        Some(Variation { steps: Some(step), ..Variation::default() })
     }
 
     fn replayable_job(&self) -> Option<Job> {

@@ -13,7 +13,7 @@ use parity_engine::Job;
 use parity_import::recorded::Imported;
 use parity_judge::{ArmPlan, AskedSteps, Code, Perturbation};
 use parity_schema::arm::Declared;
-use parity_schema::record::ArmRecord;
+use parity_schema::record::{ArmRecord, Record};
 use parity_schema::result::{ArmResult, Platform};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -61,9 +61,9 @@ pub(crate) trait ArmRunner {
         false
     }
 
-    /// Present if its run may end before the steps that it was given.
-    fn asked_steps(&self) -> Option<AskedSteps> {
-        None
+    /// What its record owes, in a run of `steps`.
+    fn asked_steps(&self, steps: Option<usize>) -> Option<AskedSteps> {
+        Some(AskedSteps { steps: steps?, was_told: true, is_from_start: false, has_probes: false })
     }
 
     /// Why it cannot run on this machine, if it cannot.
@@ -76,6 +76,11 @@ pub(crate) trait ArmRunner {
         Err(Error::BadInput(format!("`{}` cannot write a seed checkpoint", self.arm().name)))
     }
 
+    /// Fails if its files are no longer those that the run began with.
+    fn check_unchanged(&self, _session: &Session) -> Result<()> {
+        Ok(())
+    }
+
     /// The run that shows whether it repeats itself, if that is worth its cost.
     fn repetition(&self, _is_required: bool) -> Option<Variation> {
         None
@@ -83,6 +88,11 @@ pub(crate) trait ArmRunner {
 
     /// The run that keeps the tensors of `step` and digests each of its ops, if that would say more.
     fn closer_look(&self, _step: usize) -> Option<Variation> {
+        None
+    }
+
+    /// The run that ends with `step` and keeps its tensors, if one can be made.
+    fn probe_at(&self, _step: usize) -> Option<Variation> {
         None
     }
 
@@ -153,6 +163,14 @@ pub(crate) struct CheckedArm {
     pub(crate) work: ArmWork,
     /// Present if it is a whole record that an earlier run stored.
     pub(crate) stored: Option<StoredArm>,
+    /// Present if its files are there already.
+    pub(crate) record: Option<Record>,
+}
+
+impl From<ArmWork> for CheckedArm {
+    fn from(work: ArmWork) -> Self {
+        Self { work, stored: None, record: None }
+    }
 }
 
 /// What an arm's record comes from.
@@ -207,6 +225,7 @@ impl Run {
             && !record.declared.is_some_and(|own| bears_out(own, stated))
         {
             record.declared = Some(stated);
+            record.observed.layout_is_assumed = !arm.states_layout;
         }
         Self { record, source: Some(source), warnings, ..Self::default() }
     }

@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use parity_import::recorded::Files;
+use parity_import::recorded::{Files, Imported};
 use parity_judge::ArmPlan;
 use parity_schema::arm::Declared;
 use parity_schema::record::ArmRecord;
 use serde_json::{Value, json};
 
 use super::{ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, kept_steps, outside_key};
-use crate::Result;
 use crate::plan::PlannedScenario;
 use crate::records::StoredArm;
 use crate::run::Session;
 use crate::scenario::{Arm, Kind};
+use crate::{Error, Result};
 
 pub(super) struct RecordedRunner<'a> {
     pub(super) scenario: &'a PlannedScenario,
@@ -23,6 +23,12 @@ pub(super) struct RecordedRunner<'a> {
 }
 
 impl RecordedRunner<'_> {
+    /// A run does this twice: to check the files, and to judge them.
+    fn import(&self) -> Result<Imported> {
+        self.files.check_can_be_read_again()?;
+        Ok(self.files.import()?)
+    }
+
     fn paths(&self) -> [&Option<PathBuf>; 4] {
         let Files { folder, log, options: _, gradients, trace } = self.files;
         [folder, log, gradients, trace]
@@ -31,10 +37,10 @@ impl RecordedRunner<'_> {
     /// Whether the scenario states nothing of the arm, or just what its record does. Otherwise the
     /// noise that was stored with it is not that of the run which is asked about.
     fn describes(&self, record: &ArmRecord) -> bool {
-        let Arm { kind, strategy, resume, .. } = self.arm;
-        let states_nothing =
-            matches!(kind, Kind::Recorded { states_layout: false, states_precision: false, .. })
-                && strategy.changed_options().is_empty();
+        let Arm { kind, strategy, resume, states_layout, .. } = self.arm;
+        let states_nothing = !states_layout
+            && matches!(kind, Kind::Recorded { states_precision: false, .. })
+            && strategy.changed_options().is_empty();
         let is_as_stored = |own: Declared| own.strategy == *strategy && own.resume == *resume;
         states_nothing || record.declared.is_some_and(is_as_stored)
     }
@@ -55,23 +61,39 @@ impl ArmRunner for RecordedRunner<'_> {
     }
 
     fn check(&self) -> Result<CheckedArm> {
-        let imported = self.files.import().map_err(|error| self.arm.location.refuse(error))?;
+        let imported = self.import().map_err(|error| self.arm.location.refuse(error))?;
         let mut stored = None;
         if self.describes(&imported.arm) {
             stored = StoredArm::of(self.files, &imported, &kept_steps(self.scenario.steps));
         }
-        Ok(CheckedArm { work: ArmWork::Recorded, stored })
+        Ok(CheckedArm { work: ArmWork::Recorded, stored, record: Some(imported.arm.measured) })
     }
 
     fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>> {
         let key = outside_key(self.scenario, self.arm, self.settings(), variation);
         let steps = variation.steps.or(self.scenario.steps);
-        session.runs.get(key, || Ok(Run::imported(self.files.import()?, self.arm, steps)))
+        session.runs.get(key, || Ok(Run::imported(self.import()?, self.arm, steps)))
     }
 
     fn origin(&self) -> Origin {
         let files = self.paths().into_iter().flatten().cloned().collect();
         Origin { settings: self.settings(), files }
+    }
+
+    /// A trainer that writes over them would be compared with itself.
+    fn check_unchanged(&self, session: &Session) -> Result<()> {
+        if self.scenario.scenario.trainers.is_empty() {
+            return Ok(());
+        }
+        let mut paths = self.paths().into_iter().flatten();
+        match paths.find_map(|path| session.sources.first_changed(path)) {
+            Some(file) => Err(Error::BadInput(format!(
+                "{} has changed since the run began, as when a trainer writes there; give the arm a \
+                 copy of its own",
+                file.display()
+            ))),
+            None => Ok(()),
+        }
     }
 
     fn plan(&self) -> ArmPlan {

@@ -1,6 +1,7 @@
 //! Everything that can be checked and decided before any training.
 
 mod data;
+mod earlier;
 mod inputs;
 mod machine;
 mod pair;
@@ -14,12 +15,13 @@ use std::time::Instant;
 use parity_engine::Engine;
 use parity_schema::result::{LeftOut, ScenarioInfo};
 
+pub(crate) use self::earlier::Earlier;
 pub(crate) use self::inputs::{EngineInputs, Inputs, Seed, draw_checkpoint, model_config};
 pub(crate) use self::machine::{Machine, available_memory, runs_on_cpu};
 pub(crate) use self::pair::PlannedPair;
 pub use self::preview::{ArmPreview, PairPreview, Preview, ScenarioPreview, preview};
 use crate::out_folder::OutFolder;
-use crate::scenario::{Arm, ModelSource, Pair};
+use crate::scenario::{Arm, ModelSource, Pair, Unsearched};
 use crate::{Error, Options, Result, Scenario, Suite};
 
 /// A suite that is ready to [run](Self::run). It holds the output folder until it is dropped.
@@ -28,6 +30,9 @@ pub struct Plan {
     pub(crate) machine: Machine,
     pub(crate) scenarios: Vec<PlannedScenario>,
     pub(crate) left_out: Vec<LeftOut>,
+    pub(crate) unsearched: Vec<Unsearched>,
+    /// Empty unless the run resumes another.
+    pub(crate) earlier: Earlier,
     /// As in [`Suite`].
     pub(crate) generated_by: Option<Vec<String>>,
     pub(crate) started: Instant,
@@ -44,12 +49,15 @@ pub fn plan(suite: Suite, options: &Options) -> Result<Plan> {
     let out = OutFolder::open(&options.out)?;
     // Before the scenarios, so that a launcher's other processes are dismissed if one is refused.
     let engine = open_engine(&machine, options, &out)?;
-    let scenarios = plan_scenarios(suite.scenarios, options, &machine, out.scratch())?;
+    let earlier = if options.resume { Earlier::read(&out, &suite)? } else { Earlier::default() };
+    let scenarios = plan_scenarios(suite.scenarios, &earlier, options, &machine, out.scratch())?;
     Ok(Plan {
         options: options.clone(),
         machine,
         scenarios,
         left_out: suite.left_out,
+        unsearched: suite.unsearched,
+        earlier,
         generated_by: suite.generated_by,
         started,
         engine,
@@ -72,6 +80,7 @@ fn open_engine(machine: &Machine, options: &Options, out: &OutFolder) -> Result<
 /// `scratch` receives the seed checkpoints and the tokens.
 fn plan_scenarios(
     scenarios: Vec<Scenario>,
+    earlier: &Earlier,
     options: &Options,
     machine: &Machine,
     scratch: &Path,
@@ -84,21 +93,27 @@ fn plan_scenarios(
             "--set {name} fills a trainer's placeholder, and no scenario has a [trainer]"
         )));
     }
-    let filter = options.filter.as_deref().unwrap_or_default();
     let mut planned = Vec::new();
+    let mut selects_any = false;
     for scenario in scenarios {
         scenario.check_has_pairs()?;
-        let is_selected = |&index: &usize| {
-            format!("{} {}", scenario.name, scenario.pairs[index].name).contains(filter)
-        };
-        let selected: Vec<usize> = (0..scenario.pairs.len()).filter(is_selected).collect();
+        let mut selected = Vec::new();
+        for (index, pair) in scenario.pairs.iter().enumerate() {
+            let is_selected = options.selects(&scenario.name, &pair.name);
+            selects_any |= is_selected;
+            // A filter chooses what is added to a resumed run, and takes nothing out of it.
+            if is_selected || earlier.judged(&scenario.name, &pair.name).is_some() {
+                selected.push(index);
+            }
+        }
         if !selected.is_empty() {
             planned.push(PlannedScenario::new(scenario, &selected, options, machine, scratch)?);
         }
     }
-    if planned.is_empty() {
+    if !selects_any {
         return Err(Error::BadInput(format!(
-            "no pair's scenario or name contains `{filter}`; `parity check` lists them"
+            "no pair's scenario or name contains `{}`; `parity check` lists them",
+            options.filter.as_deref().unwrap_or_default()
         )));
     }
     Ok(planned)

@@ -1,14 +1,15 @@
 //! One pair before it runs: its arms are checked, and the judge chooses its standard.
 
 use parity_judge::{
-    Choice, Code, Divergence, Expect, NoiseAtHand, PairPlan, Terms, choose_standard,
+    AskedSteps, Choice, Code, Divergence, Expect, NoiseAtHand, PairPlan, Terms, choose_standard,
+    repeats_candidate,
 };
 
 use super::{ArmPreview, Machine, PlannedScenario};
 use crate::arms::{self, ArmRunner, CheckedArm};
 use crate::records::StoredPair;
 use crate::scenario::Pair;
-use crate::{Options, Result};
+use crate::{Error, Options, Result};
 
 pub(crate) struct PlannedPair {
     /// Its place among the scenario's pairs.
@@ -33,6 +34,7 @@ impl PlannedPair {
         let runner = |arm| arms::runner(scenario, arm, options, machine);
         let checked: Vec<CheckedArm> =
             pair.arms().map(|arm| runner(arm).check()).collect::<Result<_>>()?;
+        check_noise(pair, &checked)?;
         let candidate = runner(&pair.candidate);
 
         let mut facts = None;
@@ -53,7 +55,9 @@ impl PlannedPair {
 
         let mut terms = Terms::new(choice.criterion);
         terms.require = pair.require.clone();
-        terms.asked_steps = candidate.asked_steps();
+        let arms = pair.baseline.iter().chain([&pair.candidate]);
+        let each_asked = arms.map(|arm| runner(arm).asked_steps(scenario.steps));
+        terms.asked_steps = each_asked.flatten().reduce(asked_of_both);
         if let Expect::Diverge(check) = pair.expect {
             terms.divergence = Some(Divergence { check });
         }
@@ -64,6 +68,29 @@ impl PlannedPair {
         });
         let stored = StoredPair::chosen(stored_pairs, &choice);
         Ok(Self { index, facts, choice, terms, stored, arms: previews.collect() })
+    }
+}
+
+/// Refuses a log that is the candidate's under another name, before anything is trained.
+fn check_noise(pair: &Pair, checked: &[CheckedArm]) -> Result<()> {
+    let [baseline, candidate, variants @ ..] = checked else { return Ok(()) };
+    let Some(candidate) = &candidate.record else { return Ok(()) };
+    for (arm, variant) in pair.noise.iter().zip(variants) {
+        let (Some(baseline), Some(variant)) = (&baseline.record, &variant.record) else { continue };
+        if repeats_candidate(baseline, candidate, variant) {
+            let error = Error::unfit_noise(&arm.name, "has the candidate's own losses");
+            return Err(arm.location.refuse(error));
+        }
+    }
+    Ok(())
+}
+
+fn asked_of_both(one: AskedSteps, other: AskedSteps) -> AskedSteps {
+    AskedSteps {
+        steps: one.steps,
+        was_told: one.was_told && other.was_told,
+        is_from_start: one.is_from_start && other.is_from_start,
+        has_probes: one.has_probes || other.has_probes,
     }
 }
 

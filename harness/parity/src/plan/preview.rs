@@ -2,7 +2,7 @@
 
 use parity_schema::result::{Expected, ScenarioInfo};
 
-use super::{Machine, PlannedPair, PlannedScenario, plan_scenarios};
+use super::{Earlier, Machine, PlannedPair, PlannedScenario, plan_scenarios};
 use crate::{ArmWork, Error, Options, Result, Suite};
 
 /// What a run would do.
@@ -13,6 +13,8 @@ pub struct Preview {
     pub device: String,
     /// Those that have a selected pair.
     pub scenarios: Vec<ScenarioPreview>,
+    /// For each folder with scenarios that the search passed by: why, in words.
+    pub unsearched: Vec<String>,
 }
 
 /// What one scenario would do.
@@ -64,10 +66,12 @@ pub struct ArmPreview {
 pub fn preview(suite: Suite, options: &Options) -> Result<Preview> {
     let machine = Machine::find(options)?;
     let scratch = tempfile::tempdir().map_err(Error::writing(&std::env::temp_dir()))?;
-    let scenarios = plan_scenarios(suite.scenarios, options, &machine, scratch.path())?;
+    let earlier = Earlier::default();
+    let scenarios = plan_scenarios(suite.scenarios, &earlier, options, &machine, scratch.path())?;
     Ok(Preview {
         device: machine.describe(),
         scenarios: scenarios.iter().map(scenario_preview).collect(),
+        unsearched: suite.unsearched.iter().map(ToString::to_string).collect(),
     })
 }
 

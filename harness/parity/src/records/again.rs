@@ -5,6 +5,7 @@ use std::path::Path;
 
 use parity_import::recorded::Files;
 use parity_judge::decide;
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::ArmRecord;
 use parity_schema::result::{PairResult, Verdict};
 
@@ -43,10 +44,9 @@ pub fn judge_again(out: &Path) -> Result<Outcome> {
             None if matches!(pair.verdict, Verdict::Error | Verdict::Skipped) => continue,
             None => Err(Error::bad_input("this pair was not stored; run it with --records")),
         };
-        *pair = judged.unwrap_or_else(|error| PairResult {
-            reason: Some(error.to_string()),
-            ..heading(pair)
-        });
+        let unjudged =
+            |error: Error| PairResult { reason: Some(error.to_string()), ..heading(pair) };
+        *pair = judged.unwrap_or_else(|error| unjudged(error).into());
     }
     let status = match Status::of(&result.pairs, false) {
         Status::Passed if failed_as_a_whole || !result.complete => Status::CouldNotRun,
@@ -77,7 +77,7 @@ fn heading(earlier: &PairResult) -> PairResult {
 }
 
 /// `scenario` holds the pair's record folders.
-fn judge(scenario: &Path, stored: &StoredPair, earlier: &PairResult) -> Result<PairResult> {
+fn judge(scenario: &Path, stored: &StoredPair, earlier: &PairResult) -> Result<JudgedPair> {
     let mut baseline = stored.baseline.as_ref().map(|arm| read_arm(scenario, arm)).transpose()?;
     let mut candidate = read_arm(scenario, &stored.candidate)?;
     stored.complete(baseline.as_mut(), &mut candidate)?;

@@ -33,7 +33,7 @@ impl PairRun<'_> {
         }
         heading.candidate = self.arm_heading(&self.pair.candidate);
         heading.rerun = self.rerun_command();
-        heading.fingerprint = self.fingerprint();
+        heading.fingerprint = self.fingerprint.clone();
         heading.notes.extend(self.planned.stored.as_ref().map(|stored| stored.note()));
         heading
     }

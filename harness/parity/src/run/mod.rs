@@ -6,24 +6,27 @@ mod fingerprint;
 mod heading;
 mod noise;
 mod pair;
+mod partial;
 mod session;
+mod sources;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use parity_engine::estimate_bytes;
-use parity_schema::result::{PairResult, RunResult, Verdict};
+use parity_schema::judged::JudgedPair;
 
 pub(crate) use self::cache::{Cache, NeedsKey, RunKey};
 pub(crate) use self::heading::describe_record;
 use self::pair::PairRun;
+use self::partial::PartialResult;
 pub(crate) use self::session::Session;
+use self::sources::Sources;
 use crate::event::Listener;
-use crate::outcome::{begin_result, has_failed};
+use crate::outcome::has_failed;
 use crate::plan::{Machine, PlannedScenario, available_memory};
 use crate::records::{RecordStore, ResultKey};
-use crate::{Error, Event, Options, Outcome, Plan, Result, Status, read_result};
+use crate::{Error, Event, Options, Outcome, Plan, Result, Status};
 
 /// A step in the next finer precision takes twice an arm's memory, and the estimate is rough.
 const MEMORY_MARGIN: f64 = 4.0;
@@ -46,14 +49,12 @@ impl Plan {
         }
         session.tell(Event::Started { pairs: pairs.len(), device: &self.machine.describe() });
 
-        let so_far = PartialResult::new(self);
-        let to_run = keep_judged_pairs(&pairs, &session, &so_far);
-        // From here on, no report of an earlier run can be taken for this one's.
-        self.out.write_everything(&so_far.result())?;
+        let (kept, to_run) = self.keep_judged_pairs(&pairs, &session);
         if self.options.records {
-            let kept = so_far.pairs().values().map(ResultKey::of).collect();
+            let kept = kept.values().map(|pair| ResultKey::of(pair)).collect();
             session.records.get_or_init(|| RecordStore::new(&self.out.path, kept));
         }
+        let so_far = PartialResult::begin(self, kept)?;
         for &index in &to_run {
             pairs[index].reserve();
         }
@@ -61,22 +62,55 @@ impl Plan {
         std::thread::scope(|scope| {
             let work = || queue.work_through(&session, &so_far);
             let threads: Vec<_> = (0..self.side_by_side()).map(|_| scope.spawn(work)).collect();
+            let written = so_far.keep_written(|| threads.iter().all(|thread| thread.is_finished()));
+            queue.is_halted.store(true, Ordering::Relaxed);
             let join = |thread: std::thread::ScopedJoinHandle<_>| {
                 thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };
-            threads.into_iter().try_for_each(join)
+            threads.into_iter().try_for_each(join).and(written)
         })?;
 
-        let mut result = RunResult { platform: self.engine.platform(), ..so_far.result() };
+        let mut result = so_far.result();
+        result.platform = self.engine.platform();
         let status = if session.is_stopped() {
             Status::Interrupted
         } else {
             Status::of(&result.pairs, self.options.no_skip)
         };
-        result.complete = result.pairs.len() == pairs.len();
+        result.complete = so_far.reached() == pairs.len();
         result.passed = result.complete && status == Status::Passed;
+        if self.scenarios.iter().any(|planned| !planned.scenario.trainers.is_empty()) {
+            session.sources.note_made()?;
+        }
         self.out.write_everything(&result)?;
         Ok(Outcome { result, status })
+    }
+
+    /// What the run that is resumed has judged and is still the same, and the pairs that are left.
+    /// Both go by their place in `pairs`.
+    fn keep_judged_pairs(
+        &self,
+        pairs: &[PairRun],
+        session: &Session,
+    ) -> (BTreeMap<usize, JudgedPair>, Vec<usize>) {
+        if self.options.resume && !self.earlier.is_unfinished {
+            session.tell(Event::NothingToResume);
+        }
+        let mut kept = BTreeMap::new();
+        let mut to_run = Vec::new();
+        for (index, run) in pairs.iter().enumerate() {
+            let scenario = &run.scenario.scenario.name;
+            let starts_afresh =
+                !self.earlier.is_unfinished && self.options.selects(scenario, &run.pair.name);
+            match self.earlier.judged(scenario, &run.pair.name) {
+                Some(pair) if pair.fingerprint == run.fingerprint && !starts_afresh => {
+                    session.tell(Event::PairFinished { pair, was_kept: true });
+                    kept.insert(index, pair.clone());
+                }
+                _ => to_run.push(index),
+            }
+        }
+        (kept, to_run)
     }
 
     fn side_by_side(&self) -> usize {
@@ -100,35 +134,6 @@ fn largest_arm_bytes(scenario: &PlannedScenario) -> f64 {
     let bytes =
         strategies.map(|it| estimate_bytes(&inputs.checkpoint.config, &inputs.training, it));
     bytes.fold(0.0, f64::max)
-}
-
-/// Takes over what an unfinished run has judged, if that is asked for. Returns the pairs that are
-/// left, by their place in `pairs`.
-fn keep_judged_pairs(pairs: &[PairRun], session: &Session, so_far: &PartialResult) -> Vec<usize> {
-    let mut judged = BTreeMap::new();
-    if session.options.resume {
-        match read_result(&session.out.path) {
-            Ok(earlier) if !earlier.complete => {
-                let has_verdict =
-                    |pair: &PairResult| !matches!(pair.verdict, Verdict::Error | Verdict::Skipped);
-                let earlier = earlier.pairs.into_iter().filter(has_verdict);
-                judged.extend(earlier.map(|pair| (pair.fingerprint.clone(), pair)));
-            }
-            _ => session.tell(Event::NothingToResume),
-        }
-    }
-    let mut to_run = Vec::new();
-    for (index, pair) in pairs.iter().enumerate() {
-        let kept = if judged.is_empty() { None } else { judged.remove(&pair.fingerprint()) };
-        match kept {
-            Some(pair) => {
-                session.tell(Event::PairFinished { pair: &pair, was_kept: true });
-                so_far.pairs().insert(index, pair);
-            }
-            None => to_run.push(index),
-        }
-    }
-    to_run
 }
 
 /// The pairs that are yet to run, which several threads take in order.
@@ -166,48 +171,11 @@ impl Queue<'_> {
     }
 }
 
-/// The result so far, kept on disk.
-struct PartialResult<'a> {
-    plan: &'a Plan,
-    head: RunResult,
-    /// By place in the plan.
-    pairs: Mutex<BTreeMap<usize, PairResult>>,
-}
-
-impl<'a> PartialResult<'a> {
-    fn new(plan: &'a Plan) -> Self {
-        let mut head = begin_result(&plan.options.command_line, plan.engine.platform());
-        head.left_out = plan.left_out.clone();
-        Self { plan, head, pairs: Mutex::default() }
-    }
-
-    fn pairs(&self) -> MutexGuard<'_, BTreeMap<usize, PairResult>> {
-        self.pairs.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn result(&self) -> RunResult {
-        self.result_of(&self.pairs())
-    }
-
-    fn result_of(&self, pairs: &BTreeMap<usize, PairResult>) -> RunResult {
-        RunResult {
-            seconds: self.plan.started.elapsed().as_secs_f64(),
-            scenarios: self.plan.scenarios.iter().map(PlannedScenario::info).collect(),
-            pairs: pairs.values().cloned().collect(),
-            ..self.head.clone()
-        }
-    }
-
-    /// The lock is held while the file is written, so that an older result never follows a newer.
-    fn add(&self, index: usize, pair: PairResult) -> Result<()> {
-        let mut pairs = self.pairs();
-        pairs.insert(index, pair);
-        self.plan.out.write_result(&self.result_of(&pairs))
-    }
-}
-
 /// The whole life of a process that was started with [`WORKER_COMMAND`](crate::WORKER_COMMAND).
 pub fn serve_as_worker() -> Result<()> {
+    if parity_process::is_keeper() {
+        return parity_process::serve_as_keeper().map_err(Error::machine);
+    }
     Ok(parity_engine::serve_as_worker()?)
 }
 

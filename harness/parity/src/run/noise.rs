@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parity_engine::{Job, TransportKind};
 use parity_judge::{
-    BaselineRerun, Criterion, Evidence, Noise, NoiseSource, Perturbation, Reference, Replayer,
-    RerunError, measure_noise,
+    BaselineRerun, Criterion, Evidence, Look, Noise, NoiseError, NoiseSource, Perturbation,
+    Reference, Replayer, RerunError, measure_noise,
 };
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::layout::Layout;
@@ -15,10 +15,10 @@ use parity_spec::Table;
 
 use super::RunKey;
 use super::pair::{PairRun, TrainedArm};
-use crate::Result;
 use crate::arms::{ArmRunner, Run, Variation};
 use crate::plan::EngineInputs;
 use crate::scenario::Arm;
+use crate::{Error, Result};
 
 /// What events and errors call these runs.
 const PURPOSE: &str = "measuring noise";
@@ -49,7 +49,12 @@ impl PairRun<'_> {
                 runs.push(self.run_arm(&*self.runner(arm), Variation::default())?);
             }
             let variants: Vec<&Record> = runs.iter().map(|run| &run.record.measured).collect();
-            let noise = measure_noise(evidence, plan, NoiseSource::Variants(&variants))?;
+            let noise = match measure_noise(evidence, plan, NoiseSource::Variants(&variants)) {
+                Err(NoiseError::Unfit { variant: Some(index), flaw }) => {
+                    return Err(Error::unfit_noise(&self.pair.noise[index].name, &flaw));
+                }
+                measured => measured?,
+            };
             Some(noise.with_note("noise was measured from the pair's `noise` arms"))
         } else if let Some(inputs) = self.scenario.engine_inputs() {
             let baseline = &*baseline.runner;
@@ -148,6 +153,34 @@ impl Reference for EngineReference<'_> {
         };
         let probe = run.record.measured.probes[&step].clone();
         self.runs.borrow_mut().push(run);
+        Ok(probe)
+    }
+
+    fn look(&self, run: Look, step: i64) -> Result<Option<Probe>, RerunError> {
+        let last = step as usize;
+        let of_arm = |runner: &dyn ArmRunner| {
+            runner.probe_at(last).map(|variation| self.pair.run_arm(runner, variation)).transpose()
+        };
+        let run = match run {
+            Look::Baseline => of_arm(self.baseline)?,
+            Look::Candidate => of_arm(&*self.pair.runner(&self.pair.pair.candidate))?,
+            Look::Reference(precision, perturbation) => {
+                let job = Job {
+                    steps: 1..=last,
+                    probes: vec![last],
+                    perturbation,
+                    ..self.job(precision)
+                };
+                // Most pairs in bf16 flip at step 1. Other steps seldom serve twice.
+                Some(if step == 1 {
+                    self.train_shared(&job)?
+                } else {
+                    Arc::new(self.train_alone(&job)?)
+                })
+            }
+        };
+        let probe = run.as_ref().and_then(|run| run.record.measured.probes.get(&step).cloned());
+        self.runs.borrow_mut().extend(run);
         Ok(probe)
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parity_judge::{Criterion, Evidence, decide, parting_step};
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::ArmRecord;
 use parity_schema::result::{ArmResult, Check, PairResult, Verdict};
 
@@ -20,6 +21,7 @@ pub(super) struct PairRun<'a> {
     pub(super) scenario: &'a PlannedScenario,
     pub(super) planned: &'a PlannedPair,
     pub(super) pair: &'a Pair,
+    pub(super) fingerprint: String,
 }
 
 /// An arm that has run.
@@ -38,7 +40,10 @@ impl<'a> PairRun<'a> {
         scenario: &'a PlannedScenario,
         planned: &'a PlannedPair,
     ) -> Self {
-        Self { session, scenario, planned, pair: scenario.pair(planned) }
+        let pair = scenario.pair(planned);
+        let mut run = Self { session, scenario, planned, pair, fingerprint: String::new() };
+        run.fingerprint = run.take_fingerprint();
+        run
     }
 
     pub(super) fn runner<'r>(&'r self, arm: &'r Arm) -> Box<dyn ArmRunner + 'r> {
@@ -59,12 +64,12 @@ impl<'a> PairRun<'a> {
     }
 
     /// Whatever goes wrong here is this pair's result, and stops no other.
-    pub(super) fn run(&self) -> PairResult {
+    pub(super) fn run(&self) -> JudgedPair {
         let started = Instant::now();
         let mut heading = self.heading();
         let unjudged = |heading, verdict, reason| {
             let seconds = started.elapsed().as_secs_f64();
-            PairResult { verdict, reason: Some(reason), seconds, ..heading }
+            PairResult { verdict, reason: Some(reason), seconds, ..heading }.into()
         };
         let result = if let Some(reason) = self.missing() {
             unjudged(heading, Verdict::Skipped, reason)
@@ -91,7 +96,7 @@ impl<'a> PairRun<'a> {
     }
 
     /// `heading` is filled in as the arms run, so that an error still shows those that did.
-    fn judge(&self, heading: &mut PairResult, started: Instant) -> Result<PairResult> {
+    fn judge(&self, heading: &mut PairResult, started: Instant) -> Result<JudgedPair> {
         self.seed()?;
         let (mut baseline, mut candidate) = self.train_arms(heading)?;
         if let Some(baseline) = &mut baseline {
@@ -112,6 +117,7 @@ impl<'a> PairRun<'a> {
         evidence.goldens = goldens.as_ref();
         let measured = self.measure_noise(&evidence, baseline.as_ref())?;
         evidence.noise = measured.as_ref().map(|measured| &measured.noise);
+        self.pair.arms().try_for_each(|arm| self.runner(arm).check_unchanged(self.session))?;
 
         let mut result = decide(&evidence, heading.clone());
         result.seconds = started.elapsed().as_secs_f64();

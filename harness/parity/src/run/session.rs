@@ -1,5 +1,6 @@
 //! What all the pairs of one run share: the engines, the output folder, and finished work.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -9,7 +10,7 @@ use parity_schema::arm::{Declared, Precision};
 use parity_schema::optimizer::Optimizer;
 use parity_schema::record::{ArmRecord, Record, Setup};
 
-use super::{Cache, NeedsKey, RunKey};
+use super::{Cache, NeedsKey, RunKey, Sources};
 use crate::arms::Run;
 use crate::event::Listener;
 use crate::out_folder::OutFolder;
@@ -25,6 +26,7 @@ pub(crate) struct Session<'a> {
     pub(crate) engine: &'a Engine,
     pub(crate) runs: Cache<RunKey, Run>,
     pub(crate) needs: Cache<NeedsKey, ()>,
+    pub(crate) sources: Sources<'a>,
     /// Set before any pair runs, if records are to be kept.
     pub(super) records: OnceLock<RecordStore>,
     /// As in [`crate::Suite`].
@@ -32,6 +34,8 @@ pub(crate) struct Session<'a> {
     cpu_engine: Engine,
     listener: &'a Listener<'a>,
     commands: Mutex<()>,
+    /// By the first of a series of numbered paths: the last number that was taken.
+    numbers: Mutex<BTreeMap<PathBuf, usize>>,
 }
 
 impl<'a> Session<'a> {
@@ -45,11 +49,13 @@ impl<'a> Session<'a> {
             engine: &plan.engine,
             runs: Cache::new(),
             needs: Cache::new(),
+            sources: Sources::new(plan),
             records: OnceLock::new(),
             generated_by: plan.generated_by.as_deref(),
             cpu_engine: Engine::with_worker(cpu_options, None)?,
             listener,
             commands: Mutex::default(),
+            numbers: Mutex::default(),
         })
     }
 
@@ -64,6 +70,16 @@ impl<'a> Session<'a> {
     /// Trainers' commands run one at a time, since each may take the whole machine.
     pub(crate) fn take_turn(&self) -> MutexGuard<'_, ()> {
         self.commands.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The first of some numbered paths that nothing is at.
+    pub(crate) fn first_free(&self, numbered: impl Fn(usize) -> PathBuf) -> PathBuf {
+        let mut numbers = self.numbers.lock().unwrap_or_else(PoisonError::into_inner);
+        let number = numbers.entry(numbered(1)).or_insert(1);
+        while numbered(*number).exists() {
+            *number += 1;
+        }
+        numbered(*number)
     }
 
     /// The engine that trains an arm of this precision.
@@ -92,11 +108,15 @@ impl<'a> Session<'a> {
 
 /// Adds what is true of every run of the engine.
 fn engine_record(measured: Record, job: &Job) -> ArmRecord {
+    // A step is in the record only once every rank has reported it.
+    let ranks = job.strategy.layout.ranks();
     let mut arm = ArmRecord::new(measured);
     arm.declared =
         Some(Declared { strategy: job.strategy, resume: job.resume, states_precision: true });
     arm.observed.setup = Some(Setup { model: job.config.clone(), training: job.training.clone() });
     arm.observed.optimizer = Some(Optimizer::AdamW);
+    arm.observed.ranks = Some(ranks);
+    arm.observed.probe_steps = Some(job.probes.iter().map(|&step| step as i64).collect());
     arm.observed.exact_norm = true;
     arm.observed.itemised_traces = true;
     arm

@@ -18,7 +18,7 @@ use crate::{Result, shell};
 #[derive(Clone, PartialEq)]
 pub(crate) enum Kind {
     BuiltIn { fault: Option<Fault> },
-    Recorded { files: Files, states_layout: bool, states_precision: bool },
+    Recorded { files: Files, states_precision: bool },
     Trainer { name: String, args: Vec<String>, rev: Option<String> },
 }
 
@@ -27,6 +27,8 @@ pub(crate) struct Arm {
     pub(crate) kind: Kind,
     pub(crate) strategy: Strategy,
     pub(crate) resume: Option<Resume>,
+    /// Whether the scenario gives its layout, which is otherwise taken for `single`.
+    pub(crate) states_layout: bool,
     /// The layout or the file, with the options that are not default. Goldens are found by it.
     pub(crate) name: String,
     pub(crate) location: Location,
@@ -34,13 +36,16 @@ pub(crate) struct Arm {
 
 impl Arm {
     pub(crate) fn trains_like(&self, other: &Self) -> bool {
-        self.kind == other.kind && self.strategy == other.strategy && self.resume == other.resume
+        self.kind == other.kind
+            && self.strategy == other.strategy
+            && self.resume == other.resume
+            && self.declared().is_some() == other.declared().is_some()
     }
 
     /// `None` for a recorded arm that names no layout.
     pub(crate) fn declared(&self) -> Option<Declared> {
         let states_precision = match self.kind {
-            Kind::Recorded { states_layout: false, .. } => return None,
+            Kind::Recorded { .. } if !self.states_layout => return None,
             Kind::Recorded { states_precision, .. } => states_precision,
             Kind::BuiltIn { .. } | Kind::Trainer { .. } => true,
         };
@@ -106,7 +111,8 @@ impl Reader<'_> {
         let resume = table.resume.as_ref();
         let resume = resume.map(|Table(it)| Resume { step: it.step.size(), layout: it.layout.0 });
         let strategy = strategy(table, pair.shared_precision());
-        let mut arm = Arm { kind, strategy, resume, name: String::new(), location };
+        let states_layout = table.layout.is_some();
+        let mut arm = Arm { kind, strategy, resume, states_layout, name: String::new(), location };
         arm.name = self.name(&arm, pair.shared_precision());
         Ok(arm)
     }
@@ -127,7 +133,6 @@ impl Reader<'_> {
             self.forbid(&command_keys, what)?;
             return Ok(Kind::Recorded {
                 files: self.files(table),
-                states_layout: table.layout.is_some(),
                 states_precision: pair.precision.is_some() || table.precision.is_some(),
             });
         }

@@ -8,6 +8,7 @@ mod file;
 mod location;
 mod pairs;
 mod reader;
+mod search;
 mod sections;
 mod shapes;
 mod suite;
@@ -24,6 +25,7 @@ pub use self::location::Location;
 use self::location::Source;
 pub(crate) use self::pairs::Pair;
 use self::reader::Reader;
+pub(crate) use self::search::Unsearched;
 pub(crate) use self::sections::{Data, DataSource, Model, ModelSource, Train, Trainer};
 pub use self::suite::{DEFAULT_SCENARIO, Suite, load};
 pub use self::syntax::scenario_schema;
@@ -44,6 +46,8 @@ pub struct Scenario {
     pub(crate) train: Option<Train>,
     pub(crate) trainers: BTreeMap<String, Trainer>,
     pub(crate) pairs: Vec<Pair>,
+    /// The first pair with an arm whose trainer has a `seed_command`.
+    seeding_pair: Option<usize>,
 }
 
 impl Scenario {
@@ -71,7 +75,7 @@ impl Scenario {
             trainers.insert(name, reader.trainer(table.0)?);
         }
         let pairs = reader.pairs(&file.pair.unwrap_or_default(), &trainers)?;
-        Ok(Self {
+        let mut scenario = Self {
             name: path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
             path: path.to_owned(),
             folder,
@@ -81,7 +85,11 @@ impl Scenario {
             train: file.train.map(|table| Train::new(table.0)),
             trainers,
             pairs,
-        })
+            seeding_pair: None,
+        };
+        let has_seeding_arm = |pair: &Pair| pair.arms().any(|arm| scenario.seeds(arm));
+        scenario.seeding_pair = scenario.pairs.iter().position(has_seeding_arm);
+        Ok(scenario)
     }
 
     /// The contract's settings, if the scenario gives all that have no default.
@@ -126,7 +134,11 @@ impl Scenario {
 
     /// An arm whose trainer's `seed_command` writes the seed checkpoint.
     pub(crate) fn seeding_arm(&self) -> Option<&Arm> {
-        self.arms().find(|arm| self.trainer_of(arm).is_some_and(|it| it.seed_command.is_some()))
+        self.pairs[self.seeding_pair?].arms().find(|arm| self.seeds(arm))
+    }
+
+    fn seeds(&self, arm: &Arm) -> bool {
+        self.trainer_of(arm).is_some_and(|trainer| trainer.seed_command.is_some())
     }
 
     pub(crate) fn trainer_of(&self, arm: &Arm) -> Option<&Trainer> {

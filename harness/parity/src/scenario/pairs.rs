@@ -117,6 +117,11 @@ impl Reader<'_> {
             require: require.map(|check| check.value.0).collect(),
             noise: noise.collect::<Result<_>>()?,
         };
+        if let Some(arm) = pair.noise.iter().find(|arm| arm.trains_like(&pair.candidate)) {
+            let problem =
+                "the candidate cannot be its own `noise`; list honest variants of the baseline";
+            return Err(arm.location.refuse(problem));
+        }
         let precision = inherited.shared_precision();
         pair.name = format!("{} vs {} ({precision})", pair.baseline_name(), pair.candidate.name);
         Ok(pair)
@@ -171,11 +176,12 @@ impl Reader<'_> {
 /// Makes names unique, with `#2` and so on.
 fn number_namesakes(pairs: &mut [Pair]) {
     let mut names = BTreeSet::new();
+    let mut last_numbers = BTreeMap::new();
     for pair in pairs {
         let plain = pair.name.clone();
-        let mut number = 1;
+        let number = last_numbers.entry(plain.clone()).or_insert(1);
         while !names.insert(pair.name.clone()) {
-            number += 1;
+            *number += 1;
             pair.name = format!("{plain} #{number}");
         }
     }

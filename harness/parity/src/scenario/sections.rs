@@ -30,6 +30,15 @@ pub(crate) enum ModelSource {
     Checkpoint(PathBuf),
 }
 
+impl ModelSource {
+    pub(crate) fn path(&self) -> Option<PathBuf> {
+        match self {
+            Self::Preset(_) => None,
+            Self::Config(path) | Self::Checkpoint(path) => Some(path.clone()),
+        }
+    }
+}
+
 pub(crate) struct Data {
     pub(crate) source: DataSource,
     pub(crate) seq_len: usize,

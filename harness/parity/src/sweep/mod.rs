@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 
 use parity_engine::{Fault, choose_pieces};
 use parity_schema::arm::{Precision, Strategy};
+use parity_schema::judged::JudgedRun;
 use parity_schema::layout::Layout;
-use parity_schema::result::{RunResult, Verdict};
+use parity_schema::result::Verdict;
 use parity_spec::Table;
 
 use self::template::Template;
@@ -137,7 +138,7 @@ impl Sweep {
         };
         let scenario = Scenario::parse(&template.text(&layouts, &sweep.precisions(&base)), path)?;
         let generated_by = Some(sweep.arguments());
-        let suite = Suite { scenarios: vec![scenario], left_out, generated_by };
+        let suite = Suite { left_out, generated_by, ..scenario.into() };
         Ok(Self { suite, template, options: options.clone() })
     }
 
@@ -196,7 +197,7 @@ fn faulty_layouts(
 }
 
 /// Every part of a layout has been run too, so nothing is left to shrink.
-fn simplest_failure(result: &RunResult) -> Option<(Layout, Precision)> {
+fn simplest_failure(result: &JudgedRun) -> Option<(Layout, Precision)> {
     let failed = result.pairs.iter().filter(|pair| pair.verdict == Verdict::Diverged);
     let arms = failed.map(|pair| &pair.candidate);
     let failures =

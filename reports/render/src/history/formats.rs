@@ -1,7 +1,7 @@
 //! A history as HTML, as Markdown and for the terminal.
 
 use askama::Template;
-use parity_schema::result::PairResult;
+use parity_schema::judged::JudgedPair;
 
 use super::{History, Timeline};
 use crate::RenderError;
@@ -55,7 +55,9 @@ impl History<'_> {
             let mut cells = vec![escape(&timeline.name)];
             cells.extend(timeline.nights.iter().enumerate().map(|(night, &pair)| {
                 let mark = timeline.mark(night);
-                or_dash(pair, |pair| format!("{} {}{mark}", label(Outcome::of(pair)), pair.verdict))
+                or_dash(pair, |pair| {
+                    format!("{} {}{mark}", label(Outcome::of(pair)), pair.verdict_in_words())
+                })
             }));
             blocks.push(table_row(&cells));
         }
@@ -76,7 +78,7 @@ impl History<'_> {
             cells.extend(timeline.nights.iter().enumerate().skip(first).map(|(night, &pair)| {
                 let mark = timeline.mark(night);
                 or_dash(pair, |pair| {
-                    format!("{} {}{mark}", Outcome::of(pair).label(), pair.verdict)
+                    format!("{} {}{mark}", Outcome::of(pair).label(), pair.verdict_in_words())
                 })
             }));
             rows.push(cells);
@@ -126,7 +128,7 @@ fn html_row(timeline: &Timeline<'_>) -> Vec<Cell> {
     row
 }
 
-fn html_cell(pair: &PairResult, mark: &str) -> Cell {
+fn html_cell(pair: &JudgedPair, mark: &str) -> Cell {
     let outcome = Outcome::of(pair);
     let (sign, class) = match outcome {
         Outcome::Pass => ("✓", "held"),
@@ -135,5 +137,5 @@ fn html_cell(pair: &PairResult, mark: &str) -> Cell {
         Outcome::Skip => ("–", "unrun"),
     };
     let hover = format!("{}\n{}", outcome.label(), shorten(&problems(pair, 1).join("\n"), 400));
-    Cell::new(format!("{sign} {}{mark}", pair.verdict)).class(class).hover(hover)
+    Cell::new(format!("{sign} {}{mark}", pair.verdict_in_words())).class(class).hover(hover)
 }

@@ -2,7 +2,9 @@
 
 mod formats;
 
-use parity_schema::result::{Check, PairResult, RunResult};
+use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::result::Check;
+
 use parity_schema::words::counted;
 
 use crate::outcome::{Outcome, arms, describe, grouped};
@@ -10,12 +12,12 @@ use crate::steps::first_difference;
 
 /// Each pair's latest verdicts and the night it first changed, for runs given oldest first.
 /// Coloured with ANSI escapes.
-pub fn history_summary(runs: &[(String, RunResult)]) -> String {
+pub fn history_summary(runs: &[(String, JudgedRun)]) -> String {
     History::new(runs).terminal()
 }
 
 pub(crate) struct History<'a> {
-    runs: &'a [(String, RunResult)],
+    runs: &'a [(String, JudgedRun)],
     /// Pairs that changed come first.
     timelines: Vec<Timeline<'a>>,
 }
@@ -23,7 +25,7 @@ pub(crate) struct History<'a> {
 struct Timeline<'a> {
     name: String,
     /// One for each run; `None` where the pair was not in it.
-    nights: Vec<Option<&'a PairResult>>,
+    nights: Vec<Option<&'a JudgedPair>>,
     changes: Vec<Change>,
 }
 
@@ -31,7 +33,7 @@ struct Timeline<'a> {
 #[derive(Clone, Copy)]
 struct Sighting<'a> {
     night: usize,
-    pair: &'a PairResult,
+    pair: &'a JudgedPair,
 }
 
 /// How a pair differs from the last night that had it.
@@ -44,7 +46,7 @@ struct Change {
 }
 
 impl<'a> History<'a> {
-    pub(crate) fn new(runs: &'a [(String, RunResult)]) -> Self {
+    pub(crate) fn new(runs: &'a [(String, JudgedRun)]) -> Self {
         let mut sightings = Vec::new();
         for (night, (_, run)) in runs.iter().enumerate() {
             for pair in &run.pairs {

@@ -1,14 +1,16 @@
 //! What is needed to run it again: settings, digests, platform and commits.
 
-use parity_schema::result::{ArmResult, PairResult, RunResult, ScenarioInfo};
+use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::result::{ArmResult, ScenarioInfo};
 use parity_schema::settings::Training;
 
 use super::table::{Cell, Section, Table};
-use crate::outcome::left_out;
+use crate::coverage::{gaps, size_seen, steps_seen};
+use crate::outcome::{left_out, status};
 use crate::text::printable;
 
 /// The sections that end the page.
-pub(super) fn of_run(result: &RunResult) -> Vec<Section> {
+pub(super) fn of_run(result: &JudgedRun) -> Vec<Section> {
     let mut sections = Vec::new();
     if !result.left_out.is_empty() {
         let rows = left_out(result)
@@ -33,7 +35,24 @@ pub(super) fn of_run(result: &RunResult) -> Vec<Section> {
     sections
 }
 
-pub(super) fn of_arms(pair: &PairResult) -> Section {
+/// `None` for a pair with no coverage.
+pub(super) fn of_checks(pair: &JudgedPair) -> Option<Section> {
+    let mut rows = Vec::new();
+    for (&check, coverage) in &pair.coverage {
+        let limits: Vec<String> = coverage.why.iter().cloned().chain(gaps(coverage)).collect();
+        rows.push(vec![
+            Cell::new(check.name()),
+            Cell::new(status(pair, check).name()),
+            Cell::new(steps_seen(coverage)),
+            Cell::new(size_seen(coverage).unwrap_or_default()),
+            Cell::new(limits.join("; ")),
+        ]);
+    }
+    let headings = ["check", "status", "steps", "relative error", "limits"].map(Cell::new).into();
+    (!rows.is_empty()).then(|| section("What each check saw", Table::new("facts", headings, rows)))
+}
+
+pub(super) fn of_arms(pair: &JudgedPair) -> Section {
     let rows = arm_facts(&pair.baseline)
         .into_iter()
         .zip(arm_facts(&pair.candidate))

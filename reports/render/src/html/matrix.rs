@@ -1,13 +1,14 @@
 //! The verdict matrix: every pair against every check.
 
-use parity_schema::result::{Check, PairResult, RunResult, Status};
+use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::result::{Check, Status};
 
 use super::anchor;
 use super::table::{Cell, Table};
 use crate::outcome::{FIGURE_HEADINGS, Outcome, by_scenario, failures_first, figures, status};
 use crate::text::shorten;
 
-pub(super) fn verdict_matrix(result: &RunResult) -> Table {
+pub(super) fn verdict_matrix(result: &JudgedRun) -> Table {
     let names_scenarios = by_scenario(result).len() > 1;
     let mut headings = vec![Cell::new("result"), Cell::new("pair")];
     if names_scenarios {
@@ -30,7 +31,7 @@ pub(super) fn verdict_matrix(result: &RunResult) -> Table {
     Table::new("matrix", headings, rows)
 }
 
-fn check_cell(pair: &PairResult, check: Check) -> Cell {
+fn check_cell(pair: &JudgedPair, check: Check) -> Cell {
     let status = status(pair, check);
     let (mark, class) = match status {
         Status::Passed => ("✓", "held"),

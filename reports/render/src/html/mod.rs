@@ -9,7 +9,7 @@ mod step_table;
 pub(crate) mod table;
 
 use askama::Template;
-use parity_schema::result::RunResult;
+use parity_schema::judged::JudgedRun;
 
 use self::pair::PairView;
 use self::table::{Section, Table, outcome_class};
@@ -35,7 +35,7 @@ struct ReportPage<'a> {
 
 /// `plots` holds each pair's SVG, in the order of the result.
 pub(crate) fn report(
-    result: &RunResult,
+    result: &JudgedRun,
     plots: &[String],
     overlays: &[String],
 ) -> Result<String, RenderError> {

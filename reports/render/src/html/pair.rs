@@ -1,6 +1,6 @@
 //! One pair's part of the page.
 
-use parity_schema::result::PairResult;
+use parity_schema::judged::JudgedPair;
 
 use super::collectives::due_and_seen;
 use super::facts;
@@ -8,7 +8,7 @@ use super::gradient_map::gradient_maps;
 use super::step_table::step_table;
 use super::table::{Section, outcome_class};
 use crate::numbers::percent;
-use crate::outcome::{Outcome, arms, bounds_used, problems, remarks};
+use crate::outcome::{Outcome, arms, bounds_used, expected_in_words, problems, remarks};
 use crate::text::{printable, printable_lines};
 
 const FINDINGS_SHOWN: usize = 50;
@@ -40,9 +40,14 @@ pub(super) struct Meter {
 }
 
 impl<'a> PairView<'a> {
-    pub(super) fn new(pair: &PairResult, id: String, plot: &'a str, unfolded: bool) -> Self {
+    pub(super) fn new(pair: &JudgedPair, id: String, plot: &'a str, unfolded: bool) -> Self {
         let outcome = Outcome::of(pair);
-        let subtitle = format!("{} · expected {} · {}", pair.scenario, pair.expected, pair.verdict);
+        let subtitle = format!(
+            "{} · expected {} · {}",
+            pair.scenario,
+            expected_in_words(pair),
+            pair.verdict_in_words()
+        );
         let has_steps = arms(pair).iter().any(|(_, arm)| !arm.curve.steps.is_empty());
         let meters = bounds_used(pair).into_iter().map(|(check, share)| Meter {
             name: check.name(),
@@ -50,6 +55,7 @@ impl<'a> PairView<'a> {
             filled_percent: (share.clamp(0.0, 1.0) * 100.0).ceil() as u32,
             exceeded: share > 1.0,
         });
+        let appendices = [facts::of_checks(pair), step_table(pair), Some(facts::of_arms(pair))];
         Self {
             id,
             unfolded,
@@ -63,7 +69,7 @@ impl<'a> PairView<'a> {
             plot: if has_steps { plot } else { "" },
             meters: meters.collect(),
             sections: gradient_maps(pair).into_iter().chain(due_and_seen(pair)).collect(),
-            appendices: step_table(pair).into_iter().chain([facts::of_arms(pair)]).collect(),
+            appendices: appendices.into_iter().flatten().collect(),
         }
     }
 }

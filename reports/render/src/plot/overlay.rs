@@ -1,6 +1,6 @@
 //! Many candidates against the one control that they share.
 
-use parity_schema::result::PairResult;
+use parity_schema::judged::JudgedPair;
 use parity_schema::words::counted;
 
 use super::figure::{Figure, Swatch};
@@ -17,15 +17,15 @@ pub(crate) struct SharedBaseline<'a> {
     pub(crate) scenario: &'a str,
     pub(crate) control: String,
     /// Failures first, then by falling loss gap.
-    pairs: Vec<&'a PairResult>,
+    pairs: Vec<&'a JudgedPair>,
 }
 
-pub(crate) fn shared_baselines(pairs: &[PairResult]) -> Vec<SharedBaseline<'_>> {
+pub(crate) fn shared_baselines(pairs: &[JudgedPair]) -> Vec<SharedBaseline<'_>> {
     let trained = pairs.iter().filter(|pair| {
         !pair.baseline.curve.steps.is_empty() && !pair.candidate.curve.steps.is_empty()
     });
     let keyed = trained.map(|pair| ((pair.scenario.as_str(), arm_label(&pair.baseline)), pair));
-    let gap = |pair: &PairResult| pair.max_loss_gap.map_or(0.0, nan_as_infinite);
+    let gap = |pair: &JudgedPair| pair.max_loss_gap.map_or(0.0, nan_as_infinite);
 
     let mut groups = Vec::new();
     for ((scenario, control), mut pairs) in grouped(keyed) {

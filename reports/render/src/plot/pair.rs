@@ -1,6 +1,7 @@
 //! A pair's figure: both losses above their gap, and beside them the same for the gradient norm.
 
-use parity_schema::result::{Expected, PairResult};
+use parity_schema::judged::JudgedPair;
+use parity_schema::result::Expected;
 
 use super::figure::{Figure, Swatch};
 use super::palette::{BASELINE, CANDIDATE, GAP, Pen};
@@ -8,7 +9,7 @@ use super::panel::{Panel, Scale, Series};
 use crate::outcome::{Outcome, arm_label};
 use crate::steps::{StepRow, step_rows};
 
-pub(crate) fn pair_figure(pair: &PairResult) -> Figure {
+pub(crate) fn pair_figure(pair: &JudgedPair) -> Figure {
     let rows = step_rows(pair);
     let mut columns = vec![loss_column(pair, &rows)];
     if rows.iter().any(|row| row.grad_norm.iter().any(Option::is_some)) {
@@ -32,11 +33,12 @@ pub(crate) fn pair_figure(pair: &PairResult) -> Figure {
     }
 
     let outcome = Outcome::of(pair).label();
-    let title = format!("{}: {} · {outcome}, {}", pair.scenario, pair.name, pair.verdict);
+    let title =
+        format!("{}: {} · {outcome}, {}", pair.scenario, pair.name, pair.verdict_in_words());
     Figure { title, legend, columns }
 }
 
-fn loss_column(pair: &PairResult, rows: &[StepRow]) -> [Panel; 2] {
+fn loss_column(pair: &JudgedPair, rows: &[StepRow]) -> [Panel; 2] {
     let curves = Panel {
         heading: "Loss",
         series: vec![
@@ -55,7 +57,7 @@ fn loss_column(pair: &PairResult, rows: &[StepRow]) -> [Panel; 2] {
     [curves, gap]
 }
 
-fn grad_norm_column(pair: &PairResult, rows: &[StepRow]) -> [Panel; 2] {
+fn grad_norm_column(pair: &JudgedPair, rows: &[StepRow]) -> [Panel; 2] {
     let curves = Panel {
         heading: "Gradient norm",
         series: vec![

@@ -1,6 +1,7 @@
 //! Reads the traces of PyTorch's profiler, Kineto.
 
 mod calls;
+mod gradients;
 mod marks;
 mod phases;
 mod scopes;
@@ -13,12 +14,13 @@ use parity_schema::collective::{Axis, Event, Kind, Phase, Trace};
 use parity_schema::words::counted;
 
 use self::calls::Call;
+use self::gradients::{ACCUMULATE, Accumulated};
 use self::marks::{Mark, Operation};
 use self::phases::Timeline;
 use self::scopes::{Purpose, Scopes};
 use self::steps::Step;
-use super::Profile;
 use super::chrome::{EventError, Header, Record};
+use super::{Profile, WholeProfile};
 
 /// The categories of what ran on the host. The GPU's rows repeat the same names.
 const HOST_CATEGORIES: [&str; 5] = ["cpu_op", "user_annotation", "Operator", "operator", ""];
@@ -39,7 +41,7 @@ impl Span {
 }
 
 pub(super) fn needs_args(name: &str) -> bool {
-    marks::layer_of(name).is_some()
+    marks::layer_of(name).is_some() || name == ACCUMULATE
 }
 
 /// The events that matter, by process.
@@ -56,6 +58,7 @@ struct Process {
     scopes: Scopes,
     steps: Vec<(i64, Span)>,
     autograd_threads: BTreeSet<String>,
+    accumulated: Accumulated,
 }
 
 impl Kineto {
@@ -85,6 +88,9 @@ impl Kineto {
         {
             self.process(record).steps.push((number, span()?));
         }
+        if name == ACCUMULATE {
+            self.process(record).accumulated.add(&record.args);
+        }
         if let Some(range) = phases::classify(name) {
             self.process(record).timeline.add(range, span()?);
         }
@@ -102,7 +108,7 @@ impl Kineto {
         self.has_nccl_kernels && self.processes.values().all(|process| process.marks.is_empty())
     }
 
-    pub(super) fn finish(self, header: Header) -> Profile {
+    pub(super) fn finish(self, header: Header) -> WholeProfile {
         let mut notes = Vec::new();
         let (mut communicating, silent): (Vec<_>, Vec<_>) =
             self.processes.into_iter().partition(|(_, process)| !process.marks.is_empty());
@@ -115,9 +121,11 @@ impl Kineto {
         let first = communicating.into_iter().chain(silent).next();
         let process = first.map(|(_, process)| process).unwrap_or_default();
         let steps_seen = process.steps.len();
+        let accumulated_elements = process.accumulated.least_elements();
         let Step { number, events } = process.take_step(&mut notes);
         let trace = Trace { rank: header.rank.unwrap_or(0), step: number, events };
-        Profile { trace, format: "kineto", steps_seen, ranks: header.ranks, notes }
+        let profile = Profile { trace, format: "kineto", steps_seen, ranks: header.ranks, notes };
+        WholeProfile { profile, accumulated_elements }
     }
 }
 

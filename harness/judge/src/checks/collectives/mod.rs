@@ -10,10 +10,11 @@ use parity_schema::collective::{Count, Trace};
 use parity_schema::record::ArmRecord;
 use parity_schema::result::Check;
 use parity_schema::settings::Training;
-use parity_spec::Table;
+use parity_spec::{SpecError, Table, TensorSet};
 
 use self::owed::{Key, owed};
 use crate::case::{Case, Side};
+use crate::coverage::Seen;
 use crate::evidence::table_of;
 use crate::findings::{Findings, Symptom};
 use crate::traces;
@@ -31,17 +32,64 @@ pub fn collectives_due(table: &Table, training: &Training, strategy: Strategy) -
     rows.into_values().collect()
 }
 
-pub(super) fn check(case: &Case, findings: &mut Findings) {
+pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
     for (side, arm) in case.arms() {
         if let Some(declared) = arm.declared {
-            hold_to_declaration(case, side, arm, declared, findings);
+            hold_to_declaration(case, side, arm, declared, findings)?;
         }
     }
     // Traces that cannot be held call by call still owe the same calls, if they declare the same.
     let has_itemised = case.arms().iter().any(|(_, arm)| arm.observed.itemised_traces);
-    if !has_itemised && case.baseline.declared == case.candidate.declared {
-        hold_to_each_other(case, findings);
+    let is_compared = !has_itemised
+        && case.baseline.declared == case.candidate.declared
+        && hold_to_each_other(case, findings);
+    claim(case, is_compared, findings)
+}
+
+/// The baseline's traces would say nothing of the candidate's.
+fn claim(case: &Case, is_compared: bool, findings: &mut Findings) -> Result<(), SpecError> {
+    let arm = case.candidate;
+    let traces = &arm.measured.traces;
+    if traces.is_empty() || (arm.declared.is_none() && !is_compared) {
+        let why = if traces.is_empty() {
+            "the candidate has no trace"
+        } else {
+            "the candidate declares no layout, and the baseline has no like trace"
+        };
+        findings.claim(Check::Collectives).not_run(why);
+        return Ok(());
     }
+    let mut unseen = Vec::new();
+    let traced: BTreeSet<usize> = traces.iter().map(|trace| trace.rank).collect();
+    let layout = arm.declared.map(|declared| declared.strategy.layout);
+    let ranks = arm.observed.ranks.or(layout.map(|layout| layout.ranks())).unwrap_or(0);
+    if traced.len() < ranks {
+        unseen.push(format!("{} of the candidate's {ranks} ranks", ranks - traced.len()));
+    }
+    // An itemised trace stands for every later step that made the same calls.
+    let mut steps = arm.measured.curve.steps.len();
+    if !arm.observed.itemised_traces {
+        steps = traces.iter().map(|trace| trace.step).collect::<BTreeSet<_>>().len();
+        if let Some(layout) = layout.filter(|layout| layout.ddp > 1) {
+            let is_sized = gradient_elements(case, arm)?.is_some()
+                && traces.iter().all(|trace| traces::reduced_elements(trace, layout).is_some());
+            unseen.extend((!is_sized).then(|| "whether all the gradients were reduced".into()));
+        }
+    }
+    findings.claim(Check::Collectives).saw(Seen::exactly(steps), "it has no step").unseen(unseen);
+    Ok(())
+}
+
+/// The size of all of an arm's gradients. Recorded ones come first, since weights may be frozen.
+fn gradient_elements(case: &Case, arm: &ArmRecord) -> Result<Option<u64>, SpecError> {
+    let probes = [arm, case.baseline, case.candidate].map(|arm| arm.measured.probes.values());
+    if let Some(probe) = probes.into_iter().flatten().find(|probe| !probe.gradients.is_empty()) {
+        let gradients = TensorSet::open(&probe.gradients)?;
+        let shapes = gradients.names().filter_map(|name| gradients.shape(name));
+        return Ok(Some(shapes.map(|shape| shape.iter().product::<usize>() as u64).sum()));
+    }
+    let of_model = |table: &Table| table.trained().map(|param| param.elements() as u64).sum();
+    Ok(arm.observed.accumulated_elements.or(case.table.map(of_model)))
 }
 
 fn hold_to_declaration(
@@ -50,7 +98,7 @@ fn hold_to_declaration(
     arm: &ArmRecord,
     declared: Declared,
     findings: &mut Findings,
-) {
+) -> Result<(), SpecError> {
     // An arm's calls follow from the model that it trained, whatever the pair was given.
     let own_setup = arm.observed.setup.as_ref();
     let own_table = own_setup.and_then(table_of);
@@ -60,15 +108,15 @@ fn hold_to_declaration(
     // The same fault on many ranks is one finding.
     let mut told = BTreeSet::new();
     for trace in &arm.measured.traces {
-        if side == Side::Candidate {
-            findings.ran(Check::Collectives);
-        }
         let strategy = declared.at(trace.step.unwrap_or(i64::MAX));
         let problems = match (table, training) {
             (Some(table), Some(training)) if arm.observed.itemised_traces => {
                 itemised::problems(&owed(table, training, strategy, trace.rank), trace)
             }
-            _ => profiled_problems(trace, &strategy, declared.states_precision),
+            _ => {
+                let gradients = gradient_elements(case, arm)?;
+                profiled_problems(trace, &strategy, declared.states_precision, gradients)
+            }
         };
         for problem in problems {
             if told.len() < MOST_FINDINGS && told.insert(problem.clone()) {
@@ -77,23 +125,34 @@ fn hold_to_declaration(
             }
         }
     }
+    Ok(())
 }
 
-fn profiled_problems(trace: &Trace, strategy: &Strategy, states_precision: bool) -> Vec<String> {
+fn profiled_problems(
+    trace: &Trace,
+    strategy: &Strategy,
+    states_precision: bool,
+    gradient_elements: Option<u64>,
+) -> Vec<String> {
     let mut problems = traces::hold_to_layout(trace, strategy, states_precision);
+    if let Some(elements) = gradient_elements {
+        problems.extend(traces::hold_to_gradient_size(trace, strategy.layout, elements));
+    }
     problems.extend(traces::wait_findings(trace));
     problems.into_iter().map(|finding| finding.message).collect()
 }
 
-/// Stops at the first rank that differs: the others would say the same.
-fn hold_to_each_other(case: &Case, findings: &mut Findings) {
+/// Stops at the first rank that differs: the others would say the same. Returns whether any rank
+/// had calls to compare.
+fn hold_to_each_other(case: &Case, findings: &mut Findings) -> bool {
+    let mut is_compared = false;
     for seen in &case.candidate.measured.traces {
         let mut baseline = case.baseline.measured.traces.iter();
         let Some(due) = baseline.find(|due| due.rank == seen.rank) else { continue };
         if due.events.is_empty() && seen.events.is_empty() {
             continue;
         }
-        findings.ran(Check::Collectives);
+        is_compared = true;
         let differences = traces::compare(due, seen);
         if differences.is_empty() {
             continue;
@@ -101,6 +160,7 @@ fn hold_to_each_other(case: &Case, findings: &mut Findings) {
         for difference in differences {
             findings.fail(Symptom::Collectives, difference.step, None, difference.message);
         }
-        return;
+        break;
     }
+    is_compared
 }

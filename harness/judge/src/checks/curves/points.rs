@@ -21,6 +21,10 @@ pub(super) struct Point {
     pub(super) candidate: f64,
     pub(super) gap: f64,
     pub(super) allowed: f64,
+    /// The last digit that the coarser log printed, in the terms of `gap`. 0 if both are exact.
+    pub(super) unit: f64,
+    /// Whether that digit allows more than the standard's own bound does.
+    pub(super) is_widened: bool,
 }
 
 impl Point {
@@ -96,12 +100,15 @@ impl<'a> Bounds<'a> {
             }
             _ => self.width.map(|width| width.loss),
         };
+        let allowed = self.as_printed(bound, baseline, candidate);
         Point {
             step: self.step,
             baseline: baseline.value,
             candidate: candidate.value,
             gap: (baseline.value - candidate.value).abs(),
-            allowed: self.as_printed(bound, baseline, candidate),
+            allowed,
+            unit: baseline.unit.max(candidate.unit),
+            is_widened: bound.is_some_and(|bound| allowed > bound),
         }
     }
 
@@ -117,6 +124,8 @@ impl<'a> Bounds<'a> {
             candidate: candidate.value,
             gap: if are_nan { 0.0 } else { norm_gap(baseline.value, candidate.value) },
             allowed: self.as_printed(bound, baseline, candidate) / size,
+            unit: baseline.unit.max(candidate.unit) / size,
+            is_widened: false,
         }
     }
 

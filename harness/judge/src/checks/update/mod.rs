@@ -7,19 +7,24 @@
 mod audited;
 mod rebuilt;
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use parity_schema::optimizer::Optimizer;
 use parity_schema::record::{ArmRecord, Probe, Record};
 use parity_schema::result::Check;
 use parity_schema::settings::Training;
-use parity_schema::words::listed;
+use parity_schema::words::{listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 
-use crate::adamw::FP32_ROUNDOFF;
+use super::probes::due_steps;
+use super::tensors::WeightsSeen;
+use crate::Standard;
+use crate::adamw::{AUDIT_SENSITIVITY, FP32_ROUNDOFF};
 use crate::case::{Case, Side};
 use crate::comparison::first_difference;
+use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
 use crate::tensors::global_norm;
-use crate::{Comparison, Standard, Subject};
 
 /// An exact norm is still rounded in its squares, its root, and the gradients' way to a file.
 const EXACT_NORM_ROUNDINGS: f64 = 8.0;
@@ -28,45 +33,53 @@ const SUMMED_NORM_DEVIATIONS: f64 = 4.0;
 /// A model's many tensors add up too, so no sum is taken to be shorter than this.
 const LEAST_SUM_LENGTH: usize = 4096;
 
-pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
-    for (side, arm) in case.arms() {
-        let coverage = check_arm(case, side, arm, findings)?;
-        // The baseline's agreeing with itself would say nothing of the candidate.
-        if side == Side::Candidate {
-            coverage.report(case, findings);
-        }
-    }
+/// Returns what was seen of the candidate. The baseline's agreeing with itself says nothing of it.
+pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<UpdatesSeen, SpecError> {
+    let seen = check_arm(case, Side::Candidate, case.candidate, findings)?;
+    check_arm(case, Side::Baseline, case.baseline, findings)?;
     check_equal_weights(case, findings);
-    Ok(())
+    Ok(seen)
 }
 
-/// What an arm's record let this check see.
+/// The updates that an arm was held to its optimizer in.
 #[derive(Default)]
-struct Coverage {
-    has_norm: bool,
+pub(super) struct UpdatesSeen {
+    /// By step, the relative error that would have shown.
+    bounds: BTreeMap<i64, f64>,
+    /// The steps whose updates its probes were to show.
+    due: BTreeSet<i64>,
+    /// What was due and is not there, in words.
+    missing: Vec<String>,
     has_audit: bool,
-    has_rebuilt_moments: bool,
 }
 
-impl Coverage {
-    /// A pass on less than an audit says so, since it has the same word.
-    fn report(&self, case: &Case, findings: &mut Findings) {
-        let is_later_weight = |it: &Comparison| it.subject == Subject::Weights && it.step > 1;
-        let has_weights = case.comparisons.iter().any(is_later_weight);
-        if self.has_norm || self.has_rebuilt_moments {
-            findings.ran(Check::Update);
+impl UpdatesSeen {
+    /// A norm that fits the gradients is no pass: only weights show an update.
+    pub(super) fn claim(mut self, weights: &WeightsSeen, findings: &mut Findings) {
+        let unseen = if self.has_audit {
+            None
+        } else if self.bounds.is_empty() {
+            (!weights.updates.is_empty()).then_some("the optimizer's rule")
+        } else {
+            Some("the optimizer's moments, and single elements")
+        };
+        if !self.has_audit {
+            for (&step, &bound) in &weights.updates {
+                let known = self.bounds.entry(step).or_insert(bound);
+                *known = known.min(bound);
+            }
+            self.missing.extend_from_slice(&weights.missing);
         }
-        if self.has_audit {
-            return;
-        }
-        if self.has_rebuilt_moments {
-            findings.note(rebuilt::note());
-        } else if has_weights {
-            findings
-                .note("`update` covers the recorded weights, and not the optimizer's rule".into());
-        } else if self.has_norm {
-            findings.note("`update` covers the gradient norm, and not the optimizer".into());
-        }
+        let why_not = if weights.has_blind_steps {
+            "the weights' bounds are as large as their change"
+        } else {
+            "the candidate has no weights after an update that can be held to anything"
+        };
+        let mut seen = Seen::default();
+        self.bounds.values().for_each(|&bound| seen.add(bound));
+        self.due.extend(self.bounds.keys());
+        let mut claim = findings.claim_of(Check::Update, self.due.len());
+        claim.saw(seen, why_not).missing(self.missing).unseen(unseen.map(String::from));
     }
 }
 
@@ -75,22 +88,43 @@ fn check_arm(
     side: Side,
     arm: &ArmRecord,
     findings: &mut Findings,
-) -> Result<Coverage, SpecError> {
-    let mut coverage = Coverage::default();
+) -> Result<UpdatesSeen, SpecError> {
+    let mut seen = UpdatesSeen::default();
     for (&step, probe) in &arm.measured.probes {
-        coverage.has_norm |= check_norm(side, arm, step, probe, findings)?;
+        check_norm(side, arm, step, probe, findings)?;
         if let Some(audit) = &probe.audit {
-            coverage.has_audit = true;
             audited::check(case, side, step, audit, findings);
+            seen.has_audit = true;
+            seen.due.insert(step);
+            // An audit vouches for the tensors beside it. At step 1 the weights are the seed.
+            if !probe.gradients.is_empty() && (step == 1 || !probe.weights.is_empty()) {
+                seen.bounds.insert(step, AUDIT_SENSITIVITY);
+            } else {
+                seen.missing.push(format!("the tensors that were audited at step {step}"));
+            }
         }
     }
     check_mean(side, &arm.measured, findings);
     check_resume(side, arm, findings);
-    if let Some(training) = adamw_settings(case) {
-        coverage.has_rebuilt_moments =
-            rebuilt::check(case, side, &arm.measured, training, findings)?;
+    let rebuilt = match adamw_settings(case) {
+        Some(training) => rebuilt::check(case, side, &arm.measured, training, findings)?,
+        None => rebuilt::Rebuilt::default(),
+    };
+    if !seen.has_audit {
+        let later_probes: Vec<i64> = due_steps(case).into_iter().filter(|&step| step > 1).collect();
+        let has_weights = |step: &i64| {
+            arm.measured.probes.get(step).is_some_and(|probe| !probe.weights.is_empty())
+        };
+        let (kept, lacked): (Vec<i64>, Vec<i64>) =
+            later_probes.iter().partition(|it| has_weights(it));
+        seen.due = later_probes.iter().map(|step| step - 1).collect();
+        seen.bounds = rebuilt.bounds;
+        seen.missing = rebuilt.missing;
+        if !kept.is_empty() && !lacked.is_empty() {
+            seen.missing.push(format!("the {side}'s weights at {}", named_steps(&lacked)));
+        }
     }
-    Ok(coverage)
+    Ok(seen)
 }
 
 /// If one arm is known to run AdamW, both owe it. Two others may share an optimizer of their own.
@@ -100,18 +134,18 @@ fn adamw_settings<'a>(case: &Case<'a>) -> Option<&'a Training> {
     }
 }
 
-/// Holds the norm that an arm reports to its own gradients. Returns whether it has both.
+/// Holds the norm that an arm reports to its own gradients.
 fn check_norm(
     side: Side,
     arm: &ArmRecord,
     step: i64,
     probe: &Probe,
     findings: &mut Findings,
-) -> Result<bool, SpecError> {
+) -> Result<(), SpecError> {
     let record = &arm.measured;
-    let Some((_, Some(reported))) = record.curve.at(step) else { return Ok(false) };
+    let Some((_, Some(reported))) = record.curve.at(step) else { return Ok(()) };
     if probe.gradients.is_empty() {
-        return Ok(false);
+        return Ok(());
     }
     let gradients = TensorSet::open(&probe.gradients)?;
     let own = global_norm(&gradients)?;
@@ -133,7 +167,7 @@ fn check_norm(
         );
         findings.fail(Symptom::Update, Some(step), None, message);
     }
-    Ok(true)
+    Ok(())
 }
 
 /// A wrong weighting of ranks' losses can move the gradients less than bf16 rounding does.

@@ -1,12 +1,15 @@
 //! An arm's recorded weights against AdamW on its own recorded gradients. The moments are rebuilt
 //! from those, so this reaches as far as every step was recorded from the first.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use parity_schema::record::Record;
 use parity_schema::settings::Training;
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
 use crate::case::{Case, Side};
+use crate::coverage::BLIND;
 use crate::findings::{Findings, Symptom};
 use crate::tensors::{global_norm, sort_backward, square_sum};
 
@@ -45,33 +48,65 @@ struct Miss<'a> {
     step: usize,
 }
 
-/// What a pass of this alone is worth.
-pub(super) fn note() -> String {
-    format!(
-        "`update` holds each whole tensor to AdamW within {}% of its change, and sees no moments",
-        100.0 * CHANGE_TOLERANCE
-    )
+/// One tensor's updates, as far as they were recorded and a rule explains them.
+struct Trail {
+    /// Of each such update: what was allowed, as a share of the change.
+    bounds: Vec<f64>,
+    /// The update, counted from 1, that the rule does not explain.
+    miss: Option<usize>,
 }
 
-/// Returns whether there was an update to check.
+/// What an arm's recorded weights let this see.
+#[derive(Default)]
+pub(super) struct Rebuilt {
+    /// By step, the widest bound of any tensor, as a share of its change.
+    pub(super) bounds: BTreeMap<i64, f64>,
+    /// What was due and is not there, in words.
+    pub(super) missing: Vec<String>,
+}
+
+impl Rebuilt {
+    fn of(trails: &[(&str, Trail)], updates: usize) -> Self {
+        let mut rebuilt = Self::default();
+        for (step, index) in (1..).zip(0..updates) {
+            let bound = |(_, trail): &(&str, Trail)| {
+                trail.bounds.get(index).copied().unwrap_or(f64::INFINITY)
+            };
+            let sighted = trails.iter().filter(|trail| bound(trail) < BLIND).count();
+            if 2 * sighted > trails.len() {
+                rebuilt.bounds.insert(step, trails.iter().map(bound).fold(0.0, f64::max));
+            }
+        }
+        let is_cut = |trail: &Trail| trail.miss.is_none() && trail.bounds.len() < updates;
+        let cut = trails.iter().filter(|(_, trail)| is_cut(trail));
+        let names: Vec<String> = cut.map(|(name, _)| name.to_string()).collect();
+        if !names.is_empty() {
+            rebuilt.missing.push(format!("some weights or gradients of {}", listed(&names)));
+        }
+        rebuilt
+    }
+}
+
 pub(super) fn check(
     case: &Case,
     side: Side,
     record: &Record,
     training: &Training,
     findings: &mut Findings,
-) -> Result<bool, SpecError> {
+) -> Result<Rebuilt, SpecError> {
     let history = History::open(record, training)?;
-    let Some(first_update) = history.updates.first() else { return Ok(false) };
+    let names = history.updates.iter().flat_map(|update| update.gradients.names());
+    let mut trails = Vec::new();
     let mut misses = Vec::new();
-    for tensor in first_update.gradients.names() {
-        if let Some(step) = history.first_miss(tensor, Rule::AsDue)? {
-            misses.push(Miss { tensor, step });
-        }
+    for tensor in BTreeSet::from_iter(names) {
+        let trail = history.follow(tensor, Rule::AsDue)?;
+        misses.extend(trail.miss.map(|step| Miss { tensor, step }));
+        trails.push((tensor, trail));
     }
+    let rebuilt = Rebuilt::of(&trails, history.updates.len());
     sort_backward(&mut misses, case.table, |miss| miss.tensor);
     let Some(&Miss { tensor, step }) = misses.iter().min_by_key(|miss| miss.step) else {
-        return Ok(true);
+        return Ok(rebuilt);
     };
 
     let cause = if history.is_explained(&misses, Rule::Unclipped)? {
@@ -87,7 +122,7 @@ pub(super) fn check(
     let message =
         format!("by step {step} the {side} updated {tensors} {cause}: {}", listed(&names));
     findings.fail(Symptom::Update, Some(step as i64), Some(tensor), message);
-    Ok(true)
+    Ok(rebuilt)
 }
 
 impl<'a> History<'a> {
@@ -113,20 +148,20 @@ impl<'a> History<'a> {
 
     fn is_explained(&self, misses: &[Miss], rule: Rule) -> Result<bool, SpecError> {
         for miss in misses {
-            if self.first_miss(miss.tensor, rule)?.is_some() {
+            if self.follow(miss.tensor, rule)?.miss.is_some() {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// The first update of a tensor, counted from 1, that `rule` does not explain.
-    fn first_miss(&self, name: &str, rule: Rule) -> Result<Option<usize>, SpecError> {
+    fn follow(&self, name: &str, rule: Rule) -> Result<Trail, SpecError> {
         let shape = self.updates[0].gradients.shape(name);
+        let mut bounds = Vec::new();
         let mut moments = Vec::new();
         for (step, update) in (1..).zip(&self.updates) {
             let sets = [&update.gradients, &update.before, &update.after];
-            if sets.iter().any(|set| set.shape(name) != shape) {
+            if shape.is_none() || sets.iter().any(|set| set.shape(name) != shape) {
                 break;
             }
             let gradient = update.gradients.read(name)?.values;
@@ -150,9 +185,11 @@ impl<'a> History<'a> {
                 + WEIGHT_TOLERANCE * square_sum(&before).sqrt();
             let became_nan = gap_squares.is_nan() && allowed.is_finite();
             if became_nan || gap_squares.sqrt() > allowed {
-                return Ok(Some(step));
+                return Ok(Trail { bounds, miss: Some(step) });
             }
+            // A tensor with no gradient yet has no change to be relative to.
+            bounds.push(if change_squares == 0.0 { 0.0 } else { allowed / change_squares.sqrt() });
         }
-        Ok(None)
+        Ok(Trail { bounds, miss: None })
     }
 }

@@ -4,12 +4,15 @@ mod dtypes;
 mod fsdp;
 mod kinds;
 mod owed;
+mod sizes;
 mod traffic;
 
 use parity_schema::arm::Strategy;
 use parity_schema::collective::Trace;
 use parity_schema::result::Finding;
 
+pub use self::sizes::hold_to_gradient_size;
+pub(crate) use self::sizes::reduced_elements;
 use self::traffic::Traffic;
 use super::finding;
 

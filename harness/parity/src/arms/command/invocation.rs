@@ -2,12 +2,11 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use parity_process::{Reach, Supervised, WaitError, log_tail};
+use parity_process::{Finished, Reach, Supervised, WaitError, log_tail};
 
-use crate::{Error, Result, shell_line};
+use crate::{Error, Options, Result, WORKER_COMMAND, shell_line};
 
 /// Room for the end of a Python traceback.
 const LINES_SHOWN: usize = 12;
@@ -36,13 +35,20 @@ impl Invocation {
     }
 
     /// Runs it to its end, with its output in `log`, and leaves none of its processes behind.
-    pub(super) fn run(&self, log: &Path, stop: &AtomicBool) -> Result<()> {
+    pub(super) fn run(&self, log: &Path, options: &Options) -> Result<Finished> {
         let line = shell_line(&self.words);
-        let process =
-            Supervised::spawn(self.command(), log, Reach::Descendants).map_err(|error| {
-                Error::Trainer(format!("cannot start `{line}` in {}: {error}", self.cwd.display()))
-            })?;
-        process.wait(self.timeout, stop).map_err(|error| {
+        let process = match &options.worker {
+            Some(worker) => {
+                let mut keeper = Command::new(worker);
+                keeper.arg(WORKER_COMMAND);
+                Supervised::spawn_kept(self.command(), log, keeper)
+            }
+            None => Supervised::spawn(self.command(), log, Reach::Descendants),
+        };
+        let process = process.map_err(|error| {
+            Error::Trainer(format!("cannot start `{line}` in {}: {error}", self.cwd.display()))
+        })?;
+        process.wait(self.timeout, &options.stop).map_err(|error| {
             let advice = match error {
                 WaitError::TimedOut(_) => "; raise the trainer's `timeout`",
                 _ => "",

@@ -2,9 +2,11 @@
 
 mod checkpoint;
 mod invocation;
+mod origin;
 mod outputs;
 mod placeholders;
 mod worktree;
+mod written;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -22,7 +24,6 @@ pub use self::placeholders::check_placeholder_name;
 use self::placeholders::{Handover, Placeholders};
 use self::worktree::SourceTree;
 use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Origin, Run, Variation, outside_key};
-use crate::git::git;
 use crate::plan::{Inputs, PlannedScenario};
 use crate::run::{NeedsKey, Session};
 use crate::scenario::{Arm, Model, ModelSource, Trainer};
@@ -51,7 +52,7 @@ impl ArmRunner for CommandRunner<'_> {
         let placeholders = self.unfilled(self.scenario.steps);
         let refuse = |error: Error| self.trainer.location.refuse(error);
         let training = self.training_command(&placeholders).map_err(refuse)?;
-        Outputs::expected(self.trainer, &placeholders, &training.cwd).map_err(refuse)?;
+        outputs::named(self.trainer, &placeholders, &training.cwd).map_err(refuse)?;
         self.check_rev(&training, &placeholders).map_err(|it| self.arm.location.refuse(it))?;
 
         let mut lines = Vec::new();
@@ -59,7 +60,7 @@ impl ArmRunner for CommandRunner<'_> {
             lines.push(self.invocation(words, &placeholders).map_err(refuse)?.shell_line());
         }
         lines.push(training.shell_line());
-        Ok(CheckedArm { work: ArmWork::Commands(lines), stored: None })
+        Ok(ArmWork::Commands(lines).into())
     }
 
     fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>> {
@@ -72,20 +73,26 @@ impl ArmRunner for CommandRunner<'_> {
     }
 
     fn origin(&self) -> Origin {
-        let folder = self.folder();
-        let commit = git(folder, &["rev-parse", "HEAD"]).ok();
-        let changes = git(folder, &["diff", "HEAD"]).ok();
-        let scripts = self.trainer.command.iter().map(|word| folder.join(word));
+        let placeholders = self.unfilled(self.scenario.steps);
+        let rev = self.rev.and_then(|rev| placeholders.fill(rev).ok());
+        let commit = rev.and_then(|rev| worktree::resolve(self.folder(), &rev).ok());
+        let seeding = self.trainer.seed_command.iter().map(|it| self.invocation(it, &placeholders));
+        let commands = seeding.chain([self.training_command(&placeholders)]);
+        let commands: Vec<Invocation> = commands.flatten().collect();
         Origin {
-            settings: json!([self.settings(), commit, changes]),
-            files: scripts.filter(|path| path.is_file()).collect(),
+            settings: json!([self.settings(), commit, origin::environment(&commands)]),
+            files: origin::files(self.folder(), &commands),
         }
     }
 
-    fn asked_steps(&self) -> Option<AskedSteps> {
+    fn asked_steps(&self, steps: Option<usize>) -> Option<AskedSteps> {
         let mut templates = self.trainer.command.iter().chain(self.trainer.env.values());
-        let was_told = templates.any(|it| it.contains("{steps}") || it.contains("{settings}"));
-        Some(AskedSteps { steps: self.scenario.steps?, was_told })
+        Some(AskedSteps {
+            steps: steps?,
+            was_told: templates.any(|it| it.contains("{steps}") || it.contains("{settings}")),
+            is_from_start: self.arm.resume.is_none(),
+            has_probes: true,
+        })
     }
 
     fn missing(&self, session: &Session) -> Option<String> {
@@ -113,7 +120,7 @@ impl ArmRunner for CommandRunner<'_> {
         let placeholders = self.placeholders(*steps, &handover);
         placeholders.write_settings()?;
         let words = self.trainer.seed_command.as_deref().unwrap_or_default();
-        self.invocation(words, &placeholders)?.run(&folder.join(OUTPUT_LOG), &self.options.stop)?;
+        self.invocation(words, &placeholders)?.run(&folder.join(OUTPUT_LOG), self.options)?;
         Inputs::prepare(scenario, *steps, self.scenario.scratch(), Some(&checkpoint))
     }
 
@@ -181,7 +188,7 @@ impl CommandRunner<'_> {
             command.timeout = NEEDS_TIMEOUT;
             let scratch = self.scenario.scratch();
             let log = tempfile::NamedTempFile::new_in(scratch).map_err(Error::writing(scratch))?;
-            if command.run(log.path(), &self.options.stop).is_err() {
+            if command.run(log.path(), self.options).is_err() {
                 let line = shell_line(&command.words);
                 let last = log_tail(log.path(), 1);
                 let colon = if last.is_empty() { "" } else { ": " };
@@ -196,8 +203,8 @@ impl CommandRunner<'_> {
     fn new_folder(&self, session: &Session, name: &str) -> Result<PathBuf> {
         let parent =
             session.out.path.join("trainers").join(file_stem(&self.scenario.scenario.name));
-        let mut numbered = (1..).map(|number| parent.join(format!("{}.{number}", file_stem(name))));
-        let folder = numbered.find(|folder| !folder.exists()).expect("the numbers never end");
+        let numbered = |number: usize| parent.join(format!("{}.{number}", file_stem(name)));
+        let folder = session.first_free(numbered);
         std::fs::create_dir_all(folder.join("out")).map_err(Error::writing(&folder))?;
         Ok(folder)
     }
@@ -221,11 +228,14 @@ impl CommandRunner<'_> {
 
         let mut command = self.training_command(&placeholders)?;
         command.env.push(("PARITY_SETTINGS".into(), placeholders.fill("{settings}")?));
-        let outputs = Outputs::expected(self.trainer, &placeholders, &command.cwd)?;
+        let named = outputs::named(self.trainer, &placeholders, &command.cwd)?;
+        let outputs = Outputs::watch(named, &folder)?;
         let log = folder.join(OUTPUT_LOG);
-        command.run(&log, &self.options.stop)?;
+        let finished = command.run(&log, self.options)?;
 
         let mut run = Run::imported(outputs.import(&log)?, self.arm, steps);
+        let observed = &mut run.record.observed;
+        observed.ranks = observed.ranks.or(finished.torchrun_ranks);
         run.commit = source.commit.clone();
         run.dirty = source.dirty;
         Ok(run)

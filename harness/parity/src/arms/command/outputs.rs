@@ -1,75 +1,207 @@
 //! The files that a command is to write, from before it runs until they are a record.
+//!
+//! A file outside the command's own folder may be an earlier run's, and a later command may write
+//! over it. So what this command wrote there is copied as soon as it ends, and nothing else is read.
 
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use parity_import::logs::LogOptions;
-use parity_import::recorded::{Files, Imported};
+use parity_import::logs::{LogOptions, logs_in};
+use parity_import::recorded::{Files, Imported, RecordError, files_in};
 use parity_schema::record_folder::METRICS;
+use parity_schema::words::listed;
 
 use super::placeholders::Placeholders;
+use super::written::{Before, Share};
 use crate::scenario::Trainer;
 use crate::{Error, Result};
 
-pub(super) struct Outputs {
-    files: Files,
-    metrics: PathBuf,
-    /// Those that were there already, with the time of their last change.
-    existing: Vec<(PathBuf, SystemTime)>,
+/// In a command's folder, this receives the copies.
+const COPIES: &str = "written";
+
+/// Where a trainer says that its files will be. Its paths start from `cwd`.
+pub(super) fn named(trainer: &Trainer, values: &Placeholders, cwd: &Path) -> Result<Files> {
+    let templates = &trainer.outputs;
+    let text = |template: &Option<String>| template.as_ref().map(|it| values.fill(it)).transpose();
+    let path = |template| -> Result<_> { Ok(text(template)?.map(|path| cwd.join(path))) };
+    Ok(Files {
+        folder: Some(path(&templates.record)?.unwrap_or(values.fill("{out}")?.into())),
+        log: path(&templates.log)?,
+        // A pattern's braces are its own.
+        options: LogOptions {
+            metric: text(&templates.metric)?,
+            pattern: templates.pattern.clone(),
+        },
+        gradients: path(&templates.gradients)?,
+        trace: path(&templates.trace)?,
+    })
 }
 
-fn modified(path: &Path) -> Option<SystemTime> {
-    path.metadata().ok().filter(|metadata| metadata.is_file())?.modified().ok()
+/// One of the places that a trainer names.
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Record,
+    Log,
+    Gradients,
+    Trace,
+}
+
+impl Place {
+    const ALL: [Self; 4] = [Self::Record, Self::Log, Self::Gradients, Self::Trace];
+
+    /// Its key in a `[trainer]`.
+    fn key(self) -> &'static str {
+        match self {
+            Self::Record => "record",
+            Self::Log => "log",
+            Self::Gradients => "gradients",
+            Self::Trace => "trace",
+        }
+    }
+
+    fn path(self, files: &mut Files) -> &mut Option<PathBuf> {
+        match self {
+            Self::Record => &mut files.folder,
+            Self::Log => &mut files.log,
+            Self::Gradients => &mut files.gradients,
+            Self::Trace => &mut files.trace,
+        }
+    }
+
+    /// All that could be read there.
+    fn files(self, path: &Path) -> Result<Vec<PathBuf>> {
+        Ok(match self {
+            Self::Record => files_in(path),
+            Self::Log if path.is_dir() => logs_in(path).map_err(RecordError::from)?,
+            _ => Vec::from_iter(path.exists().then(|| path.to_owned())),
+        })
+    }
+}
+
+pub(super) struct Outputs {
+    files: Files,
+    /// The command's own, with no link in its path.
+    folder: PathBuf,
+    before: Before,
+    warnings: Vec<String>,
 }
 
 impl Outputs {
-    /// Call this before the command runs. Its paths start from `cwd`.
-    pub(super) fn expected(trainer: &Trainer, values: &Placeholders, cwd: &Path) -> Result<Self> {
-        let templates = &trainer.outputs;
-        let text =
-            |template: &Option<String>| template.as_ref().map(|it| values.fill(it)).transpose();
-        let path = |template| -> Result<_> { Ok(text(template)?.map(|path| cwd.join(path))) };
-        let folder = path(&templates.record)?.unwrap_or(values.fill("{out}")?.into());
-        let metrics = folder.join(METRICS);
-        let files = Files {
-            folder: Some(folder),
-            log: path(&templates.log)?,
-            // A pattern's braces are its own.
-            options: LogOptions {
-                metric: text(&templates.metric)?,
-                pattern: templates.pattern.clone(),
-            },
-            gradients: path(&templates.gradients)?,
-            trace: path(&templates.trace)?,
-        };
-        let named = [&files.log, &files.gradients, &files.trace].into_iter().flatten();
-        let existing = named.chain([&metrics]).filter_map(|it| Some((it.clone(), modified(it)?)));
-        let existing = existing.collect();
-        Ok(Self { files, metrics, existing })
+    /// Call this just before the command runs.
+    pub(super) fn watch(mut files: Files, folder: &Path) -> Result<Self> {
+        let mut before = Before::new(folder);
+        for place in Place::ALL {
+            let Some(path) = place.path(&mut files) else { continue };
+            before.add(&place.files(path)?, |file| place == Place::Log || file.ends_with(METRICS));
+        }
+        let folder = folder.canonicalize().map_err(Error::writing(folder))?;
+        Ok(Self { files, folder, before, warnings: Vec::new() })
     }
 
-    /// `output` holds what the command printed.
+    /// Call this as soon as it has ended. `output` holds what it printed.
     pub(super) fn import(mut self, output: &Path) -> Result<Imported> {
-        let mut existing = self.existing.iter();
-        if let Some((stale, _)) = existing.find(|(path, then)| modified(path) == Some(*then)) {
-            return Err(Error::Trainer(format!(
-                "the command left {} as it was; have it write under {{out}}",
-                stale.display()
-            )));
+        self.before.stop_watching();
+        for place in Place::ALL {
+            if let Some(path) = place.path(&mut self.files).clone() {
+                *place.path(&mut self.files) = Some(self.make_private(place, path)?);
+            }
         }
-        let only_prints = self.files.log.is_none() && !self.metrics.exists();
+        let has_metrics = self.files.folder.as_ref().is_some_and(|it| it.join(METRICS).exists());
+        let only_prints = self.files.log.is_none() && !has_metrics;
         if only_prints {
             self.files.log = Some(output.to_owned());
         }
-        self.files.import().map_err(|error| {
+        let imported = self.files.check_can_be_read_again().and_then(|()| self.files.import());
+        let mut imported = imported.map_err(|error| {
+            let warnings: String = self.warnings.iter().map(|it| format!("{it}\n")).collect();
             Error::Trainer(if only_prints {
                 format!(
-                    "the command wrote no metrics.jsonl in {{out}}, and its trainer names no \
-                     `log`; nor does its output serve: {error}"
+                    "{warnings}the command wrote no metrics.jsonl in {{out}}, and its trainer names \
+                     no `log`; nor does its output serve: {error}"
                 )
             } else {
-                format!("{error}\nthe command's output is in {}", output.display())
+                format!("{warnings}{error}\nthe command's output is in {}", output.display())
             })
-        })
+        })?;
+        imported.warnings.extend(self.warnings);
+        Ok(imported)
     }
+
+    /// Whether no other command can have written this file, or can write it later.
+    fn is_private(&self, file: &Path) -> bool {
+        let has_one_name = file.metadata().is_ok_and(|metadata| metadata.nlink() == 1);
+        has_one_name && file.canonicalize().is_ok_and(|file| file.starts_with(&self.folder))
+    }
+
+    /// Returns where to read this place from.
+    fn make_private(&mut self, place: Place, path: PathBuf) -> Result<PathBuf> {
+        let files = place.files(&path)?;
+        if let Some(pipe) = files.iter().find(|file| !file.is_file()) {
+            let pipe = pipe.display();
+            return Err(Error::Trainer(format!("{pipe} is not a regular file; write one there")));
+        }
+        if files.iter().all(|file| self.is_private(file)) {
+            return Ok(path);
+        }
+
+        let copies = self.folder.join(COPIES).join(place.key());
+        let base = if path.is_dir() { &path } else { path.parent().unwrap_or(&path) };
+        let mut stale = Vec::new();
+        for file in &files {
+            let copy = copies.join(file.strip_prefix(base).unwrap_or(file));
+            let share = self.before.share(file, is_linked(file, base) || path.is_symlink());
+            let share =
+                share.map_err(|error| Error::Trainer(format!("{}: {error}", file.display())))?;
+            match share {
+                Share::Nothing => stale.push(file.display().to_string()),
+                Share::All => copy_from(file, 0, &copy).map_err(Error::writing(&copy))?,
+                Share::Appended(start) => {
+                    copy_from(file, start, &copy).map_err(Error::writing(&copy))?;
+                    self.warnings
+                        .push(format!("took only what the command added to {}", file.display()));
+                }
+            }
+        }
+        if !stale.is_empty() {
+            let left = format!("the command left {} as it was", listed(&stale));
+            let lacks_curve = self.files.log.is_none() && !copies.join(METRICS).exists();
+            let is_needed = match place {
+                Place::Record => lacks_curve && path.join(METRICS).exists(),
+                Place::Log | Place::Gradients | Place::Trace => stale.len() == files.len(),
+            };
+            if is_needed {
+                return Err(Error::Trainer(format!("{left}; have it write under {{out}}")));
+            }
+            self.warnings.push(format!("{left}, so that was not read"));
+        }
+        Ok(copies.join(path.strip_prefix(base).unwrap_or(&path)))
+    }
+}
+
+/// Whether a link leads from a file's path to somewhere outside `base`.
+fn is_linked(file: &Path, base: &Path) -> bool {
+    match (file.canonicalize(), base.canonicalize()) {
+        (Ok(file), Ok(base)) => !file.starts_with(base),
+        _ => true,
+    }
+}
+
+/// Copies a file from the byte `start` on. Rows that were added to a table keep its header.
+fn copy_from(file: &Path, start: u64, copy: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(copy.parent().unwrap_or(copy))?;
+    let mut source = BufReader::new(File::open(file)?);
+    let mut copy = File::create(copy)?;
+    if start > 0 && file.extension().is_some_and(|it| it == "csv" || it == "tsv") {
+        let mut header = Vec::new();
+        source.read_until(b'\n', &mut header)?;
+        source.seek(SeekFrom::Start(start))?;
+        let has_names = header.first().is_some_and(|byte| !byte.is_ascii_digit());
+        if has_names && !source.fill_buf()?.starts_with(&header) {
+            copy.write_all(&header)?;
+        }
+    }
+    source.seek(SeekFrom::Start(start))?;
+    io::copy(&mut source, &mut copy).map(drop)
 }

@@ -1,18 +1,22 @@
 //! Whole gradients, and recorded weights, tensor by tensor.
 
+mod sight;
+
 use std::collections::BTreeSet;
 
-use parity_schema::record::{ArmRecord, Probe};
+use parity_schema::record::ArmRecord;
 use parity_schema::result::TensorGap;
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
+pub(super) use self::sight::WeightsSeen;
+use self::sight::{Bounds, claim_gradients};
 use super::causes;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::noise::TensorBound;
-use crate::tensors::{Distance, sort_backward};
-use crate::{Comparison, Rounding, Standard, Subject};
+use crate::tensors::{Distance, global_norm, sort_backward};
+use crate::{Comparison, Standard, Subject};
 
 /// One wrong gradient spoils all that backward meets after it, and the first few say where.
 const MOST_FINDINGS: usize = 8;
@@ -26,24 +30,23 @@ pub(super) struct Outlier<'a> {
     pub(super) bound: f64,
 }
 
-pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
+/// Returns what was seen of the weights, which is the update's to claim.
+pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen, SpecError> {
     check_ops(case, findings);
+    let mut compared = Vec::new();
     for comparison in case.comparisons {
         if is_told_by_digests(case, comparison, findings) {
             continue;
         }
+        let Some(bounds) = compare(case, comparison, findings)? else { continue };
+        let all_hold = bounds.all_hold;
+        compared.push(bounds);
         // Once two arms have parted, what follows from their own weights says nothing new.
-        if !compare(case, comparison, findings)? {
+        if !all_hold {
             break;
         }
     }
-    if case.comparisons.is_empty() && case.arms().iter().any(|(_, it)| has_unused_gradients(it)) {
-        findings.note(
-            "recorded gradients were not compared: that takes both arms' at one step, and no \
-             tolerance"
-                .into(),
-        );
-    }
+    claim_gradients(case, &compared, findings)?;
     let is_wide = |tensor: &TensorGap| tensor.bound.is_finite() && tensor.bound > WIDE_BOUND;
     if findings.result.gradients.iter().any(is_wide) {
         findings.note(
@@ -51,7 +54,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
                 .into(),
         );
     }
-    Ok(())
+    WeightsSeen::of(case, &compared)
 }
 
 fn check_ops(case: &Case, findings: &mut Findings) {
@@ -77,30 +80,28 @@ fn is_told_by_digests(case: &Case, comparison: &Comparison, findings: &Findings)
         && has_digest(case.candidate)
 }
 
-/// An audited probe has served its audit. Any other was recorded only to be compared.
-fn has_unused_gradients(arm: &ArmRecord) -> bool {
-    let is_unused = |probe: &Probe| !probe.gradients.is_empty() && probe.audit.is_none();
-    arm.measured.probes.values().any(is_unused)
-}
-
-/// Returns whether every tensor held.
-fn compare(
+/// `None` if the candidate has no such probe.
+fn compare<'a>(
     case: &Case,
-    comparison: &Comparison,
+    comparison: &'a Comparison,
     findings: &mut Findings,
-) -> Result<bool, SpecError> {
+) -> Result<Option<Bounds<'a>>, SpecError> {
     let Comparison { step, subject, .. } = *comparison;
-    let Some(probe) = case.candidate.measured.probes.get(&step) else { return Ok(true) };
+    let Some(probe) = case.candidate.measured.probes.get(&step) else { return Ok(None) };
     let baseline = TensorSet::open(subject.files(&comparison.baseline))?;
     let candidate = TensorSet::open(subject.files(probe))?;
     let names: BTreeSet<&str> = baseline.names().chain(candidate.names()).collect();
     let mut names = Vec::from_iter(names);
     sort_backward(&mut names, case.table, |name| name);
     let topic = Topic::of(comparison);
-    if !names.is_empty() && !comparison.rounding.as_ref().is_some_and(Rounding::is_zero) {
-        findings.ran(topic.symptom.check());
+    let mut rounding = comparison.rounding.clone();
+    if let Some(unmeasured) = rounding.as_mut().filter(|it| it.is_zero())
+        && subject == Subject::Gradients
+    {
+        unmeasured.set_global_norm(global_norm(&baseline)?);
     }
 
+    let mut tensors = Vec::new();
     let mut outliers = Vec::new();
     let mut unmatched = Vec::new();
     let mut nonzero = 0;
@@ -109,10 +110,11 @@ fn compare(
             unmatched.push(name);
             continue;
         };
-        let TensorBound { bound, holds } = match &comparison.rounding {
+        let TensorBound { bound, holds, is_true_zero } = match &rounding {
             Some(rounding) => rounding.hold(name, &distance),
-            None => TensorBound { bound: 0.0, holds: distance.gap == 0.0 },
+            None => TensorBound { bound: 0.0, holds: distance.gap == 0.0, is_true_zero: false },
         };
+        tensors.push((name.to_owned(), if is_true_zero { 0.0 } else { bound }));
         let Distance { gap, scale, .. } = distance;
         findings.differs |= gap != 0.0;
         nonzero += usize::from(distance.baseline.norm != 0.0);
@@ -143,7 +145,8 @@ fn compare(
         }
         _ => report_each(&outliers, &topic, findings),
     }
-    Ok(outliers.is_empty() && unmatched.is_empty())
+    let all_hold = outliers.is_empty() && unmatched.is_empty();
+    Ok(Some(Bounds { comparison, tensors, all_hold }))
 }
 
 fn report_each(outliers: &[Outlier], topic: &Topic, findings: &mut Findings) {

@@ -1,0 +1,32 @@
+//! As many ranks took part as an arm's layout has.
+
+use parity_schema::words::counted;
+
+use crate::case::Case;
+use crate::findings::{Findings, Symptom};
+
+pub(super) fn check(case: &Case, findings: &mut Findings) {
+    for (side, arm) in case.arms() {
+        let Some(declared) = arm.declared.filter(|_| !arm.observed.layout_is_assumed) else {
+            continue;
+        };
+        let layout = declared.strategy.layout;
+        let due = layout.ranks();
+        // A trainer that resumes may have counted either of its launches.
+        let before = declared.resume.map(|resume| resume.layout.ranks());
+        match arm.observed.ranks {
+            Some(ranks) if ranks != due && Some(ranks) != before => {
+                let message = format!(
+                    "the {side} declares {layout}, which has {}, and {ranks} took part; start it \
+                     with as many, or declare the layout that it runs",
+                    counted(due, "rank")
+                );
+                findings.fail(Symptom::Ranks, None, None, message);
+            }
+            None if due > 1 => findings.note(format!(
+                "the {side}'s layout is as declared: its record does not say how many ranks took part"
+            )),
+            _ => {}
+        }
+    }
+}
