@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use parity_harness::{
-    CountExpectation, DEFAULT_SCENARIO, Fault, Options, SweepOptions, WORKER_COMMAND,
-    check_placeholder_name,
+    CountExpectation, DEFAULT_SCENARIO, Fault, KEEPER_COMMAND, Options, SweepOptions,
+    WORKER_COMMAND, check_placeholder_name,
 };
 use parity_schema::arm::Precision;
 use parity_schema::layout::Layout;
@@ -150,6 +150,8 @@ Examples:
     Schema,
     #[command(name = WORKER_COMMAND, hide = true)]
     Worker,
+    #[command(name = KEEPER_COMMAND, hide = true)]
+    Keeper,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

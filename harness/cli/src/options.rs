@@ -13,7 +13,7 @@ pub(crate) fn command_line() -> String {
     format!("parity {}", shell_line(words))
 }
 
-/// This binary is its own worker.
+/// This binary is its own worker, and its own keeper.
 pub(crate) fn worker() -> Option<PathBuf> {
     std::env::current_exe().ok()
 }
@@ -43,6 +43,7 @@ impl PlanArgs {
         options.set = self.set.clone();
         options.command_prefix = self.launcher.clone();
         options.worker = worker();
+        options.keeper = worker();
         options.launcher = Launcher::detect();
         options.command_line = command_line();
         options

@@ -1,9 +1,9 @@
-//! Whether a strategy fits a model and a batch, and what it will cost.
+//! Whether a strategy fits a model and a batch.
 
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::layout::Layout;
 use parity_schema::settings::{Pieces, Training};
-use parity_spec::{ModelConfig, Table, largest_divisor};
+use parity_spec::{Table, largest_divisor};
 
 /// Grid sums leave room for 2048 terms, and each rank is a thread or a process.
 const MAX_RANKS: usize = 1024;
@@ -128,43 +128,10 @@ fn common_divisor(a: usize, b: usize) -> usize {
     if b == 0 { a } else { common_divisor(b, a % b) }
 }
 
-/// Roughly the most memory that all of an arm's ranks hold at once.
-pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Strategy) -> f64 {
-    let table = config.table();
-    let layout = strategy.layout;
-    // Bytes for each element.
-    let activation = match strategy.precision {
-        Precision::Bf16 => 2.0,
-        Precision::Fp32 => 4.0,
-        Precision::Fp64 => 8.0,
-    };
-    let master = match strategy.precision {
-        Precision::Bf16 | Precision::Fp32 => 4.0,
-        Precision::Fp64 => 8.0,
-    };
-    let accumulator = if training.pieces.is_some() { 8.0 } else { master };
-    let parameters: f64 = table.params.iter().map(|param| param.elements() as f64).sum();
-    let copies = (layout.ddp * layout.cp) as f64;
-    // Until the last microbatch, every rank keeps whole gradients.
-    let unreduced = if strategy.microbatches > 1 { layout.fsdp as f64 } else { 1.0 };
-    let state = parameters * copies * (3.0 * master + activation + accumulator * (1.0 + unreduced));
-
-    // The tape keeps about one input for each weight that a token meets.
-    let visits = |param: &&parity_spec::Param| match (param.expert, table.routing()) {
-        (Some(expert), Some(routing)) => expert < routing.per_token,
-        _ => true,
-    };
-    let widths: f64 = table.trained().filter(visits).map(|param| param.matrix()[1] as f64).sum();
-    let kept = if strategy.recompute { 2.0 / config.layers as f64 } else { 1.0 };
-    let logits = 2.0 * config.vocab as f64 * layout.tp as f64;
-    let in_flight =
-        strategy.microbatches.min(strategy.stages()) as f64 / strategy.microbatches as f64;
-    let tokens = training.global_batch as f64 * training.seq_len as f64 * in_flight;
-    state + tokens * activation * (1.5 * widths * kept + logits)
-}
-
 #[cfg(test)]
 mod tests {
+    use parity_spec::ModelConfig;
+
     use super::*;
 
     fn misfit_of(layout: &str) -> Option<Misfit> {

@@ -12,6 +12,7 @@ mod fit;
 mod job;
 mod label;
 mod machine;
+mod memory;
 mod mesh;
 mod rank;
 mod report;
@@ -23,8 +24,9 @@ mod units;
 
 pub use engine::{Engine, EngineError, Options, TransportKind};
 pub use faults::Fault;
-pub use fit::{Misfit, check_fit, choose_pieces, estimate_bytes, find_misfit};
+pub use fit::{Misfit, check_fit, choose_pieces, find_misfit};
 pub use job::Job;
 pub use machine::{Diagnosis, Hardware, diagnose};
+pub use memory::{estimate_bytes, estimate_process_bytes};
 pub use parity_judge::Perturbation;
 pub use transport::{Launcher, WORKER_COMMAND, serve_as_worker};

@@ -68,6 +68,7 @@ mod trace;
 
 pub use parity_engine::{Fault, Launcher, WORKER_COMMAND};
 pub use parity_judge::traces::CountExpectation;
+pub use parity_process::KEEPER_COMMAND;
 pub use parity_schema as schema;
 
 pub use self::arms::{ArmWork, check_placeholder_name};
@@ -83,7 +84,7 @@ pub use self::outcome::{Outcome, Status};
 pub use self::plan::{ArmPreview, PairPreview, Plan, Preview, ScenarioPreview, plan, preview};
 pub use self::records::judge_again;
 pub use self::report::report;
-pub use self::run::{serve_as_agent, serve_as_worker};
+pub use self::run::{serve_as_agent, serve_as_keeper, serve_as_worker};
 pub use self::scenario::{DEFAULT_SCENARIO, Location, Scenario, Suite, load, scenario_schema};
 pub use self::seed::seed;
 pub use self::shell::shell_line;

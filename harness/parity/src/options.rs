@@ -71,9 +71,12 @@ pub struct Options {
     pub address: Option<String>,
     /// The executable of worker processes: `parity`, of this very version, or a program that calls
     /// [`serve_as_worker`](crate::serve_as_worker) when its argument is
-    /// [`WORKER_COMMAND`](crate::WORKER_COMMAND). With none, ranks are always threads, and a
-    /// trainer outlives this process if it is killed.
+    /// [`WORKER_COMMAND`](crate::WORKER_COMMAND). With none, ranks are always threads.
     pub worker: Option<PathBuf>,
+    /// The executable that watches over each trainer's command: `parity`, or a program that calls
+    /// [`serve_as_keeper`](crate::serve_as_keeper) when its argument is
+    /// [`KEEPER_COMMAND`](crate::KEEPER_COMMAND). With none, a trainer outlives a kill of this process.
+    pub keeper: Option<PathBuf>,
     /// From [`Launcher::detect`], if torchrun, srun or mpirun may have started this process.
     pub launcher: Option<Launcher>,
     /// Set it from any thread to end the run in order.
@@ -127,6 +130,7 @@ impl Default for Options {
             timeout: Duration::from_secs(Self::DEFAULT_TIMEOUT_SECONDS),
             address: None,
             worker: None,
+            keeper: None,
             launcher: None,
             stop: Arc::default(),
             command_line: String::new(),

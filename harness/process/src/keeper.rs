@@ -24,8 +24,8 @@ use serde::{Deserialize, Serialize};
 use crate::tree::processes;
 use crate::{GRACE, POLL, on_termination};
 
-/// Set in a keeper, and not in its command.
-const KEEPER_VARIABLE: &str = "PARITY_KEEPER";
+/// The one argument that makes a `parity` process a keeper.
+pub const KEEPER_COMMAND: &str = "__keeper";
 /// A process that is stuck in a driver cannot be killed, and is not waited for longer than this.
 pub(crate) const KILL_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -51,7 +51,7 @@ impl Order {
 
     fn command(self) -> Command {
         let mut command = Command::new(self.program);
-        command.args(self.args).stdin(Stdio::null()).process_group(0).env_remove(KEEPER_VARIABLE);
+        command.args(self.args).stdin(Stdio::null()).process_group(0);
         for (name, value) in self.env {
             match value {
                 Some(value) => command.env(name, value),
@@ -98,7 +98,7 @@ impl Keeper {
     pub(crate) fn spawn(mut keeper: Command, command: &Command) -> io::Result<(Child, Self)> {
         let (ours, theirs) = UnixStream::pair()?;
         // In a group of its own, it survives a signal to all of ours.
-        keeper.env(KEEPER_VARIABLE, "1").stdin(OwnedFd::from(theirs)).process_group(0);
+        keeper.arg(KEEPER_COMMAND).stdin(OwnedFd::from(theirs)).process_group(0);
         let mut child = keeper.spawn()?;
         // It holds a copy of the keeper's end, which would hide the keeper's death.
         drop(keeper);
@@ -125,12 +125,7 @@ impl Keeper {
     }
 }
 
-/// Whether this process was started as a keeper, and must call [`serve_as_keeper`].
-pub fn is_keeper() -> bool {
-    std::env::var_os(KEEPER_VARIABLE).is_some()
-}
-
-/// The whole life of a keeper.
+/// The whole life of a process that was started with [`KEEPER_COMMAND`].
 pub fn serve_as_keeper() -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut lifeline = socket.try_clone()?;

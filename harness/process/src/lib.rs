@@ -15,8 +15,8 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+pub use self::keeper::{KEEPER_COMMAND, serve_as_keeper};
 use self::keeper::{KILL_PATIENCE, Keeper};
-pub use self::keeper::{is_keeper, serve_as_keeper};
 pub use self::log::log_tail;
 pub use self::signals::on_termination;
 use self::tree::Tree;
@@ -95,8 +95,9 @@ impl Supervised {
     }
 
     /// As [`Self::spawn`], but every descendant is stopped, and also when this process is killed.
-    /// `keeper` is a program that calls [`serve_as_keeper`] if [`is_keeper`].
-    pub fn spawn_kept(mut command: Command, log: &Path, mut keeper: Command) -> io::Result<Self> {
+    /// `keeper` is a program that calls [`serve_as_keeper`] when it is given [`KEEPER_COMMAND`].
+    pub fn spawn_kept(mut command: Command, log: &Path, keeper: &Path) -> io::Result<Self> {
+        let mut keeper = Command::new(keeper);
         send_output(&mut keeper, log)?;
         let mark = tree::mark(&mut command, log);
         let (child, keeper) = Keeper::spawn(keeper, &command)?;

@@ -10,7 +10,9 @@ mod run;
 mod trace;
 
 use clap::CommandFactory;
-use parity_harness::{Result, accept, judge_again, scenario_schema, seed, serve_as_worker};
+use parity_harness::{
+    Result, accept, judge_again, scenario_schema, seed, serve_as_keeper, serve_as_worker,
+};
 use parity_schema::words::counted;
 
 use crate::args::{Cli, Command};
@@ -48,6 +50,7 @@ pub(crate) fn dispatch(command: Command) -> Result<Exit> {
             console::print(&String::from_utf8_lossy(&script))?;
         }
         Command::Schema => console::print_json(&scenario_schema())?,
+        Command::Keeper => serve_as_keeper()?,
         Command::Worker => serve_as_worker()?,
     }
     Ok(Exit::Passed)

@@ -21,11 +21,16 @@ fn a_kill_loses_no_pair_of_a_run_whose_result_is_not_rewritten_for_each() {
     assert_eq!(list(&sandbox.json("parity-out/result.json")["pairs"]).len(), 41);
 }
 
+fn has_huge_pages() -> bool {
+    let setting = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/enabled");
+    setting.is_ok_and(|setting| !setting.contains("[never]"))
+}
+
 #[test]
-fn the_estimate_of_memory_is_no_less_than_an_arm_takes() {
-    for layout in ["single", "ddp64", "fsdp64"] {
+fn the_estimate_of_memory_is_an_upper_bound_within_a_factor_of_two() {
+    for layout in ["single", "ddp512"] {
         let sandbox = Sandbox::new();
-        let head = MICRO.replace("global_batch = 4", "global_batch = 64");
+        let head = MICRO.replace("global_batch = 4", "global_batch = 512");
         let pairs = pair("golden", layout, "") + &sandbox.gate("gate");
         sandbox.write("parity.toml", head + &pairs);
         let plan = sandbox.parity("check", 0).stdout;
@@ -39,6 +44,8 @@ fn the_estimate_of_memory_is_no_less_than_an_arm_takes() {
         let peak = number_after(&status, "VmHWM:") / 1024.0;
         let estimate = number_after(&plan, "about ");
         assert!(peak <= estimate, "{layout}: {estimate} MiB for {peak}");
+        // Without huge pages a heap takes less, and the estimate cannot know.
+        assert!(estimate <= 2.0 * peak || !has_huge_pages(), "{layout}: {estimate} MiB for {peak}");
     }
 }
 

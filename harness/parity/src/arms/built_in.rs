@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use parity_engine::{Fault, Job, estimate_bytes};
+use parity_engine::{Fault, Job};
 use parity_judge::{AskedSteps, Code, collectives_due};
 use parity_render::{chrome_trace, file_stem};
 use parity_schema::result::{ArmResult, Platform};
@@ -62,7 +62,8 @@ impl ArmRunner for BuiltInRunner<'_> {
     fn check(&self) -> Result<CheckedArm> {
         let transport = self.machine.transport(self.arm)?.name();
         let inputs = self.inputs().map_err(|error| self.arm.location.refuse(error))?;
-        let bytes = estimate_bytes(&inputs.checkpoint.config, &inputs.training, &self.arm.strategy);
+        let bytes =
+            self.machine.estimate_bytes(self.arm, &inputs.checkpoint.config, &inputs.training);
         Ok(ArmWork::BuiltIn { transport, bytes }.into())
     }
 

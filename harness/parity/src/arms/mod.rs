@@ -150,7 +150,7 @@ pub enum ArmWork {
     BuiltIn {
         /// The name of what carries its collectives.
         transport: &'static str,
-        /// Roughly the most memory that its ranks hold at once.
+        /// The most memory that it takes: on the CPU a bound, and on a GPU roughly its tensors.
         bytes: f64,
     },
     /// A trainer's commands, ready for a shell but for the paths of the run.

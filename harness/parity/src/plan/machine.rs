@@ -1,7 +1,9 @@
 //! The device, and the transport of each arm that the engine trains.
 
-use parity_engine::{Hardware, Launcher, TransportKind};
+use parity_engine::{Hardware, Launcher, TransportKind, estimate_bytes, estimate_process_bytes};
 use parity_schema::arm::Precision;
+use parity_schema::settings::Training;
+use parity_spec::ModelConfig;
 
 use crate::scenario::Arm;
 use crate::{Device, Error, Options, Result, Scenario, Transport};
@@ -73,6 +75,18 @@ impl Machine {
     pub(crate) fn shares_gpus(&self, arm: &Arm) -> bool {
         let most_here = self.launcher.as_ref().map_or(usize::MAX, |launcher| launcher.local_world);
         self.uses_nccl(arm) && arm.ranks().min(most_here) > self.hardware.gpus()
+    }
+
+    /// The most memory that an arm takes. On a GPU that is its tensors alone, and rough.
+    pub(crate) fn estimate_bytes(
+        &self,
+        arm: &Arm,
+        config: &ModelConfig,
+        training: &Training,
+    ) -> f64 {
+        let is_on_gpu = self.hardware.gpus() > 0 && !runs_on_cpu(arm.strategy.precision);
+        let estimate = if is_on_gpu { estimate_bytes } else { estimate_process_bytes };
+        arm.strategies().map(|strategy| estimate(config, training, &strategy)).fold(0.0, f64::max)
     }
 
     /// The bytes that an arm may use, if that is known.

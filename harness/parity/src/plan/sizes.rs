@@ -95,7 +95,8 @@ fn check_memory(
     machine: &Machine,
 ) -> Result<()> {
     let estimates = arm.strategies().map(|strategy| estimate_bytes(config, training, &strategy));
-    let needed = estimates.fold(0.0, f64::max);
+    // The machine's own estimate may be twice too high, and that must not refuse an arm that fits.
+    let needed = estimates.fold(machine.estimate_bytes(arm, config, training) / 2.0, f64::max);
     match machine.memory(arm) {
         Some(memory) if needed > memory => Err(arm.location.refuse(format!(
             "`{}` needs about {:.1} GiB of memory, and {:.1} GiB is available; lower seq_len or \

@@ -13,7 +13,6 @@ mod sources;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use parity_engine::estimate_bytes;
 use parity_schema::judged::JudgedPair;
 
 pub(crate) use self::cache::{Cache, NeedsKey, RunKey};
@@ -24,12 +23,12 @@ pub(crate) use self::session::Session;
 use self::sources::Sources;
 use crate::event::Listener;
 use crate::outcome::has_failed;
-use crate::plan::{Machine, PlannedScenario, available_memory};
+use crate::plan::{EngineInputs, Machine, PlannedScenario, available_memory};
 use crate::records::{RecordStore, ResultKey};
 use crate::{Error, Event, Options, Outcome, Plan, Result, Status};
 
-/// A step in the next finer precision takes twice an arm's memory, and the estimate is rough.
-const MEMORY_MARGIN: f64 = 4.0;
+/// A step in the next finer precision takes twice an arm's memory, and the rest is to spare.
+const MEMORY_MARGIN: f64 = 2.5;
 
 impl Plan {
     /// Trains and judges every pair, and writes the result and its reports to the output folder.
@@ -121,18 +120,20 @@ impl Plan {
         if self.machine.hardware.gpus() > 0 || self.options.fail_fast {
             return 1;
         }
-        let largest = self.scenarios.iter().map(largest_arm_bytes).fold(1.0, f64::max);
+        let largest_arms = self.scenarios.iter().map(|it| largest_arm_bytes(it, &self.machine));
+        let largest = largest_arms.fold(1.0, f64::max);
         let fitting = available_memory().unwrap_or(0.0) / (MEMORY_MARGIN * largest);
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         (fitting as usize).clamp(1, cores)
     }
 }
 
-fn largest_arm_bytes(scenario: &PlannedScenario) -> f64 {
-    let Some(inputs) = scenario.engine_inputs() else { return 0.0 };
-    let strategies = scenario.arms().map(|arm| &arm.strategy);
+fn largest_arm_bytes(scenario: &PlannedScenario, machine: &Machine) -> f64 {
+    let Some(EngineInputs { checkpoint, training, .. }) = scenario.engine_inputs() else {
+        return 0.0;
+    };
     let bytes =
-        strategies.map(|it| estimate_bytes(&inputs.checkpoint.config, &inputs.training, it));
+        scenario.arms().map(|arm| machine.estimate_bytes(arm, &checkpoint.config, training));
     bytes.fold(0.0, f64::max)
 }
 
@@ -173,10 +174,12 @@ impl Queue<'_> {
 
 /// The whole life of a process that was started with [`WORKER_COMMAND`](crate::WORKER_COMMAND).
 pub fn serve_as_worker() -> Result<()> {
-    if parity_process::is_keeper() {
-        return parity_process::serve_as_keeper().map_err(Error::machine);
-    }
     Ok(parity_engine::serve_as_worker()?)
+}
+
+/// The whole life of a process that was started with [`KEEPER_COMMAND`](crate::KEEPER_COMMAND).
+pub fn serve_as_keeper() -> Result<()> {
+    parity_process::serve_as_keeper().map_err(Error::machine)
 }
 
 /// Under a launcher, every process but rank 0 calls this in place of [`plan`](crate::plan()). It

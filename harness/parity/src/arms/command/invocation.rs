@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parity_process::{Finished, Reach, Supervised, WaitError, log_tail};
 
-use crate::{Error, Options, Result, WORKER_COMMAND, shell_line};
+use crate::{Error, Options, Result, shell_line};
 
 /// Room for the end of a Python traceback.
 const LINES_SHOWN: usize = 12;
@@ -37,12 +37,8 @@ impl Invocation {
     /// Runs it to its end, with its output in `log`, and leaves none of its processes behind.
     pub(super) fn run(&self, log: &Path, options: &Options) -> Result<Finished> {
         let line = shell_line(&self.words);
-        let process = match &options.worker {
-            Some(worker) => {
-                let mut keeper = Command::new(worker);
-                keeper.arg(WORKER_COMMAND);
-                Supervised::spawn_kept(self.command(), log, keeper)
-            }
+        let process = match &options.keeper {
+            Some(keeper) => Supervised::spawn_kept(self.command(), log, keeper),
             None => Supervised::spawn(self.command(), log, Reach::Descendants),
         };
         let process = process.map_err(|error| {

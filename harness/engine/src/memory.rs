@@ -1,0 +1,133 @@
+//! What an arm will cost in memory.
+
+use std::collections::BTreeMap;
+
+use parity_schema::arm::{Precision, Strategy};
+use parity_schema::settings::Training;
+use parity_spec::{ModelConfig, Param, Site, Table};
+
+const MIB: f64 = (1 << 20) as f64;
+
+/// The sizes that both estimates are made of.
+struct Sizes {
+    /// Bytes for each element.
+    activation: f64,
+    master: f64,
+    accumulator: f64,
+    /// Elements of the whole model.
+    parameters: f64,
+    /// Bytes on all ranks together: weights, moments and gradients.
+    state: f64,
+    /// The same of what forward keeps for backward.
+    tape: f64,
+    /// Elements of the logits that are in flight.
+    logits: f64,
+}
+
+impl Sizes {
+    fn of(config: &ModelConfig, table: &Table, training: &Training, strategy: &Strategy) -> Self {
+        let layout = strategy.layout;
+        let (activation, master) = match strategy.precision {
+            Precision::Bf16 => (2.0, 4.0),
+            Precision::Fp32 => (4.0, 4.0),
+            Precision::Fp64 => (8.0, 8.0),
+        };
+        let accumulator = if training.pieces.is_some() { 8.0 } else { master };
+        let parameters: f64 = table.params.iter().map(|param| param.elements() as f64).sum();
+        let copies = (layout.ddp * layout.cp) as f64;
+        // Until the last microbatch, every rank keeps whole gradients.
+        let unreduced = if strategy.microbatches > 1 { layout.fsdp as f64 } else { 1.0 };
+        let state =
+            parameters * copies * (3.0 * master + activation + accumulator * (1.0 + unreduced));
+
+        // The tape keeps about one input for each weight that a token meets.
+        let visits = |param: &&Param| match (param.expert, table.routing()) {
+            (Some(expert), Some(routing)) => expert < routing.per_token,
+            _ => true,
+        };
+        let widths: f64 = table.trained().filter(visits).map(|it| it.matrix()[1] as f64).sum();
+        let kept = if strategy.recompute { 2.0 / config.layers as f64 } else { 1.0 };
+        let in_flight =
+            strategy.microbatches.min(strategy.stages()) as f64 / strategy.microbatches as f64;
+        let tokens = training.global_batch as f64 * training.seq_len as f64 * in_flight;
+        let tape = tokens * activation * 1.5 * widths * kept;
+        let logits = tokens * config.vocab as f64;
+        Self { activation, master, accumulator, parameters, state, tape, logits }
+    }
+
+    fn tensors(&self, tp: usize) -> f64 {
+        self.state + self.tape + 2.0 * self.logits * self.activation * tp as f64
+    }
+}
+
+/// Roughly the most that all of an arm's ranks hold in tensors at once.
+pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Strategy) -> f64 {
+    Sizes::of(config, &config.table(), training, strategy).tensors(strategy.layout.tp)
+}
+
+// The next figures were fitted to the peak resident size of runs, as docs/limits.md describes.
+
+/// The program, before it has any tensor.
+const PROCESS_BYTES: f64 = 38.0 * MIB;
+/// A rank's stack, and its heap's first pages.
+const THREAD_BYTES: f64 = 2.1 * MIB;
+/// Copies of a replica's weights: they, two moments, gradients, their sum, and an update's scratch.
+const REPLICA_COPIES: f64 = 6.5;
+/// Copies of the embedding, the largest tensor, which each rank gathers, reduces and exports whole.
+const EMBEDDING_COPIES: f64 = 13.5;
+const TAPE_COPIES: f64 = 1.6;
+/// Copies of the logits in the precision of the master weights, for a loss whose inputs are narrower.
+const WIDENED_LOGITS: f64 = 5.2;
+/// A heap keeps freed pages of every size that it has served, and so grows as the root of what passes
+/// through it. In MiB for each root of a MiB.
+const HEAP_FOR_UNIT: f64 = 10.5;
+const HEAP_FOR_CASTS: f64 = 3.5;
+const HEAP_FOR_ACTIVATIONS: f64 = 4.8;
+const HEAP_FOR_ALL: f64 = 5.5;
+
+/// The most memory that a process takes to train an arm on the CPU, with a thread for each rank.
+/// It takes more than half of this.
+pub fn estimate_process_bytes(
+    config: &ModelConfig,
+    training: &Training,
+    strategy: &Strategy,
+) -> f64 {
+    let table = config.table();
+    let sizes = Sizes::of(config, &table, training, strategy);
+    let layout = strategy.layout;
+    let ranks = layout.ranks() as f64;
+    let tp = layout.tp as f64;
+    let model_parts = tp * layout.pp as f64;
+    let model = sizes.parameters * sizes.master;
+    let embedding = config.vocab as f64 * config.hidden as f64;
+    let logits = sizes.logits * sizes.master;
+    let is_mixed = sizes.activation < sizes.master;
+
+    let replicas = REPLICA_COPIES * model * (layout.ddp * layout.cp) as f64;
+    let embeddings = EMBEDDING_COPIES * embedding * sizes.master * ranks / model_parts;
+    let widened = if is_mixed { WIDENED_LOGITS * logits } else { 0.0 };
+    let activations = TAPE_COPIES * sizes.tape * tp + logits * tp + widened;
+    let tensors = (replicas + embeddings + activations).max(sizes.tensors(layout.tp));
+
+    let heap = |factor: f64, bytes: f64| factor * (bytes / MIB).sqrt() * MIB;
+    let unit = largest_block(&table).max(embedding) / tp * (sizes.activation + sizes.accumulator);
+    let passing = sizes.tape * sizes.master / sizes.activation + logits * tp;
+    let mut rank = THREAD_BYTES + heap(HEAP_FOR_UNIT, unit);
+    if is_mixed {
+        rank += heap(HEAP_FOR_CASTS, model / model_parts);
+    }
+    let shared =
+        heap(HEAP_FOR_ACTIVATIONS, ranks * passing) + heap(HEAP_FOR_ALL, sizes.state + passing);
+    PROCESS_BYTES + tensors + ranks * rank + shared
+}
+
+/// In elements.
+fn largest_block(table: &Table) -> f64 {
+    let mut blocks = BTreeMap::new();
+    for param in &table.params {
+        if let Site::Block(index) = param.site {
+            *blocks.entry(index).or_insert(0.0) += param.elements() as f64;
+        }
+    }
+    blocks.into_values().fold(0.0, f64::max)
+}
