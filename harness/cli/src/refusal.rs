@@ -33,10 +33,12 @@ fn out_folder(words: &[OsString]) -> Option<PathBuf> {
     match command.to_str()? {
         "run" | "sweep" => or_default(),
         "faults" if arguments.iter().any(|word| word == "--run") => or_default(),
-        // A folder that is also an input is what the user wanted judged.
+        // A result that is also an input is what the user wanted judged.
         "diff" | "judge" => named.filter(|out| {
-            let is_in_out = |word: &&OsString| PathBuf::from(word).starts_with(out);
-            arguments.iter().filter(is_in_out).count() <= 1
+            let results = [out.clone(), out.join("result.json"), out.join("losses.csv")];
+            let is_result = |word: &&OsString| results.contains(&PathBuf::from(word));
+            let in_flag = usize::from(arguments.iter().any(|word| word == "--out"));
+            arguments.iter().filter(is_result).count() <= in_flag
         }),
         _ => None,
     }

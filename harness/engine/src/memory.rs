@@ -68,25 +68,27 @@ pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Stra
 // The next figures were fitted to the peak resident size of runs, as docs/limits.md describes.
 
 /// The program, before it has any tensor.
-const PROCESS_BYTES: f64 = 38.0 * MIB;
+const PROCESS_BYTES: f64 = 50.0 * MIB;
 /// A rank's stack, and its heap's first pages.
-const THREAD_BYTES: f64 = 2.1 * MIB;
-/// Copies of a replica's weights: they, two moments, gradients, their sum, and an update's scratch.
-const REPLICA_COPIES: f64 = 6.5;
-/// Copies of the embedding, the largest tensor, which each rank gathers, reduces and exports whole.
-const EMBEDDING_COPIES: f64 = 13.5;
-const TAPE_COPIES: f64 = 1.6;
-/// Copies of the logits in the precision of the master weights, for a loss whose inputs are narrower.
-const WIDENED_LOGITS: f64 = 5.2;
+const THREAD_BYTES: f64 = 1.9 * MIB;
+/// Leaves room for each op's scratch.
+const TENSOR_COPIES: f64 = 1.25;
+/// Of the largest unit on each rank, with its gradient: it is gathered, cast and reduced whole.
+const UNIT_COPIES: f64 = 2.5;
+/// Of the embedding, which is drawn, loaded, audited and exported whole.
+const EMBEDDING_COPIES: f64 = 9.0;
+/// Of the logits in the master weights' precision, where the loss has to widen them.
+const WIDENED_LOGITS: f64 = 4.0;
 /// A heap keeps freed pages of every size that it has served, and so grows as the root of what passes
-/// through it. In MiB for each root of a MiB.
-const HEAP_FOR_UNIT: f64 = 10.5;
-const HEAP_FOR_CASTS: f64 = 3.5;
+/// through it. These are in MiB for each root of a MiB.
+const HEAP_FOR_EMBEDDING: f64 = 14.5;
+const HEAP_FOR_BLOCK: f64 = 3.0;
+const HEAP_FOR_CASTS: f64 = 6.0;
 const HEAP_FOR_ACTIVATIONS: f64 = 4.8;
-const HEAP_FOR_ALL: f64 = 5.5;
+const HEAP_FOR_ALL: f64 = 4.8;
 
-/// The most memory that a process takes to train an arm on the CPU, with a thread for each rank.
-/// It takes more than half of this.
+/// The most memory that a process takes to train an arm on the CPU, with a thread for each rank. It
+/// seldom takes less than half of this.
 pub fn estimate_process_bytes(
     config: &ModelConfig,
     training: &Training,
@@ -94,31 +96,30 @@ pub fn estimate_process_bytes(
 ) -> f64 {
     let table = config.table();
     let sizes = Sizes::of(config, &table, training, strategy);
-    let layout = strategy.layout;
-    let ranks = layout.ranks() as f64;
-    let tp = layout.tp as f64;
-    let model_parts = tp * layout.pp as f64;
-    let model = sizes.parameters * sizes.master;
-    let embedding = config.vocab as f64 * config.hidden as f64;
-    let logits = sizes.logits * sizes.master;
-    let is_mixed = sizes.activation < sizes.master;
-
-    let replicas = REPLICA_COPIES * model * (layout.ddp * layout.cp) as f64;
-    let embeddings = EMBEDDING_COPIES * embedding * sizes.master * ranks / model_parts;
-    let widened = if is_mixed { WIDENED_LOGITS * logits } else { 0.0 };
-    let activations = TAPE_COPIES * sizes.tape * tp + logits * tp + widened;
-    let tensors = (replicas + embeddings + activations).max(sizes.tensors(layout.tp));
-
+    let ranks = strategy.layout.ranks() as f64;
+    let tp = strategy.layout.tp as f64;
+    let pp = strategy.layout.pp as f64;
     let heap = |factor: f64, bytes: f64| factor * (bytes / MIB).sqrt() * MIB;
-    let unit = largest_block(&table).max(embedding) / tp * (sizes.activation + sizes.accumulator);
-    let passing = sizes.tape * sizes.master / sizes.activation + logits * tp;
-    let mut rank = THREAD_BYTES + heap(HEAP_FOR_UNIT, unit);
-    if is_mixed {
-        rank += heap(HEAP_FOR_CASTS, model / model_parts);
+
+    let embedding = config.vocab as f64 * config.hidden as f64;
+    let block = largest_block(&table);
+    let with_gradient = (sizes.activation + sizes.accumulator) / tp;
+    let mut rank = THREAD_BYTES + UNIT_COPIES * block.max(embedding) * with_gradient;
+    rank += heap(HEAP_FOR_BLOCK, block * with_gradient);
+    rank += heap(HEAP_FOR_EMBEDDING, embedding * sizes.master / tp) / pp;
+
+    let logits = sizes.logits * sizes.master;
+    let activations = sizes.tape * sizes.master / sizes.activation + logits * tp;
+    let mut shared = PROCESS_BYTES + TENSOR_COPIES * sizes.tensors(strategy.layout.tp);
+    shared += EMBEDDING_COPIES * embedding * sizes.master;
+    shared += heap(HEAP_FOR_ACTIVATIONS, ranks * activations);
+    shared += heap(HEAP_FOR_ALL, sizes.state + activations);
+
+    if sizes.activation < sizes.master {
+        rank += heap(HEAP_FOR_CASTS, sizes.parameters * sizes.master / (tp * pp));
+        shared += WIDENED_LOGITS * logits;
     }
-    let shared =
-        heap(HEAP_FOR_ACTIVATIONS, ranks * passing) + heap(HEAP_FOR_ALL, sizes.state + passing);
-    PROCESS_BYTES + tensors + ranks * rank + shared
+    shared + ranks * rank
 }
 
 /// In elements.

@@ -250,9 +250,7 @@ impl Imported {
         let profiled = std::mem::take(&mut measured.traces);
         let read = std::mem::replace(&mut self.arm, details.complete(measured)).observed;
         let observed = &mut self.arm.observed;
-        let traced = self.arm.measured.traces.iter().map(|trace| trace.rank + 1).max();
-        let traced = traced.filter(|_| observed.itemised_traces);
-        observed.ranks = read.ranks.or(observed.ranks).or(traced);
+        observed.ranks = read.ranks.or(observed.ranks);
         observed.omitted.blank.extend(read.omitted.blank);
         observed.omitted.blank.sort_unstable();
         if !profiled.is_empty() {

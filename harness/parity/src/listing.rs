@@ -64,7 +64,7 @@ pub(crate) struct Walk {
     pub(crate) is_whole: bool,
 }
 
-/// Follows links. It leaves out caches, environments, git's own files and whatever `is_left_out`.
+/// Follows links. It leaves out Python's bytecode, git's own files and whatever `is_left_out`.
 /// A `root` that is a file gives itself.
 pub(crate) fn files_under(root: &Path, is_left_out: &dyn Fn(&Path) -> bool) -> Walk {
     let started = Instant::now();
@@ -81,10 +81,7 @@ pub(crate) fn files_under(root: &Path, is_left_out: &dyn Fn(&Path) -> bool) -> W
         let stamp = Stamp::new(&metadata);
         if metadata.is_file() {
             files.push((path, stamp));
-        } else if metadata.is_dir()
-            && (path == root || !is_generated(&path))
-            && visited.insert(stamp.file)
-        {
+        } else if metadata.is_dir() && !is_generated(&path) && visited.insert(stamp.file) {
             pending.extend(sorted_entries(&path).into_iter().filter(|entry| !is_left_out(entry)));
         }
     }
@@ -93,5 +90,4 @@ pub(crate) fn files_under(root: &Path, is_left_out: &dyn Fn(&Path) -> bool) -> W
 
 fn is_generated(folder: &Path) -> bool {
     [".git", "__pycache__"].iter().any(|name| folder.ends_with(name))
-        || ["CACHEDIR.TAG", "pyvenv.cfg"].iter().any(|name| folder.join(name).exists())
 }

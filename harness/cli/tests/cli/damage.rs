@@ -133,7 +133,7 @@ impl Record {
         };
         let metrics: String = self.losses.iter().map(line).collect();
         sandbox.write(&format!("{folder}/metrics.jsonl"), metrics);
-        let digests = json!({ "batches": self.batches });
+        let digests = json!({ "weights": { "head": "0" }, "batches": self.batches });
         sandbox.write(&format!("{folder}/digests.json"), digests.to_string());
         for (kind, probes) in [("grads", &self.gradients), ("weights", &self.weights)] {
             for (step, probe) in probes {

@@ -55,7 +55,9 @@ fn a_trained_arm_with_the_candidates_bits_is_not_its_noise() {
 
 #[test]
 fn a_noise_run_that_spikes_is_refused() {
-    for (steps, height) in [(12..=12, 2.0), (1..=1, 0.06), (90..=92, 0.05), (40..=200, 0.05)] {
+    for (steps, height) in
+        [(12..=12, 2.0), (1..=1, 0.06), (90..=92, 0.05), (40..=200, 0.05), (12..=12, 0.02)]
+    {
         let spiking = |step| wobbling(step) + if steps.contains(&step) { height } else { 0.0 };
         let words = format!("n.log spikes at step {}", steps.start());
         vouched_by(console_log(1..=200, spiking)).refuses(DIFF, &[&words]);
@@ -99,4 +101,31 @@ fn a_bug_that_flips_routing_gets_the_band_of_a_pair_with_no_flip() {
         assert_eq!(bug["band"]["loss"], honest["band"]["loss"]);
         assert_has(&Value::to_string(&bug["notes"]), "that widens no band");
     }
+}
+
+#[test]
+fn a_second_run_of_the_candidate_is_not_its_noise() {
+    let parted = |step| falling(step) + 1e-3 * step as f64;
+    let sandbox =
+        vouched_by(console_log(1..=200, |step| parted(step) + wobbling(step) - falling(step)));
+    sandbox.write("b.log", console_log(1..=200, parted));
+    sandbox.refuses(DIFF, &["n.log has the candidate's own losses"]);
+}
+
+#[test]
+fn a_spike_that_builds_over_several_steps_is_refused() {
+    let building = |step: i64| wobbling(step) + 2.0 * (-0.5 * (step as f64 - 40.0).abs()).exp();
+    vouched_by(console_log(1..=200, building)).refuses(DIFF, &["the noise run n.log"]);
+}
+
+#[test]
+fn a_spike_that_every_run_shares_is_noise() {
+    let sandbox = Sandbox::empty();
+    for (name, height, wobble) in
+        [("a.log", 1.0, 0.0), ("n.log", 1.03, 1e-3), ("b.log", 1.06, -1e-3)]
+    {
+        let loss = |step| falling(step) + if step == 50 { height } else { wobble };
+        sandbox.write(name, console_log(1..=200, loss));
+    }
+    sandbox.parity(DIFF, 0);
 }

@@ -123,3 +123,29 @@ fn a_pipe_in_a_record_is_refused_and_never_waited_for() {
     sandbox.shell("mkfifo pipe");
     sandbox.refuses("run", &["not a regular file"]);
 }
+
+#[test]
+fn a_log_that_is_written_anew_after_a_shorter_run_is_read_whole() {
+    let sandbox = Sandbox::with_script(
+        "(sleep 0.3; lines 1 $steps) > $layout.log",
+        "log = '{layout}.log'",
+        "",
+    );
+    sandbox.parity("run --steps 10", 0);
+    assert_eq!(steps_seen(&sandbox.first_pair("run", 0), "loss"), [20, 20]);
+}
+
+#[test]
+fn lines_that_only_carry_an_earlier_runs_log_on_are_an_error() {
+    let script = "[ -e $layout.log ] && first=11; lines ${first:-1} $steps >> $layout.log";
+    let sandbox = Sandbox::with_script(script, "log = '{layout}.log'", "");
+    sandbox.parity("run --steps 10", 0);
+    sandbox.cannot_judge("its first steps may be an earlier run's");
+}
+
+#[test]
+fn the_other_arms_log_is_not_this_runs_once_it_is_copied_in() {
+    let script = "[ $layout = ddp2 ] || { sleep 0.1; lines 1 $steps > log; sleep 0.1; }
+        cp -p log $out/metrics.jsonl";
+    Sandbox::with_script(script, "", "").cannot_judge("written by an earlier command of this run");
+}

@@ -105,3 +105,17 @@ fn a_pair_that_was_not_stored_is_run_again_for_records() {
     sandbox.parity("run --resume --records", 1);
     sandbox.parity("judge parity-out", 1);
 }
+
+#[test]
+fn a_file_that_a_script_names_in_another_folder_or_a_build_has_changed() {
+    let elsewhere = Sandbox::empty();
+    for file in [elsewhere.path("c.sh").display().to_string(), "target/c.sh".into()] {
+        let sandbox = stopping("");
+        sandbox.write("target/CACHEDIR.TAG", "");
+        sandbox.write(&file, "WRONG=3");
+        sandbox.replace("t.sh", ". ./lib.sh", &format!(". {file}; . ./lib.sh"));
+        sandbox.parity("run --jobs 1", 130);
+        sandbox.write(&file, "WRONG=9");
+        sandbox.parity("run --resume", 1);
+    }
+}

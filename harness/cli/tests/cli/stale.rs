@@ -49,6 +49,7 @@ fn a_refused_command_leaves_no_pass_looking_current_and_loses_none() {
         "run --no-such-flag",
         "sweep --ranks 999",
         "diff a.log absent.log --out parity-out",
+        "diff a.log parity-out/absent.log --out parity-out",
     ] {
         let passed = sandbox.result("run", 0);
         assert_has(&sandbox.parity(refused, 2).stderr, "is now result.previous.json");

@@ -32,7 +32,7 @@ fn json_lines(is_null: impl Fn(i64) -> bool) -> String {
 #[test]
 fn holes_that_no_interval_explains_are_refused_on_either_side() {
     let middle: Vec<i64> = (1..=80).chain(121..=200).collect();
-    let scattered: Vec<i64> = (1..=200).filter(|step| step % 7 != 0 && step % 11 != 0).collect();
+    let scattered: Vec<i64> = vec![1, 2, 9, 30, 34, 61, 70, 72, 110, 113, 150, 191, 200];
     for holed in
         [vec![1, 2, 3, 200], vec![1, 50, 120, 200], vec![1, 10, 20, 200], middle, scattered]
     {
@@ -177,5 +177,43 @@ fn a_run_that_is_shorter_than_it_was_cut_to_does_not_pass_its_golden() {
     for (steps, code) in [("10", 0), ("9", 1), ("1", 3)] {
         sandbox.write("n", steps);
         sandbox.parity("run --golden goldens --steps 10", code);
+    }
+}
+
+#[test]
+fn one_or_two_lines_excuse_no_early_stop_and_no_null() {
+    logs(1..=200, [1, 120]).refuses("diff a.log b.log", &["has only 2 steps"]);
+    for script in ["lines 1 1; lines 11 11", "lines 11 11"] {
+        Sandbox::with_script(script, "", "").cannot_judge("the last at step 11 of 20");
+    }
+    let sandbox = Sandbox::empty();
+    sandbox.write("a.jsonl", json_lines(|_| false));
+    sandbox.write("b.jsonl", json_lines(|step| step != 1 && step != 200));
+    sandbox.refuses("diff a.jsonl b.jsonl", &["empty or null"]);
+}
+
+#[test]
+fn a_console_log_whose_loss_turns_to_none_is_refused() {
+    let sandbox = Sandbox::empty();
+    let numbered = console_log(1..=10, falling) + "step 11 loss None\nstep 12 loss None\n";
+    let dicts = "{'loss': 2.5001}\n{'loss': 2.2501}\n{'loss': None}\n{'loss': None}\n";
+    for log in [numbered.as_str(), dicts] {
+        sandbox.write("a.log", log);
+        sandbox.refuses("diff a.log a.log", &["empty or null"]);
+    }
+}
+
+#[test]
+fn sampled_exports_and_counts_by_epoch_pass() {
+    let sampled: Vec<i64> =
+        (1..=2000).filter(|step| step * step % 13 < 2 || *step == 2000).collect();
+    let by_epoch = (0..3).flat_map(|epoch| (1..5).map(move |line| 469 * epoch + 100 * line));
+    for sandbox in [
+        logs(1..=2000, sampled),
+        logs(1..=1407, by_epoch),
+        logs(1..=300, (1..=10).chain([100, 200, 300])),
+        logs(1..=1024, (0..=10).map(|power| 1 << power)),
+    ] {
+        sandbox.parity("diff a.log b.log", 0);
     }
 }

@@ -1,6 +1,10 @@
 //! `parity trace`, on the traces that a run exports.
 
-use crate::support::{Sandbox, assert_has, column, faulty, pair, preset};
+use serde_json::{Value, json};
+
+use crate::support::{
+    MICRO, Sandbox, assert_has, column, console_log, falling, faulty, pair, preset,
+};
 
 /// With the trace of an honest `fsdp2` in `honest.json`, and one with `fault` in `faulty.json`.
 fn traced(fault: &str) -> Sandbox {
@@ -65,4 +69,44 @@ fn a_collective_without_its_wait_fails_a_lone_trace() {
 #[test]
 fn a_file_that_is_no_trace_is_refused() {
     Sandbox::new().refuses("trace metrics.sh", &["metrics.sh is not a profiler trace"]);
+}
+
+/// A profile of one backward pass over 1,100 elements of gradients, which all-reduces these sizes.
+fn ddp_trace(reduced: &[u64], has_shapes: bool) -> String {
+    let event = |name: &str, start: usize, length: usize, args: Value| {
+        json!({"ph": "X", "cat": "cpu_op", "name": name, "pid": 1, "tid": 1, "ts": start,
+            "dur": length, "args": args})
+    };
+    let mut events =
+        vec![event("autograd::engine::evaluate_function: MmBackward0", 0, 1000, json!({}))];
+    for shape in [json!([100, 10]), json!([100])].into_iter().filter(|_| has_shapes) {
+        let args = json!({ "Input Dims": [shape] });
+        events.push(event("torch::autograd::AccumulateGrad", 10 * events.len(), 5, args));
+    }
+    for size in reduced {
+        let args = json!({"Input Dims": [[[size]]], "Input type": ["TensorList"]});
+        events.push(event("c10d::allreduce_", 10 * events.len(), 5, args));
+    }
+    json!({"distributedInfo": {"rank": 0, "world_size": 2}, "traceEvents": events}).to_string()
+}
+
+#[test]
+fn a_ddp_trace_must_reduce_as_much_as_its_backward_accumulates() {
+    let sandbox = Sandbox::empty();
+    sandbox.write("whole.json", ddp_trace(&[100, 1000], true));
+    sandbox.parity("trace whole.json --layout ddp2", 0);
+    sandbox.write("part.json", ddp_trace(&[1000], true));
+    let table = sandbox.parity("trace part.json --layout ddp2", 1).stdout;
+    assert_has(&table, "carry 1000 elements, and ddp2 owes at least 1100");
+}
+
+#[test]
+fn an_arms_ddp_trace_is_held_to_the_size_of_its_model() {
+    let arm = "{ log = 'a.log', trace = 'trace.json', layout = 'ddp2' }";
+    let sandbox = Sandbox::with(&[MICRO, &pair(arm, arm, "")].concat());
+    sandbox.write("a.log", console_log(1..=3, falling));
+    for (reduced, status, code) in [(1192, "passed", 0), (1191, "failed", 1)] {
+        sandbox.write("trace.json", ddp_trace(&[reduced], false));
+        assert_eq!(sandbox.first_pair("run", code)["checks"]["collectives"], status);
+    }
 }

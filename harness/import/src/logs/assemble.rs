@@ -24,16 +24,27 @@ pub(super) fn assemble(mut log: Collector, format: &'static str) -> Result<Whole
         loss: points.iter().map(|point| point.value).collect(),
         grad_norm: Vec::new(),
     };
+    let blank_steps = blank_steps(&log.columns[loss], key, &points);
     drop(points);
     if let Some(norm) = choose::grad_norm(&mut log, loss) {
         let points = norm_points(&mut log.columns[norm], key, &mut log.warnings);
         join_norms(&points, &units(&points), &mut curve, &mut resolution);
     }
     let metric = format!("{}{}", log.columns[loss].name, log.request.selector.suffix());
-    let empty = log.columns[loss].empty.iter().filter_map(|missing| missing.step);
-    let blank_steps: BTreeSet<i64> = empty.filter(|&step| curve.at(step).is_none()).collect();
     let log = Log { curve, resolution, format, metric, warnings: log.warnings };
-    Ok(WholeLog { log, blank_steps: Vec::from_iter(blank_steps) })
+    Ok(WholeLog { log, blank_steps })
+}
+
+/// The steps that have a line, and no loss on it.
+fn blank_steps(column: &Column, key: StepKey, points: &[Point]) -> Vec<i64> {
+    if let (StepKey::Order, Some(first), Some(last)) = (key, points.first(), points.last()) {
+        // Values that are numbered in order leave no hole, so the run was longer by as many.
+        let blanks = column.empty.iter().filter(|blank| blank.line > first.line);
+        return (last.step + 1..).take(blanks.count()).collect();
+    }
+    let is_unfilled = |step: &i64| points.binary_search_by_key(step, |point| point.step).is_err();
+    let steps = column.empty.iter().filter_map(|blank| blank.step).filter(is_unfilled);
+    Vec::from_iter(BTreeSet::from_iter(steps))
 }
 
 fn loss_points(

@@ -88,7 +88,10 @@ impl Separator {
                 let reading = if garbled { Reading::of(None, text) } else { Reading::Empty };
                 Some((reading, start + text.len()))
             }
-            _ => None,
+            _ => {
+                let word = rest.iter().take_while(|byte| byte.is_ascii_lowercase()).count();
+                matches!(&rest[..word], b"none" | b"null").then(|| (Reading::Empty, start + word))
+            }
         }
     }
 }

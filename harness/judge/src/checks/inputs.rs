@@ -59,6 +59,9 @@ fn claim(case: &Case, has_weights: bool, findings: &mut Findings) {
         parts.push(format!("the {side}'s starting weights of {}", listed(&lacked)));
         seen.sensitivity = f64::INFINITY;
     }
+    if has_weights != has_batches {
+        seen.sensitivity = f64::INFINITY;
+    }
     match (has_weights, has_batches) {
         (true, false) => unseen.push("the batches".into()),
         (false, true) => unseen.push("the starting weights".into()),

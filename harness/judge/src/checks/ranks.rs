@@ -1,9 +1,16 @@
 //! As many ranks took part as an arm's layout has.
 
+use parity_schema::record::ArmRecord;
 use parity_schema::words::counted;
 
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
+
+/// The number that took part. Itemised traces show it too, since every rank has one.
+pub(super) fn observed(arm: &ArmRecord) -> Option<usize> {
+    let traced = arm.measured.traces.iter().map(|trace| trace.rank + 1).max();
+    arm.observed.ranks.or(traced.filter(|_| arm.observed.itemised_traces))
+}
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
     for (side, arm) in case.arms() {
@@ -14,7 +21,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
         let due = layout.ranks();
         // A trainer that resumes may have counted either of its launches.
         let before = declared.resume.map(|resume| resume.layout.ranks());
-        match arm.observed.ranks {
+        match observed(arm) {
             Some(ranks) if ranks != due && Some(ranks) != before => {
                 let message = format!(
                     "the {side} declares {layout}, which has {}, and {ranks} took part; start it \

@@ -3,6 +3,7 @@
 use parity_schema::record::{ArmRecord, ReplicaMismatch};
 use parity_schema::result::Check;
 
+use super::ranks;
 use crate::case::{Case, Side};
 use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
@@ -19,7 +20,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
         return;
     }
     claim.saw(Seen::exactly(candidate.measured.curve.steps.len()), "the candidate has no step");
-    if candidate.observed.ranks.is_none() {
+    if ranks::observed(candidate).is_none() {
         claim.unseen(["how many ranks the candidate compared".into()]);
     }
 }
@@ -28,7 +29,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
 fn why_unseen(arm: &ArmRecord) -> Option<&'static str> {
     let resumed_from = arm.declared.and_then(|declared| declared.resume);
     let had_more_ranks = resumed_from.is_some_and(|resume| resume.layout.ranks() > 1);
-    match (&arm.measured.replicas, arm.observed.ranks) {
+    match (&arm.measured.replicas, ranks::observed(arm)) {
         (None, _) => Some("the candidate did not compare its ranks' copies"),
         (_, Some(..=1)) if !had_more_ranks => Some("the candidate ran on one rank"),
         (_, None) if arm.declared.is_some() => Some(

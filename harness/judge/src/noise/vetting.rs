@@ -7,8 +7,16 @@ use crate::steps::{Logged, Overlap};
 
 /// A gap this many times those around it is no drift.
 const SPIKE: f64 = 20.0;
-/// A gap below this share of the loss is no spike. A token that goes to another expert makes such.
-const LEAST_SPIKE: f64 = 5e-3;
+/// A gap below this share of the loss is no spike.
+const LEAST_SPIKE: f64 = 1e-3;
+/// The same for a gap that lasts, as one does when a token has gone to another expert.
+const LEAST_JUMP: f64 = 5e-3;
+/// A gap of this share of the first loss is no rounding, however it came about.
+const MOST_GAP: f64 = 0.05;
+/// Where the baseline's own loss leaps up, runs differ by up to this share of the leap.
+const SHARED_SPIKE: f64 = 0.25;
+/// A run that is this many times nearer to the candidate than to the baseline is the candidate again.
+const NEARER: f64 = 100.0;
 /// A loss that has fallen below this share of the first is not what a gap is measured against.
 const LEAST_LOSS: f64 = 0.1;
 /// The steps on each side that a gap is set against.
@@ -38,21 +46,23 @@ fn gap_at(one: &Record, other: &Record, step: i64) -> Option<Gap> {
     Some(Gap { step, size: (loss - other_loss).abs(), loss, unit: unit.max(other_unit) })
 }
 
-/// Whether `variant` has the candidate's losses, in whatever file and to however many digits. It
-/// would then vouch for the very gap that is in question.
+/// Whether `variant` has the candidate's losses: in another file, to fewer digits, or from a second
+/// run of it. It would then vouch for the very gap that is in question.
 pub fn repeats_candidate(baseline: &Record, candidate: &Record, variant: &Record) -> bool {
-    let is_equal = |gap: &Gap| gap.size < gap.unit || gap.size == 0.0;
-    let mut parts_from_baseline = false;
+    let mut from_candidate = 0.0_f64;
+    let mut from_baseline = 0.0_f64;
     for &step in &variant.curve.steps {
-        let Some(to_candidate) = gap_at(candidate, variant, step) else { continue };
-        if !is_equal(&to_candidate) {
-            return false;
+        let Some(near) = gap_at(candidate, variant, step) else { continue };
+        let Some(far) = gap_at(baseline, variant, step) else { continue };
+        if near.size >= near.unit {
+            from_candidate = from_candidate.max(near.size);
         }
         // Two honest logs may both be a last digit from a third, by chance.
-        let is_far = |gap: Gap| gap.size > 2.0 * gap.unit;
-        parts_from_baseline |= gap_at(baseline, variant, step).is_some_and(is_far);
+        if far.size > 2.0 * far.unit {
+            from_baseline = from_baseline.max(far.size);
+        }
     }
-    parts_from_baseline
+    from_baseline > NEARER * from_candidate
 }
 
 /// Why `variant` cannot say how far rounding moves `baseline`, if it cannot.
@@ -64,7 +74,7 @@ pub(super) fn flaw(baseline: &Record, candidate: &Record, variant: &Record) -> O
     if let Some(Gap { step, .. }) = gaps.iter().find(|gap| !gap.size.is_finite()) {
         return Some(format!("has a loss that is not finite at step {step}"));
     }
-    spike(&gaps).or_else(|| lacked_steps(baseline, candidate, variant))
+    spike(&gaps).or_else(|| too_far(&gaps)).or_else(|| lacked_steps(baseline, candidate, variant))
 }
 
 fn median(gaps: &[Gap]) -> f64 {
@@ -79,10 +89,13 @@ fn spike(gaps: &[Gap]) -> Option<String> {
     for (index, gap) in gaps.iter().enumerate() {
         let before = &gaps[index.saturating_sub(NEIGHBOURS)..index];
         let after = &gaps[index + 1..gaps.len().min(index + 1 + NEIGHBOURS)];
-        let is_large = gap.size > LEAST_SPIKE * gap.loss.abs().max(least_loss);
+        let share = gap.size / gap.loss.abs().max(least_loss);
         let towers_over = |usual: f64| gap.size > SPIKE * usual.max(gap.unit);
         let passes = || !after.is_empty() && towers_over(median(before).max(median(after)));
-        if is_large && (passes() || (index >= SETTLING_STEPS && towers_over(peak))) {
+        let lasts = index >= SETTLING_STEPS && share > LEAST_JUMP && towers_over(peak);
+        let is_shared =
+            before.last().is_some_and(|it| gap.size < SHARED_SPIKE * (gap.loss - it.loss));
+        if (lasts || (share > LEAST_SPIKE && passes())) && !is_shared {
             return Some(format!(
                 "spikes at step {}, {:.1e} from the baseline, and rounding does not do that",
                 gap.step, gap.size
@@ -91,6 +104,13 @@ fn spike(gaps: &[Gap]) -> Option<String> {
         peak = peak.max(gap.size);
     }
     None
+}
+
+fn too_far(gaps: &[Gap]) -> Option<String> {
+    let most = MOST_GAP * gaps.first()?.loss.abs();
+    let is_far = |gap: &&Gap| gap.size > most.max(MOST_GAP * gap.loss.abs()).max(gap.unit);
+    let Gap { step, size, .. } = gaps.iter().find(is_far)?;
+    Some(format!("is {size:.1e} from the baseline at step {step}, so that any loss would pass"))
 }
 
 fn lacked_steps(baseline: &Record, candidate: &Record, variant: &Record) -> Option<String> {
@@ -106,10 +126,10 @@ fn lacked_steps(baseline: &Record, candidate: &Record, variant: &Record) -> Opti
         return Some(format!("stops at step {}, and the arms go on to {last}", own.last()));
     }
     // Its first gap would bound all the steps before.
-    if own.first() - own.interval().unwrap_or(1) >= pair.first().max(1) {
+    if own.first() - own.interval().unwrap_or(1) > pair.first().max(1) {
         return Some(format!("starts at step {}, and the arms at {}", own.first(), pair.first()));
     }
-    let has_holes = Overlap::new(pair, own).holes(false).is_some();
+    let has_holes = Overlap::new(pair, own).problem(false).is_some();
     let lacks_some = compared.iter().any(|&step| variant.curve.at(step).is_none());
     (has_holes && lacks_some).then(|| {
         format!("has {}, at no interval that the arms share", counted(own.steps.len(), "step"))

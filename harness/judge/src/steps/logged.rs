@@ -90,13 +90,18 @@ impl<'a> Logged<'a> {
         }
     }
 
-    /// The steps that were due by its interval, and whose loss it left blank.
+    /// Whether its interval shows more than once, and so is no accident of the lines that are left.
+    pub(super) fn has_rhythm(self) -> bool {
+        self.steps.len() + self.before.iter().chain(&self.after).count() > 2
+    }
+
+    /// The steps that were due by its interval, and whose loss it left blank. Step 0 trains nothing.
     pub(super) fn blanks(self) -> Vec<i64> {
-        let interval = self.interval().unwrap_or(1);
+        let interval = self.interval().filter(|_| self.has_rhythm()).unwrap_or(1);
         let is_due = |&step: &i64| {
             let previous = self.steps.partition_point(|&logged| logged < step).saturating_sub(1);
             self.steps.get(previous).is_some_and(|logged| (step - logged) % interval == 0)
         };
-        self.blank.iter().copied().filter(is_due).collect()
+        self.blank.iter().copied().filter(|&step| step > 0).filter(is_due).collect()
     }
 }

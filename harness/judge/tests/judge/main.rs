@@ -1,6 +1,7 @@
 //! The judge alone, on records that are written by hand. Nothing here trains.
 
 mod checks;
+mod coverage;
 mod goldens;
 mod noise;
 mod standard;

@@ -55,7 +55,7 @@ fn variants_that_show_no_noise_or_far_too_much_give_no_verdict() {
     let baseline = arm(&LOSSES);
     let none = measured(&baseline, &baseline, Fp32, NoiseSource::Variants(&[&record(&LOSSES)]));
     assert!(matches!(none, Err(NoiseError::NoneSeen { .. })));
-    assert_error(&among(&baseline, &baseline, &record(&shifted(1.0))), "any loss would pass");
+    assert_error(&among(&baseline, &baseline, &record(&shifted(0.1))), "any loss would pass");
     let short = measured(&baseline, &baseline, Fp32, NoiseSource::Variants(&[&record(&[5.001])]));
     assert!(short.unwrap_err().to_string().contains("noise run 1 stops at step 1"));
 }

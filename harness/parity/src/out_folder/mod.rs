@@ -12,6 +12,7 @@ use parity_schema::judged::JudgedRun;
 use parity_schema::result::Platform;
 
 pub(crate) use self::journal::Journal;
+use crate::listing::Stamp;
 use crate::outcome::begin_result;
 use crate::{Error, Result};
 
@@ -83,6 +84,8 @@ pub(crate) fn is_output(path: &Path) -> bool {
 pub(crate) struct OutFolder {
     /// Absolute.
     pub(crate) path: PathBuf,
+    /// When this process took it, as its file system counts time.
+    pub(crate) opened: (i64, i64),
     scratch: tempfile::TempDir,
     _lock: File,
 }
@@ -101,7 +104,8 @@ impl OutFolder {
         }
         let scratch = tempfile::Builder::new().prefix(SCRATCH_PREFIX).tempdir_in(&path);
         let scratch = scratch.map_err(Error::writing(&path))?;
-        Ok(Self { path, scratch, _lock: lock })
+        let opened = Stamp::of(scratch.path()).map_or((0, 0), |stamp| stamp.modified);
+        Ok(Self { path, opened, scratch, _lock: lock })
     }
 
     /// For files that last only as long as the run.

@@ -5,6 +5,7 @@ mod invocation;
 mod origin;
 mod outputs;
 mod placeholders;
+mod watcher;
 mod worktree;
 mod written;
 
@@ -229,11 +230,12 @@ impl CommandRunner<'_> {
         let mut command = self.training_command(&placeholders)?;
         command.env.push(("PARITY_SETTINGS".into(), placeholders.fill("{settings}")?));
         let named = outputs::named(self.trainer, &placeholders, &command.cwd)?;
-        let outputs = Outputs::watch(named, &folder)?;
+        let outputs = Outputs::watch(named, &folder, session.out.opened)?;
         let log = folder.join(OUTPUT_LOG);
         let finished = command.run(&log, self.options)?;
 
-        let mut run = Run::imported(outputs.import(&log)?, self.arm, steps);
+        let mut run =
+            Run::imported(outputs.import(&log, self.arm.resume.is_some())?, self.arm, steps);
         let observed = &mut run.record.observed;
         observed.ranks = observed.ranks.or(finished.torchrun_ranks);
         run.commit = source.commit.clone();

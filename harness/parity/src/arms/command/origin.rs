@@ -5,12 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
+use parity_spec::read_text;
 use serde_json::{Value, json};
 
 use super::invocation::Invocation;
 use crate::git::git;
 use crate::listing::{Stamp, sorted_entries};
 
+/// Scripts and configs, which import or include the files beside them.
+const READS_NEIGHBOURS: [&str; 7] = ["py", "sh", "yaml", "yml", "toml", "json", "gin"];
+/// A larger one is no wrapper.
+const MAX_SCRIPT_BYTES: u64 = 1 << 20;
 /// These differ between two shells or two jobs, and name no setting.
 const PASSING_VARIABLES: [&str; 8] =
     ["_", "OLDPWD", "SHLVL", "COLUMNS", "LINES", "STY", "DISPLAY", "WINDOWID"];
@@ -66,7 +71,19 @@ fn search_path(command: &Invocation, name: &str) -> Vec<PathBuf> {
     folders.map(|folder| command.cwd.join(folder)).collect()
 }
 
-/// The source trees of the scenario's `folder` and of the commands, and every path that those name.
+fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    path.extension().is_some_and(|extension| extensions.iter().any(|it| extension == *it))
+}
+
+/// The files and folders that any part of `text` names.
+fn paths_in(text: &str, cwd: &Path) -> BTreeSet<PathBuf> {
+    let parts = text.split(|c: char| c.is_whitespace() || "=:,;'\"()<>".contains(c)).chain([text]);
+    let parts = parts.filter(|part| !part.trim_matches('/').is_empty());
+    parts.map(|part| cwd.join(part)).filter(|path| path.exists()).collect()
+}
+
+/// The source trees of the scenario's `folder` and of the commands, and every path that those or
+/// their shell scripts name.
 pub(super) fn files(folder: &Path, commands: &[Invocation]) -> Vec<PathBuf> {
     let mut folders = BTreeSet::from([folder.to_owned()]);
     let mut named = Vec::new();
@@ -75,17 +92,19 @@ pub(super) fn files(folder: &Path, commands: &[Invocation]) -> Vec<PathBuf> {
         named.extend(search_path(command, "PYTHONPATH"));
         let values = command.env.iter().filter(|(name, _)| name != "PATH").map(|(_, value)| value);
         for word in command.words.iter().chain(values) {
-            let parts = word.split(['=', ':', ',', ' ']).chain([word.as_str()]);
-            let paths = parts.filter(|part| !part.trim_matches('/').is_empty());
-            for path in paths.map(|part| command.cwd.join(part)).filter(|path| path.exists()) {
-                // A script reads its neighbours.
-                if path.extension().is_some_and(|it| it == "py" || it == "sh") {
-                    folders.extend(path.parent().map(Path::to_owned));
+            for path in paths_in(word, &command.cwd) {
+                if has_extension(&path, &["sh"]) {
+                    let script = read_text(&path, MAX_SCRIPT_BYTES).unwrap_or_default();
+                    named.extend(
+                        paths_in(&script, &command.cwd).into_iter().filter(|it| it.is_file()),
+                    );
                 }
                 named.push(path);
             }
         }
     }
+    let with_neighbours = named.iter().filter(|path| has_extension(path, &READS_NEIGHBOURS));
+    folders.extend(with_neighbours.filter_map(|path| path.parent().map(Path::to_owned)));
     let tree = |folder: &PathBuf| {
         git(folder, &["rev-parse", "--show-toplevel"])
             .map_or_else(|_| folder.clone(), PathBuf::from)

@@ -15,6 +15,7 @@ use parity_schema::words::listed;
 
 use super::placeholders::Placeholders;
 use super::written::{Before, Share};
+use crate::listing::Stamp;
 use crate::scenario::Trainer;
 use crate::{Error, Result};
 
@@ -85,23 +86,32 @@ pub(super) struct Outputs {
     /// The command's own, with no link in its path.
     folder: PathBuf,
     before: Before,
+    /// When the whole run began, as the file system counts time.
+    run_started: (i64, i64),
+    /// The log that the command added to, if it did.
+    appended: Option<PathBuf>,
     warnings: Vec<String>,
 }
 
 impl Outputs {
     /// Call this just before the command runs.
-    pub(super) fn watch(mut files: Files, folder: &Path) -> Result<Self> {
-        let mut before = Before::new(folder);
+    pub(super) fn watch(mut files: Files, folder: &Path, run_started: (i64, i64)) -> Result<Self> {
+        let mut logs = Vec::new();
+        let mut others = Vec::new();
         for place in Place::ALL {
             let Some(path) = place.path(&mut files) else { continue };
-            before.add(&place.files(path)?, |file| place == Place::Log || file.ends_with(METRICS));
+            for file in place.files(path)? {
+                let is_log = place == Place::Log || file.ends_with(METRICS);
+                if is_log { logs.push(file) } else { others.push(file) }
+            }
         }
+        let before = Before::new(&logs, &others, folder);
         let folder = folder.canonicalize().map_err(Error::writing(folder))?;
-        Ok(Self { files, folder, before, warnings: Vec::new() })
+        Ok(Self { files, folder, before, run_started, appended: None, warnings: Vec::new() })
     }
 
     /// Call this as soon as it has ended. `output` holds what it printed.
-    pub(super) fn import(mut self, output: &Path) -> Result<Imported> {
+    pub(super) fn import(mut self, output: &Path, resumes: bool) -> Result<Imported> {
         self.before.stop_watching();
         for place in Place::ALL {
             if let Some(path) = place.path(&mut self.files).clone() {
@@ -125,6 +135,14 @@ impl Outputs {
                 format!("{warnings}{error}\nthe command's output is in {}", output.display())
             })
         })?;
+        if let Some(log) = self.appended.filter(|_| !resumes && starts_late(&imported)) {
+            return Err(Error::Trainer(format!(
+                "{} starts with the lines that it had before, and what is new starts at step {}, so \
+                 its first steps may be an earlier run's; have the command write under {{out}}",
+                log.display(),
+                imported.arm.measured.curve.steps[0]
+            )));
+        }
         imported.warnings.extend(self.warnings);
         Ok(imported)
     }
@@ -135,6 +153,26 @@ impl Outputs {
         has_one_name && file.canonicalize().is_ok_and(|file| file.starts_with(&self.folder))
     }
 
+    /// `cp -p` and `mv` keep a file's time, and so show that the command did not write it.
+    fn check_is_no_copy(&mut self, file: &Path) -> Result<()> {
+        let stamp = Stamp::of(file).filter(|&it| self.is_private(file) && self.before.is_older(it));
+        let Some(stamp) = stamp else { return Ok(()) };
+        if stamp.modified <= self.run_started {
+            // A command may hand in a record that was made beforehand.
+            let warning =
+                "some of its files were written before this run, and only copied in".to_owned();
+            if !self.warnings.contains(&warning) {
+                self.warnings.push(warning);
+            }
+            return Ok(());
+        }
+        Err(Error::Trainer(format!(
+            "{} was written by an earlier command of this run, and only copied here; have each \
+             command write under {{out}}",
+            file.display()
+        )))
+    }
+
     /// Returns where to read this place from.
     fn make_private(&mut self, place: Place, path: PathBuf) -> Result<PathBuf> {
         let files = place.files(&path)?;
@@ -142,6 +180,7 @@ impl Outputs {
             let pipe = pipe.display();
             return Err(Error::Trainer(format!("{pipe} is not a regular file; write one there")));
         }
+        files.iter().try_for_each(|file| self.check_is_no_copy(file))?;
         if files.iter().all(|file| self.is_private(file)) {
             return Ok(path);
         }
@@ -159,6 +198,7 @@ impl Outputs {
                 Share::All => copy_from(file, 0, &copy).map_err(Error::writing(&copy))?,
                 Share::Appended(start) => {
                     copy_from(file, start, &copy).map_err(Error::writing(&copy))?;
+                    self.appended = Some(file.clone());
                     self.warnings
                         .push(format!("took only what the command added to {}", file.display()));
                 }
@@ -177,6 +217,15 @@ impl Outputs {
             self.warnings.push(format!("{left}, so that was not read"));
         }
         Ok(copies.join(path.strip_prefix(base).unwrap_or(&path)))
+    }
+}
+
+/// Whether a log's first step is later than its interval calls for.
+fn starts_late(imported: &Imported) -> bool {
+    match imported.arm.measured.curve.steps[..] {
+        [first, second, ..] => first > second - first,
+        [only] => only > 1,
+        [] => false,
     }
 }
 

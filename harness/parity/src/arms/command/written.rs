@@ -6,9 +6,9 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use xxhash_rust::xxh3::Xxh3;
 
+use super::watcher::{Events, Watcher};
 use crate::listing::{FileId, Stamp};
 
 /// How much of a file is this command's.
@@ -24,9 +24,8 @@ pub(super) enum Share {
 pub(super) struct Before {
     /// By identity, so that one which is only renamed or linked to is still known.
     files: BTreeMap<FileId, Earlier>,
-    /// A deterministic trainer rewrites a file with the same bytes. Only this tells that from a
-    /// `touch`. It is absent where the system has none to spare, and deaf to other machines.
-    watcher: Option<Inotify>,
+    watcher: Watcher,
+    events: BTreeMap<FileId, Events>,
     /// As the file system counts time.
     started: (i64, i64),
 }
@@ -35,8 +34,6 @@ struct Earlier {
     stamp: Stamp,
     /// Of a log, which may be appended to.
     digest: Option<u128>,
-    watch: Option<WatchDescriptor>,
-    events: AddWatchFlags,
 }
 
 fn digest_of_start(path: &Path, bytes: u64) -> io::Result<u128> {
@@ -47,49 +44,38 @@ fn digest_of_start(path: &Path, bytes: u64) -> io::Result<u128> {
 
 impl Before {
     /// `clock` is a file or a folder that was changed just now.
-    pub(super) fn new(clock: &Path) -> Self {
-        Self {
-            files: BTreeMap::new(),
-            watcher: Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).ok(),
-            started: Stamp::of(clock).map_or((0, 0), |stamp| stamp.modified),
+    pub(super) fn new(logs: &[PathBuf], others: &[PathBuf], clock: &Path) -> Self {
+        let mut files = BTreeMap::new();
+        let mut watched = Vec::new();
+        for (paths, are_logs) in [(others, false), (logs, true)] {
+            for path in paths.iter().filter(|path| path.is_file()) {
+                let Some(stamp) = Stamp::of(path) else { continue };
+                let digest = are_logs.then(|| digest_of_start(path, stamp.bytes).ok()).flatten();
+                files.insert(stamp.file, Earlier { stamp, digest });
+                watched.push((path.clone(), stamp));
+            }
         }
-    }
-
-    pub(super) fn add(&mut self, files: &[PathBuf], is_log: impl Fn(&Path) -> bool) {
-        let watched =
-            AddWatchFlags::IN_MODIFY | AddWatchFlags::IN_ATTRIB | AddWatchFlags::IN_DELETE_SELF;
-        for path in files.iter().filter(|path| path.is_file()) {
-            let Some(stamp) = Stamp::of(path) else { continue };
-            let digest = is_log(path).then(|| digest_of_start(path, stamp.bytes).ok()).flatten();
-            let watch = self.watcher.as_ref().and_then(|it| it.add_watch(path, watched).ok());
-            let events = AddWatchFlags::empty();
-            self.files.insert(stamp.file, Earlier { stamp, digest, watch, events });
-        }
+        let started = Stamp::of(clock).map_or((0, 0), |stamp| stamp.modified);
+        Self { files, watcher: Watcher::start(watched), events: BTreeMap::new(), started }
     }
 
     /// Call this when the command has ended.
     pub(super) fn stop_watching(&mut self) {
-        let Some(watcher) = self.watcher.take() else { return };
-        let mut seen = BTreeMap::new();
-        while let Ok(events) = watcher.read_events() {
-            for event in events {
-                *seen.entry(event.wd).or_insert(AddWatchFlags::empty()) |= event.mask;
-            }
-        }
-        for earlier in self.files.values_mut() {
-            earlier.events =
-                earlier.watch.and_then(|it| seen.get(&it).copied()).unwrap_or(earlier.events);
-        }
+        self.events = self.watcher.finish();
+    }
+
+    /// Whether a file was last written before the command began.
+    pub(super) fn is_older(&self, stamp: Stamp) -> bool {
+        stamp.modified < self.started
     }
 
     /// `is_linked` says that the path leads out of the place that was looked at before.
     pub(super) fn share(&self, path: &Path, is_linked: bool) -> io::Result<Share> {
         let metadata = path.metadata()?;
         let now = Stamp::new(&metadata);
-        // A new file may have the inode of one that was deleted.
-        let is_same_file = |it: &&Earlier| !it.events.contains(AddWatchFlags::IN_DELETE_SELF);
-        let Some(then) = self.files.get(&now.file).filter(is_same_file) else {
-            let is_old = (is_linked || metadata.nlink() > 1) && now.modified < self.started;
+        let events = self.events.get(&now.file).copied().unwrap_or_default();
+        let Some(then) = self.files.get(&now.file).filter(|_| !events.was_emptied) else {
+            let is_old = (is_linked || metadata.nlink() > 1) && self.is_older(now);
             return Ok(if is_old { Share::Nothing } else { Share::All });
         };
         let old_bytes = then.stamp.bytes;
@@ -99,10 +85,9 @@ impl Before {
         {
             return Ok(Share::Appended(old_bytes));
         }
-        let was_touched = then.events.contains(AddWatchFlags::IN_ATTRIB);
-        let was_written = then.events.contains(AddWatchFlags::IN_MODIFY)
+        let was_written = events.was_written
             || now.bytes != old_bytes
-            || (now.modified != then.stamp.modified && !was_touched);
+            || (now.modified != then.stamp.modified && !events.was_touched);
         Ok(if was_written { Share::All } else { Share::Nothing })
     }
 }
