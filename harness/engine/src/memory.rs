@@ -79,8 +79,8 @@ const UNIT_COPIES: f64 = 2.5;
 const EMBEDDING_COPIES: f64 = 9.0;
 /// Of the logits in the master weights' precision, where the loss has to widen them.
 const WIDENED_LOGITS: f64 = 4.0;
-/// A heap keeps freed pages of every size that it has served, and so grows as the root of what passes
-/// through it. These are in MiB for each root of a MiB.
+/// A heap keeps freed pages of every size that it has served, and so grows as the root of what
+/// passes through it. These are in MiB for each root of a MiB.
 const HEAP_FOR_EMBEDDING: f64 = 14.5;
 const HEAP_FOR_BLOCK: f64 = 3.0;
 const HEAP_FOR_CASTS: f64 = 6.0;

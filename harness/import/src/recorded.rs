@@ -121,8 +121,8 @@ impl Files {
         Ok(imported)
     }
 
-    /// Fails if a file that is named is a pipe or a device. Such a one gives its bytes once at most,
-    /// so it serves only a caller that is told of it and reads it once.
+    /// Fails if a file that is named is a pipe or a device. Such a one gives its bytes once at
+    /// most, so it serves only a caller that is told of it and reads it once.
     pub fn check_can_be_read_again(&self) -> Result<(), RecordError> {
         let named = [&self.log, &self.gradients, &self.trace];
         named.into_iter().flatten().try_for_each(|path| check_is_no_pipe(path))

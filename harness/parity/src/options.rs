@@ -75,7 +75,8 @@ pub struct Options {
     pub worker: Option<PathBuf>,
     /// The executable that watches over each trainer's command: `parity`, or a program that calls
     /// [`serve_as_keeper`](crate::serve_as_keeper) when its argument is
-    /// [`KEEPER_COMMAND`](crate::KEEPER_COMMAND). With none, a trainer outlives a kill of this process.
+    /// [`KEEPER_COMMAND`](crate::KEEPER_COMMAND). With none, a trainer outlives a kill of this
+    /// process.
     pub keeper: Option<PathBuf>,
     /// From [`Launcher::detect`], if torchrun, srun or mpirun may have started this process.
     pub launcher: Option<Launcher>,

@@ -83,7 +83,8 @@ named_enum! {
     }
 }
 
-/// A run with each pair's verdict. A [`JudgedRun`](crate::judged::JudgedRun) has their coverage too.
+/// A run with each pair's verdict. A [`JudgedRun`](crate::judged::JudgedRun) has their coverage
+/// too.
 pub type RunResult = Run<PairResult>;
 
 /// Every verdict of one command, and what is needed to run it again.

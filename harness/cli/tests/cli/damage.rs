@@ -252,7 +252,8 @@ impl Case {
     }
 }
 
-/// Whether a pass says that it would have seen the planted difference, at any step that `whole` did.
+/// Whether a pass says that it would have seen the planted difference, at any step that `whole`
+/// did.
 fn claims(pair: &Value, whole: &Value, check: &str) -> bool {
     let sensitivity = pair["coverage"][check]["sensitivity"].as_f64().unwrap_or(f64::INFINITY);
     pair["passed"] == true

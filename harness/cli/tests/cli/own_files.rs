@@ -80,7 +80,8 @@ fn a_log_that_is_written_anew_with_the_same_bytes_is_this_runs() {
 #[test]
 fn the_other_arms_tensors_in_a_shared_record_folder_are_left_out() {
     let script = "mkdir -p r/grads; lines 1 $steps > r/metrics.jsonl
-        [ $layout = ddp2 ] || for s in 1 20; do cp fsdp2.safetensors r/grads/step-$s.safetensors; done";
+        [ $layout = ddp2 ] ||
+            for s in 1 20; do cp fsdp2.safetensors r/grads/step-$s.safetensors; done";
     with_gradients(script, "record = 'r'").cannot_judge("lacks the candidate's gradients");
 }
 

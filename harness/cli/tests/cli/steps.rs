@@ -183,6 +183,8 @@ fn a_run_that_is_shorter_than_it_was_cut_to_does_not_pass_its_golden() {
 #[test]
 fn one_or_two_lines_excuse_no_early_stop_and_no_null() {
     logs(1..=200, [1, 120]).refuses("diff a.log b.log", &["has only 2 steps"]);
+    logs(1..=200, [1, 200]).refuses("diff a.log b.log", &["has steps 1 and 200 alone"]);
+    logs(1..=10, [1, 10]).parity("diff a.log b.log", 0);
     for script in ["lines 1 1; lines 11 11", "lines 11 11"] {
         Sandbox::with_script(script, "", "").cannot_judge("the last at step 11 of 20");
     }

@@ -47,8 +47,8 @@ fn check_sight(case: &Case, findings: &Findings) -> Result<(), JudgeError> {
     let problem = match case.standard {
         _ if findings.has_run(Check::Gradients) => return Ok(()),
         Standard::Noise(_) if !findings.has_run(Check::Loss) => {
-            "the noise runs are so far from the baseline, from the first steps, that any loss would \
-             pass; give variants that differ by rounding alone"
+            "the noise runs are so far from the baseline, from the first steps, that any loss \
+             would pass; give variants that differ by rounding alone"
         }
         _ if findings.has_run(Check::Loss) => return Ok(()),
         // Such a tolerance is a way to ask for these alone.

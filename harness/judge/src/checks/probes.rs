@@ -29,11 +29,11 @@ pub(super) fn due_steps(case: &Case) -> BTreeSet<i64> {
         steps.extend(arm.observed.probe_steps.iter().flatten());
     }
     for (_, arm) in case.arms() {
+        let resume = arm.declared.and_then(|declared| declared.resume);
         let is_kept = |step: &i64| match &arm.observed.probe_steps {
             Some(kept) => kept.contains(step),
-            None => {
-                arm.measured.curve.steps.first().is_none_or(|first| first <= step) || *step == 1
-            }
+            // A resumed run may have nothing from before its resume.
+            None => resume.is_none_or(|resume| *step > resume.step as i64),
         };
         steps.retain(is_kept);
     }

@@ -31,7 +31,8 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
                 findings.fail(Symptom::Ranks, None, None, message);
             }
             None if due > 1 => findings.note(format!(
-                "the {side}'s layout is as declared: its record does not say how many ranks took part"
+                "the {side}'s layout is as declared: its record does not say how many ranks \
+                 took part"
             )),
             _ => {}
         }

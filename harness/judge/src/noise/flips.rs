@@ -1,5 +1,6 @@
 //! Honest runs part faster once a token has gone to another expert, so a flip widens their band. A
-//! bug flips tokens too, and must not. The scores tell the two apart: at a near tie they still agree.
+//! bug flips tokens too, and must not. The scores tell the two apart: at a near tie they still
+//! agree.
 
 use parity_schema::record::{Probe, Record};
 use parity_spec::TensorSet;
@@ -72,7 +73,8 @@ impl Flipped<'_> {
         Ok(Some("their recorded choices at that step are the same".into()))
     }
 
-    /// A run's routing at this step: from its record if that has it, and else from running it again.
+    /// A run's routing at this step: from its record if that has it, and else from running it
+    /// again.
     fn probe(&self, record: Option<&Record>, run: Look) -> Result<Option<Probe>, NoiseError> {
         let tokens = Some(self.reference.tokens_per_step());
         let holds = |probe: &Probe| holds_routing(probe, self.reference.table(), tokens);

@@ -15,13 +15,15 @@ const LEAST_JUMP: f64 = 5e-3;
 const MOST_GAP: f64 = 0.05;
 /// Where the baseline's own loss leaps up, runs differ by up to this share of the leap.
 const SHARED_SPIKE: f64 = 0.25;
-/// A run that is this many times nearer to the candidate than to the baseline is the candidate again.
+/// A run that is this many times nearer to the candidate than to the baseline is the candidate
+/// again.
 const NEARER: f64 = 100.0;
 /// A loss that has fallen below this share of the first is not what a gap is measured against.
 const LEAST_LOSS: f64 = 0.1;
 /// The steps on each side that a gap is set against.
 const NEIGHBOURS: usize = 10;
-/// Rounding is amplified fastest in the first steps, so a jump that lasts is a spike only after them.
+/// Rounding is amplified fastest in the first steps, so a jump that lasts is a spike only after
+/// them.
 const SETTLING_STEPS: usize = 5;
 
 /// One step of a noise run, against the baseline.

@@ -95,7 +95,8 @@ impl<'a> Logged<'a> {
         self.steps.len() + self.before.iter().chain(&self.after).count() > 2
     }
 
-    /// The steps that were due by its interval, and whose loss it left blank. Step 0 trains nothing.
+    /// The steps that were due by its interval, and whose loss it left blank. Step 0 trains
+    /// nothing.
     pub(super) fn blanks(self) -> Vec<i64> {
         let interval = self.interval().filter(|_| self.has_rhythm()).unwrap_or(1);
         let is_due = |&step: &i64| {

@@ -15,6 +15,8 @@ use crate::{AskedSteps, Evidence, JudgeError};
 
 /// A log of one or two lines may leave the last part in this many of a run unseen.
 const UNSEEN_END_ONE_IN: i64 = 4;
+/// A log of its first step and one more may be this many steps long, as a short run's is.
+const MOST_BETWEEN_ENDS: i64 = 50;
 
 /// Fails if every arm ends before the step that was asked for. A command that counts its own steps
 /// may be one short, as a loop from 1 up to that number is; its coverage then says so.
@@ -59,6 +61,7 @@ pub(crate) fn check_enough(case: &Case) -> Result<(), JudgeError> {
     let problem = blanks(case)
         .or_else(|| lone_step(case))
         .or_else(|| unseen_end(case))
+        .or_else(|| ends_alone(case))
         .or_else(|| overlap.late_start(case.asked_steps))
         .or_else(|| overlap.problem(case.asked_steps.is_some()));
     match problem {
@@ -120,5 +123,15 @@ fn unseen_end(case: &Case) -> Option<String> {
                 )
             },
         )
+    })
+}
+
+/// Step 1 is logged whatever the interval, so one more line shows none.
+fn ends_alone(case: &Case) -> Option<String> {
+    sides(case).into_iter().find_map(|(side, own, other)| {
+        let &[first @ ..=1, last] = own.steps else { return None };
+        let is_hole = last - first > MOST_BETWEEN_ENDS && other.has_between(first, last);
+        (is_hole && !own.has_rhythm())
+            .then(|| format!("the {side} has steps {first} and {last} alone; log more often"))
     })
 }

@@ -9,7 +9,8 @@ use crate::AskedSteps;
 
 /// Holes may take up one part in this many of a run.
 const HOLES_ONE_IN: i64 = 10;
-/// A stretch of up to one part in this many is no hole. Sampled exports and garbled lines leave such.
+/// A stretch of up to one part in this many is no hole. Sampled exports and garbled lines leave
+/// such.
 const SLIGHT_ONE_IN: i64 = 40;
 /// A command that declares no resume must have logged over one part in this many of its steps.
 const LATE_START_ONE_IN: i64 = 4;
@@ -84,7 +85,8 @@ impl<'a> Overlap<'a> {
             .or_else(|| self.worst_of_many(self.holes(&stretches, all_are_due)))?;
         Some(format!(
             "the runs have {} in common between steps {} and {}, and none from {} to {}, which no \
-             steady interval explains; log the same steps in both, or choose a range with `--steps`",
+             steady interval explains; log the same steps in both, or choose a range with \
+             `--steps`",
             counted(self.common.len(), "step"),
             self.start,
             self.end,
@@ -131,13 +133,15 @@ impl<'a> Overlap<'a> {
     fn worst_of_many(&self, holes: Vec<Stretch>) -> Option<Stretch> {
         let allowed = self.span() / HOLES_ONE_IN;
         let unseen: i64 = holes.iter().map(|hole| hole.length() - 1).sum();
-        let is_one_line = matches!(holes[..], [hole] if hole.length() / 2 <= self.period && self.period <= allowed);
+        let has_many_lines = self.period <= allowed;
+        let is_one_line = matches!(holes[..], [hole] if hole.length() / 2 <= self.period);
         let worst = holes.into_iter().max_by_key(|hole| hole.length());
-        worst.filter(|_| unseen > allowed && !is_one_line)
+        worst.filter(|_| unseen > allowed && !(is_one_line && has_many_lines))
     }
 }
 
-/// Whether a stretch belongs to an interval of its own, as when a run logs less often after its start.
+/// Whether a stretch belongs to an interval of its own, as when a run logs less often after its
+/// start.
 fn is_steady(stretches: &[Stretch], index: usize) -> bool {
     let around = &stretches[index.saturating_sub(2)..stretches.len().min(index + 3)];
     let keeps_its_ratio = |run: &[Stretch]| {

@@ -88,8 +88,8 @@ impl ArmRunner for RecordedRunner<'_> {
         let mut paths = self.paths().into_iter().flatten();
         match paths.find_map(|path| session.sources.first_changed(path)) {
             Some(file) => Err(Error::BadInput(format!(
-                "{} has changed since the run began, as when a trainer writes there; give the arm a \
-                 copy of its own",
+                "{} has changed since the run began, as when a trainer writes there; give the arm \
+                 a copy of its own",
                 file.display()
             ))),
             None => Ok(()),

@@ -1,5 +1,5 @@
-//! A line for each pair, added as it is judged. Rewriting a large `result.json` for every pair would
-//! cost the square of their number, so that file may lag, and this one never does.
+//! A line for each pair, added as it is judged. Rewriting a large `result.json` for every pair
+//! would cost the square of their number, so that file may lag, and this one never does.
 
 use std::collections::BTreeSet;
 use std::fs::File;

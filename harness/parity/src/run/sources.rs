@@ -20,7 +20,8 @@ pub(crate) struct Sources<'a> {
     plan: &'a Plan,
     /// The output folder, with no link in its path.
     out: PathBuf,
-    /// The scenarios, whose contents count in place of their stamps, and what this process prints to.
+    /// The scenarios, whose contents count in place of their stamps, and what this process prints
+    /// to.
     left_out: Vec<FileId>,
     /// By the run that is resumed. While they stay as they were, they are no change to its sources.
     made: BTreeMap<String, Value>,

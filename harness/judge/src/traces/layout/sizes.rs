@@ -7,8 +7,9 @@ use parity_schema::result::Finding;
 use super::traffic::{Traffic, UNKNOWN_SIZE};
 use crate::traces::finding;
 
-/// The elements in the all-reduces that may be of gradients. `None` if the trace does not give every
-/// size, or the layout leaves a rank's share of the model open, as a pipeline's uneven stages do.
+/// The elements in the all-reduces that may be of gradients. `None` if the trace does not give
+/// every size, or the layout leaves a rank's share of the model open, as a pipeline's uneven stages
+/// do.
 pub(crate) fn reduced_elements(trace: &Trace, layout: Layout) -> Option<u64> {
     let traffic = Traffic::new(trace, layout);
     let mut sizes = traffic.all_reduces.iter().map(|event| event.elements);
@@ -27,7 +28,8 @@ pub(crate) fn reduced_elements(trace: &Trace, layout: Layout) -> Option<u64> {
 }
 
 /// The finding, if a trace all-reduces some gradients and fewer than its rank holds of a model with
-/// `elements` of them. One that reduces none is [`hold_to_layout`](super::hold_to_layout)'s to find.
+/// `elements` of them. One that reduces none is [`hold_to_layout`](super::hold_to_layout)'s to
+/// find.
 pub fn hold_to_gradient_size(trace: &Trace, layout: Layout, elements: u64) -> Option<Finding> {
     let reduced = reduced_elements(trace, layout)?;
     // The least that a rank can hold: every axis but `ddp` may shard every tensor.

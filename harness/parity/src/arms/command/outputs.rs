@@ -1,10 +1,9 @@
 //! The files that a command is to write, from before it runs until they are a record.
 //!
 //! A file outside the command's own folder may be an earlier run's, and a later command may write
-//! over it. So what this command wrote there is copied as soon as it ends, and nothing else is read.
+//! over it. So what this command wrote there is copied as soon as it ends, and nothing else is
+//! read.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -14,7 +13,7 @@ use parity_schema::record_folder::METRICS;
 use parity_schema::words::listed;
 
 use super::placeholders::Placeholders;
-use super::written::{Before, Share};
+use super::written::{Before, Share, copy_from, is_linked};
 use crate::listing::Stamp;
 use crate::scenario::Trainer;
 use crate::{Error, Result};
@@ -128,8 +127,8 @@ impl Outputs {
             let warnings: String = self.warnings.iter().map(|it| format!("{it}\n")).collect();
             Error::Trainer(if only_prints {
                 format!(
-                    "{warnings}the command wrote no metrics.jsonl in {{out}}, and its trainer names \
-                     no `log`; nor does its output serve: {error}"
+                    "{warnings}the command wrote no metrics.jsonl in {{out}}, and its trainer \
+                     names no `log`; nor does its output serve: {error}"
                 )
             } else {
                 format!("{warnings}{error}\nthe command's output is in {}", output.display())
@@ -137,8 +136,8 @@ impl Outputs {
         })?;
         if let Some(log) = self.appended.filter(|_| !resumes && starts_late(&imported)) {
             return Err(Error::Trainer(format!(
-                "{} starts with the lines that it had before, and what is new starts at step {}, so \
-                 its first steps may be an earlier run's; have the command write under {{out}}",
+                "{} starts with the lines that it had before, and what is new starts at step {}, \
+                 so its first steps may be an earlier run's; have the command write under {{out}}",
                 log.display(),
                 imported.arm.measured.curve.steps[0]
             )));
@@ -227,30 +226,4 @@ fn starts_late(imported: &Imported) -> bool {
         [only] => only > 1,
         [] => false,
     }
-}
-
-/// Whether a link leads from a file's path to somewhere outside `base`.
-fn is_linked(file: &Path, base: &Path) -> bool {
-    match (file.canonicalize(), base.canonicalize()) {
-        (Ok(file), Ok(base)) => !file.starts_with(base),
-        _ => true,
-    }
-}
-
-/// Copies a file from the byte `start` on. Rows that were added to a table keep its header.
-fn copy_from(file: &Path, start: u64, copy: &Path) -> io::Result<()> {
-    std::fs::create_dir_all(copy.parent().unwrap_or(copy))?;
-    let mut source = BufReader::new(File::open(file)?);
-    let mut copy = File::create(copy)?;
-    if start > 0 && file.extension().is_some_and(|it| it == "csv" || it == "tsv") {
-        let mut header = Vec::new();
-        source.read_until(b'\n', &mut header)?;
-        source.seek(SeekFrom::Start(start))?;
-        let has_names = header.first().is_some_and(|byte| !byte.is_ascii_digit());
-        if has_names && !source.fill_buf()?.starts_with(&header) {
-            copy.write_all(&header)?;
-        }
-    }
-    source.seek(SeekFrom::Start(start))?;
-    io::copy(&mut source, &mut copy).map(drop)
 }

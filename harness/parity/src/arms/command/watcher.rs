@@ -1,7 +1,7 @@
 //! What happens to some files while a command runs.
 //!
-//! A deterministic trainer writes its log anew with the bytes that it had. Afterwards that looks like
-//! a `touch`, or like an append if the run was longer. Only watching tells them apart.
+//! A deterministic trainer writes its log anew with the bytes that it had. Afterwards that looks
+//! like a `touch`, or like an append if the run was longer. Only watching tells them apart.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;

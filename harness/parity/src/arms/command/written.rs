@@ -1,8 +1,8 @@
-//! Tells what a command wrote from what was there before it ran.
+//! Tells what a command wrote from what was there before it ran, and copies just that.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -90,4 +90,30 @@ impl Before {
             || (now.modified != then.stamp.modified && !events.was_touched);
         Ok(if was_written { Share::All } else { Share::Nothing })
     }
+}
+
+/// Whether a link leads from a file's path to somewhere outside `base`.
+pub(super) fn is_linked(file: &Path, base: &Path) -> bool {
+    match (file.canonicalize(), base.canonicalize()) {
+        (Ok(file), Ok(base)) => !file.starts_with(base),
+        _ => true,
+    }
+}
+
+/// Copies a file from the byte `start` on. Rows that were added to a table keep its header.
+pub(super) fn copy_from(file: &Path, start: u64, copy: &Path) -> io::Result<()> {
+    std::fs::create_dir_all(copy.parent().unwrap_or(copy))?;
+    let mut source = BufReader::new(File::open(file)?);
+    let mut copy = File::create(copy)?;
+    if start > 0 && file.extension().is_some_and(|it| it == "csv" || it == "tsv") {
+        let mut header = Vec::new();
+        source.read_until(b'\n', &mut header)?;
+        source.seek(SeekFrom::Start(start))?;
+        let has_names = header.first().is_some_and(|byte| !byte.is_ascii_digit());
+        if has_names && !source.fill_buf()?.starts_with(&header) {
+            copy.write_all(&header)?;
+        }
+    }
+    source.seek(SeekFrom::Start(start))?;
+    io::copy(&mut source, &mut copy).map(drop)
 }
