@@ -35,11 +35,11 @@ pub(super) fn replay(is_exact: bool, args: &RunArgs) -> Result<Exit> {
     heading.extend(FIXED_RULES.iter().map(|rule| rule.name.to_owned()));
     heading.push("caught by".into());
 
+    console::tell("these bugs were planted in parity's own engine, on tiny models");
     let mut rows = vec![heading];
     rows.extend(pairs.iter().map(|pair| row(pair)));
     rows.push(totals(pairs));
     console::print(&text_table(&rows))?;
-    console::tell("these bugs were planted in parity's own engine, on tiny models");
     Ok(outcome.status.into())
 }
 
