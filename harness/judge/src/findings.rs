@@ -67,6 +67,8 @@ pub(crate) struct Findings<'a> {
     pub(crate) run_length: u64,
     /// Whether any compared number differed at all.
     pub(crate) differs: bool,
+    /// Whether the band of the loss is too wide for all but its first few steps.
+    pub(crate) loss_says_little: bool,
     /// How many of the failures say only that an arm stopped early.
     pub(crate) early_stops: usize,
     failures: Vec<(Precedence, Finding)>,
@@ -74,7 +76,14 @@ pub(crate) struct Findings<'a> {
 
 impl<'a> Findings<'a> {
     pub(crate) fn new(result: &'a mut JudgedPair, run_length: u64) -> Self {
-        Self { result, run_length, differs: false, early_stops: 0, failures: Vec::new() }
+        Self {
+            result,
+            run_length,
+            differs: false,
+            loss_says_little: false,
+            early_stops: 0,
+            failures: Vec::new(),
+        }
     }
 
     /// For a check that is to judge every step.

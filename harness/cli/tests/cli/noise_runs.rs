@@ -77,7 +77,7 @@ fn a_noise_run_that_lacks_steps_is_refused() {
 
 #[test]
 fn noise_that_leaves_a_few_steps_judged_is_no_pass() {
-    let parting = |step| falling(step) + 0.01 * (step * step).min(400) as f64;
+    let parting = |step| falling(step) + 0.01 * (step * step).min(25) as f64;
     vouched_by(console_log(1..=200, parting)).refuses(DIFF, &["any loss would pass"]);
 }
 

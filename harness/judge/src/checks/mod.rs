@@ -46,7 +46,7 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
 fn check_sight(case: &Case, findings: &Findings) -> Result<(), JudgeError> {
     let problem = match case.standard {
         _ if findings.has_run(Check::Gradients) => return Ok(()),
-        Standard::Noise(_) if !findings.has_run(Check::Loss) => {
+        Standard::Noise(_) if findings.loss_says_little || !findings.has_run(Check::Loss) => {
             "the noise runs are so far from the baseline, from the first steps, that any loss \
              would pass; give variants that differ by rounding alone"
         }

@@ -84,3 +84,14 @@ fn weights_whose_bounds_exceed_their_change_show_no_update() {
     assert_eq!(moved_by(1.0).checks[&Check::Update], Status::Passed);
     assert_error(&moved_by(1e-3), "as large as their change");
 }
+
+#[test]
+fn a_loss_that_says_little_after_step_1_is_claimed_for_that_step_beside_gradients() {
+    let tensors = Tensors::new();
+    let mut arms = [PLAIN, PLAIN, QUIET].map(|it| with_gradients(&tensors, [it; 3]));
+    arms[2].measured.curve.loss[2] += 0.1;
+    let result = judged(arms, Check::Loss);
+    assert_passes(&result, Check::Loss);
+    let coverage = &result.coverage[&Check::Loss];
+    assert_eq!((coverage.steps, coverage.of), (1, 3));
+}

@@ -11,7 +11,8 @@ use crate::{JudgeError, Standard};
 
 /// A loss band wider than this share of the first loss would let almost anything pass.
 const MEANINGFUL_BAND: f64 = 0.05;
-/// A band must be narrower than that for this many steps, or for half of a shorter run.
+/// For the loss alone to pass a pair, its band must be narrower than that for this many steps, or
+/// for half of a shorter run.
 const LEAST_STEPS: i64 = 10;
 
 pub(super) fn check(
@@ -93,11 +94,10 @@ fn claim(case: &Case, losses: &[Point], findings: &mut Findings) {
             judged = end_where_too_wide(losses, findings);
             let first = losses[0].step;
             let halfway = (losses[losses.len() - 1].step - first + 2) / 2;
-            if losses.get(judged.len()).is_some_and(|it| it.step - first < LEAST_STEPS.min(halfway))
-            {
-                judged = &[];
-                why_not = "its band is over 5% of the first loss from the first steps";
-            }
+            let too_wide = losses.get(judged.len());
+            findings.loss_says_little =
+                too_wide.is_some_and(|point| point.step - first < LEAST_STEPS.min(halfway));
+            why_not = "its band is over 5% of the first loss from the first step";
         }
     }
     let mut seen = Seen::default();
