@@ -64,6 +64,8 @@ fn null_losses_are_refused_since_they_may_be_nan() {
         sandbox.write("b.jsonl", json_lines(|step| nulls.contains(&step)));
         sandbox.refuses("diff a.jsonl b.jsonl", &["the candidate's loss is empty or null"]);
     }
+    sandbox.write("b.jsonl", json_lines(|step| [1, 3].contains(&(step % 5))));
+    sandbox.refuses("diff a.jsonl b.jsonl", &["the candidate's loss is empty or null"]);
     sandbox.write("b.jsonl", json_lines(|step| step > 150));
     sandbox.write("c.jsonl", json_lines(|step| step > 150));
     sandbox.refuses("diff b.jsonl c.jsonl", &["null at steps 151, 152"]);
@@ -75,6 +77,8 @@ fn a_table_whose_loss_is_filled_at_a_steady_interval_passes() {
     sandbox.write("a.jsonl", json_lines(|_| false));
     sandbox.write("b.jsonl", json_lines(|step| step % 10 != 0));
     assert_eq!(steps_seen(&sandbox.first_pair("diff a.jsonl b.jsonl", 0), "loss"), [20, 200]);
+    sandbox.write("b.jsonl", json_lines(|step| step % 100 != 0));
+    assert_eq!(steps_seen(&sandbox.first_pair("diff a.jsonl b.jsonl", 0), "loss"), [2, 200]);
 }
 
 #[test]

@@ -6,10 +6,9 @@ use parity_schema::words::counted;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 
-/// The number that took part. Itemised traces show it too, since every rank has one.
-pub(super) fn observed(arm: &ArmRecord) -> Option<usize> {
-    let traced = arm.measured.traces.iter().map(|trace| trace.rank + 1).max();
-    arm.observed.ranks.or(traced.filter(|_| arm.observed.itemised_traces))
+/// Whether a record that does not count its ranks still shows that it had several.
+pub(super) fn has_traced_several(arm: &ArmRecord) -> bool {
+    arm.measured.traces.iter().any(|trace| trace.rank > 0)
 }
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
@@ -21,7 +20,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
         let due = layout.ranks();
         // A trainer that resumes may have counted either of its launches.
         let before = declared.resume.map(|resume| resume.layout.ranks());
-        match observed(arm) {
+        match arm.observed.ranks {
             Some(ranks) if ranks != due && Some(ranks) != before => {
                 let message = format!(
                     "the {side} declares {layout}, which has {}, and {ranks} took part; start it \

@@ -20,7 +20,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
         return;
     }
     claim.saw(Seen::exactly(candidate.measured.curve.steps.len()), "the candidate has no step");
-    if ranks::observed(candidate).is_none() {
+    if candidate.observed.ranks.is_none() {
         claim.unseen(["how many ranks the candidate compared".into()]);
     }
 }
@@ -29,10 +29,10 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
 fn why_unseen(arm: &ArmRecord) -> Option<&'static str> {
     let resumed_from = arm.declared.and_then(|declared| declared.resume);
     let had_more_ranks = resumed_from.is_some_and(|resume| resume.layout.ranks() > 1);
-    match (&arm.measured.replicas, ranks::observed(arm)) {
+    match (&arm.measured.replicas, arm.observed.ranks) {
         (None, _) => Some("the candidate did not compare its ranks' copies"),
         (_, Some(..=1)) if !had_more_ranks => Some("the candidate ran on one rank"),
-        (_, None) if arm.declared.is_some() => Some(
+        (_, None) if arm.declared.is_some() && !ranks::has_traced_several(arm) => Some(
             "nothing shows that the candidate had several ranks; have it write `observed.json`",
         ),
         _ => None,

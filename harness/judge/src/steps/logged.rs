@@ -2,6 +2,9 @@
 
 use parity_schema::record::{ArmRecord, Omitted};
 
+/// A log with consecutive steps in more than one gap of this many was to have every step.
+const DENSE_ONE_IN: usize = 4;
+
 #[derive(Clone, Copy)]
 pub(crate) struct Logged<'a> {
     pub(crate) steps: &'a [i64],
@@ -98,7 +101,10 @@ impl<'a> Logged<'a> {
     /// The steps that were due by its interval, and whose loss it left blank. Step 0 trains
     /// nothing.
     pub(super) fn blanks(self) -> Vec<i64> {
-        let interval = self.interval().filter(|_| self.has_rhythm()).unwrap_or(1);
+        let gaps = self.gaps();
+        let is_dense = DENSE_ONE_IN * gaps.iter().filter(|&&gap| gap == 1).count() > gaps.len();
+        let is_shown = |&interval: &i64| self.has_rhythm() || self.first() == interval;
+        let interval = self.interval().filter(|_| !is_dense).filter(is_shown).unwrap_or(1);
         let is_due = |&step: &i64| {
             let previous = self.steps.partition_point(|&logged| logged < step).saturating_sub(1);
             self.steps.get(previous).is_some_and(|logged| (step - logged) % interval == 0)
