@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::support::{Sandbox, falling, pair, steps_seen};
 
-const DEFAULT_CASES: u64 = 160;
+const DEFAULT_CASES: u64 = 200;
 const STEPS: i64 = 20;
 const PROBES: [i64; 4] = [1, 2, 3, STEPS];
 const TENSORS: [&str; 3] = ["embed", "layers.0.w", "head"];

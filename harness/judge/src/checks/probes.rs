@@ -7,6 +7,7 @@ use parity_spec::{SpecError, TensorSet};
 
 use crate::Subject;
 use crate::case::Case;
+use crate::tensors::Distance;
 
 fn gradient_steps(arm: &ArmRecord) -> impl Iterator<Item = i64> {
     let probes = arm.measured.probes.iter();
@@ -46,7 +47,7 @@ pub(super) fn due_steps(case: &Case) -> BTreeSet<i64> {
 pub(super) struct Trained {
     /// By the arms' own records, at any step.
     pub(super) recorded: BTreeSet<String>,
-    /// By the model alone. A trainer may have frozen them.
+    /// By the model, or because their weights move. They may be frozen, or be buffers.
     pub(super) unrecorded: Vec<String>,
 }
 
@@ -62,8 +63,28 @@ impl Trained {
         let (known, mut unrecorded): (Vec<_>, Vec<_>) = names.partition(|it| recorded.contains(it));
         // Two trainers may name every tensor otherwise than the checkpoint does.
         if known.len() < recorded.len() {
-            unrecorded.clear();
+            unrecorded = moving_weights(case.candidate, |name| !recorded.contains(name))?;
         }
         Ok(Self { recorded, unrecorded })
     }
+}
+
+/// Of the weights that are `is_asked` about, those that change between an arm's probes.
+fn moving_weights(
+    arm: &ArmRecord,
+    is_asked: impl Fn(&str) -> bool,
+) -> Result<Vec<String>, SpecError> {
+    let mut probes = arm.measured.probes.values().filter(|probe| !probe.weights.is_empty());
+    let (Some(first), Some(last)) = (probes.next(), probes.next_back()) else {
+        return Ok(Vec::new());
+    };
+    let first = TensorSet::open(&first.weights)?;
+    let last = TensorSet::open(&last.weights)?;
+    let mut moving = Vec::new();
+    for name in first.names().filter(|name| is_asked(name)) {
+        if Distance::of(name, &first, &last)?.is_some_and(|distance| distance.gap != 0.0) {
+            moving.push(name.to_owned());
+        }
+    }
+    Ok(moving)
 }
