@@ -97,7 +97,7 @@ Examples:
         result_dir: PathBuf,
         #[arg(long, value_name = "DIR")]
         golden: PathBuf,
-        /// Also accept the arms of pairs that failed a check other than `golden`
+        /// Also accept a run that is unfinished, failed another check, or is shorter than its goldens
         #[arg(long)]
         force: bool,
     },
@@ -207,7 +207,7 @@ pub(crate) struct RunArgs {
     /// Start no pair after one has failed
     #[arg(long)]
     pub(crate) fail_fast: bool,
-    /// Keep the pairs that an unfinished run in --out has judged
+    /// Keep the pairs that an unfinished run in --out has judged, if their sources are unchanged
     #[arg(long)]
     pub(crate) resume: bool,
     /// Print result.json in place of the table
@@ -274,7 +274,7 @@ pub(crate) struct DiffArgs {
     /// Add N to the candidate's steps
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     pub(crate) shift: i32,
-    /// Compare only these steps: LAST, or FIRST..LAST
+    /// Compare only these steps: LAST, or FIRST..LAST. The logs must reach that far
     #[arg(long, value_name = "RANGE", value_parser = step_range)]
     pub(crate) steps: Option<RangeInclusive<i64>>,
     #[command(flatten)]
