@@ -8,6 +8,13 @@ use crate::JudgeError;
 /// From here on, a bound would let a value that is zero pass.
 pub(crate) const BLIND: f64 = 1.0;
 
+/// The widest of a step's bounds. `None` if most are blind, so that the step counts for nothing.
+pub(crate) fn widest(bounds: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let bounds = Vec::from_iter(bounds);
+    let sighted = bounds.iter().filter(|&&bound| bound < BLIND).count();
+    (2 * sighted > bounds.len()).then(|| bounds.into_iter().fold(0.0, f64::max))
+}
+
 /// What a check has judged.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Seen {

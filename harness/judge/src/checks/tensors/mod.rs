@@ -12,6 +12,7 @@ use parity_spec::{SpecError, TensorSet};
 pub(super) use self::sight::WeightsSeen;
 use self::sight::{Bounds, claim_gradients};
 use super::causes;
+use super::probes::Trained;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::noise::TensorBound;
@@ -46,7 +47,8 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen,
             break;
         }
     }
-    claim_gradients(case, &compared, findings)?;
+    let trained = Trained::of(case)?;
+    claim_gradients(case, &trained, &compared, findings);
     let is_wide = |tensor: &TensorGap| tensor.bound.is_finite() && tensor.bound > WIDE_BOUND;
     if findings.result.gradients.iter().any(is_wide) {
         findings.note(
@@ -54,7 +56,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen,
                 .into(),
         );
     }
-    WeightsSeen::of(case, &compared)
+    WeightsSeen::of(case, trained, &compared)
 }
 
 fn check_ops(case: &Case, findings: &mut Findings) {

@@ -9,7 +9,7 @@ use parity_spec::{SpecError, TensorSet};
 
 use crate::case::Case;
 use crate::checks::probes::{Trained, due_steps, has_gradients};
-use crate::coverage::{BLIND, Seen};
+use crate::coverage::{BLIND, Seen, widest};
 use crate::findings::Findings;
 use crate::tensors::Distance;
 use crate::{Comparison, Standard, Subject};
@@ -20,12 +20,6 @@ pub(super) struct Bounds<'a> {
     /// Each name, with its relative bound.
     pub(super) tensors: Vec<(String, f64)>,
     pub(super) all_hold: bool,
-}
-
-/// The widest of a step's bounds. `None` if most are blind, so that the step counts for nothing.
-fn widest(bounds: &[(String, f64)]) -> Option<f64> {
-    let sighted = bounds.iter().filter(|(_, bound)| *bound < BLIND).count();
-    (2 * sighted > bounds.len()).then(|| bounds.iter().map(|it| it.1).fold(0.0, f64::max))
 }
 
 fn blind_names(bounds: &[(String, f64)]) -> Vec<String> {
@@ -51,10 +45,10 @@ impl Bounds<'_> {
 
 pub(super) fn claim_gradients(
     case: &Case,
+    trained: &Trained,
     compared: &[Bounds],
     findings: &mut Findings,
-) -> Result<(), SpecError> {
-    let trained = Trained::of(case)?;
+) {
     let mut seen = Seen::default();
     let mut missing = Vec::new();
     let mut unseen = Vec::new();
@@ -73,7 +67,7 @@ pub(super) fn claim_gradients(
         if !lacked.is_empty() && bounds.all_hold {
             missing.push(format!("the gradients of {} at step {step}", listed(&lacked)));
         }
-        let Some(widest) = widest(&bounds.tensors) else {
+        let Some(widest) = widest(bounds.tensors.iter().map(|(_, bound)| *bound)) else {
             if !bounds.tensors.is_empty() {
                 why_not = "most gradients have a bound of 100% or more";
                 unseen.push(format!("step {step}, where {why_not}"));
@@ -98,7 +92,6 @@ pub(super) fn claim_gradients(
     }
     let mut claim = findings.claim_of(Check::Gradients, due.len());
     claim.saw(seen, why_not).missing(missing).unseen(unseen);
-    Ok(())
 }
 
 /// For each arm, the steps that were due and that it has no gradients of.
@@ -129,9 +122,13 @@ pub(in crate::checks) struct WeightsSeen {
 }
 
 impl WeightsSeen {
-    pub(super) fn of(case: &Case, compared: &[Bounds]) -> Result<Self, SpecError> {
+    pub(super) fn of(
+        case: &Case,
+        trained: Trained,
+        compared: &[Bounds],
+    ) -> Result<Self, SpecError> {
         let weights = || compared.iter().filter(|it| it.comparison.subject == Subject::Weights);
-        let mut due = Trained::of(case)?.recorded;
+        let mut due = trained.recorded;
         due.extend(weights().flat_map(|it| &it.tensors).map(|(name, _)| name.clone()));
         let mut seen = Self::default();
         for bounds in weights().filter(|it| it.comparison.step > 1 && !it.is_one_file(case)) {
@@ -140,7 +137,7 @@ impl WeightsSeen {
             if !lacked.is_empty() && bounds.all_hold {
                 seen.missing.push(format!("the weights of {} at step {step}", listed(&lacked)));
             }
-            match widest(&as_shares_of_change(case, bounds)?) {
+            match widest(as_shares_of_change(case, bounds)?) {
                 Some(widest) => {
                     let bound = if lacked.is_empty() { widest } else { f64::INFINITY };
                     seen.updates.insert(step - 1, bound);
@@ -153,9 +150,9 @@ impl WeightsSeen {
 }
 
 /// A bound of 1% of a weight is blind to updates that have moved it by less.
-fn as_shares_of_change(case: &Case, bounds: &Bounds) -> Result<Vec<(String, f64)>, SpecError> {
+fn as_shares_of_change(case: &Case, bounds: &Bounds) -> Result<Vec<f64>, SpecError> {
     if bounds.comparison.rounding.is_none() {
-        return Ok(bounds.tensors.clone());
+        return Ok(bounds.tensors.iter().map(|(_, bound)| *bound).collect());
     }
     let mut probes = case.baseline.measured.probes.values();
     let earliest = probes.find(|probe| !probe.weights.is_empty());
@@ -166,8 +163,8 @@ fn as_shares_of_change(case: &Case, bounds: &Bounds) -> Result<Vec<(String, f64)
         match Distance::of(name, &now, &then)? {
             // A frozen weight has no update to see.
             Some(change) if change.gap == 0.0 => {}
-            Some(change) => shares.push((name.clone(), bound / change.gap)),
-            None => shares.push((name.clone(), f64::INFINITY)),
+            Some(change) => shares.push(bound / change.gap),
+            None => shares.push(f64::INFINITY),
         }
     }
     Ok(shares)

@@ -9,7 +9,7 @@ use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
 use crate::case::{Case, Side};
-use crate::coverage::BLIND;
+use crate::coverage::widest;
 use crate::findings::{Findings, Symptom};
 use crate::tensors::{global_norm, sort_backward, square_sum};
 
@@ -72,9 +72,8 @@ impl Rebuilt {
             let bound = |(_, trail): &(&str, Trail)| {
                 trail.bounds.get(index).copied().unwrap_or(f64::INFINITY)
             };
-            let sighted = trails.iter().filter(|trail| bound(trail) < BLIND).count();
-            if 2 * sighted > trails.len() {
-                rebuilt.bounds.insert(step, trails.iter().map(bound).fold(0.0, f64::max));
+            if let Some(widest) = widest(trails.iter().map(bound)) {
+                rebuilt.bounds.insert(step, widest);
             }
         }
         let is_cut = |trail: &Trail| trail.miss.is_none() && trail.bounds.len() < updates;
