@@ -1,1 +1,1 @@
-../../harness/cli/templates/parity_record.py
+../../harness/python/parity_record.py

@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use parity_harness::{
-    CountExpectation, DEFAULT_SCENARIO, Fault, KEEPER_COMMAND, Options, SweepOptions,
+    Comparison, CountExpectation, DEFAULT_SCENARIO, Fault, KEEPER_COMMAND, Options, SweepOptions,
     WORKER_COMMAND, check_placeholder_name,
 };
 use parity_schema::arm::Precision;
 use parity_schema::layout::Layout;
+use parity_schema::result::Check;
 
 /// Tells rounding from a bug when a training layout changes.
 #[derive(Parser)]
@@ -19,6 +20,7 @@ use parity_schema::layout::Layout;
     version,
     after_help = "\
 Examples:
+  parity compare \"python train.py\" \"torchrun --nproc-per-node 2 train.py\"
   parity init && parity run             write a scenario, and run it
   parity diff before.log after.log      compare two training logs
   parity sweep --ranks 8                check every layout up to 8 ranks
@@ -32,6 +34,12 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Compare PyTorch training commands, with no edit and no scenario
+    #[command(after_help = "\
+Examples:
+  parity compare \"python train.py --batch 8\" \"torchrun --nproc-per-node 2 train.py --batch 4\"
+  parity compare \"PYTHONPATH=old python train.py\" \"python train.py\" --steps 10")]
+    Compare(CompareArgs),
     /// Train and judge the pairs of scenario files, or folders of them
     #[command(after_help = "\
 Examples:
@@ -222,9 +230,72 @@ pub(crate) struct RunArgs {
     /// How long NCCL workers may all be silent
     #[arg(long, value_name = "SECONDS", default_value_t = Options::DEFAULT_TIMEOUT_SECONDS as usize, value_parser = counts(1, 1 << 24))]
     pub(crate) timeout: usize,
+    #[command(flatten)]
+    pub(crate) disk: DiskArgs,
     /// On several machines: the name or address of rank 0's [default: loopback]
     #[arg(long, value_name = "HOST")]
     pub(crate) address: Option<String>,
+}
+
+#[derive(Args, Clone)]
+pub(crate) struct DiskArgs {
+    /// Room for the whole tensors of one pair of PyTorch commands. With less, fewer steps keep them
+    #[arg(long, value_name = "GB", default_value_t = Options::DEFAULT_DISK_GB, value_parser = tolerance)]
+    pub(crate) disk: f64,
+}
+
+#[derive(Args)]
+pub(crate) struct CompareArgs {
+    /// The baseline, then each candidate. Each is one string, and may start with NAME=VALUE words
+    #[arg(required = true, num_args = 2.., value_name = "COMMAND")]
+    pub(crate) commands: Vec<String>,
+    /// Stop each command after N steps
+    #[arg(long, value_name = "N", default_value_t = Comparison::DEFAULT_STEPS, value_parser = counts(1, 100_000))]
+    pub(crate) steps: usize,
+    /// auto, bitwise, noise, diverge, diverge=CHECK, or a tolerance for the loss: atol=X,rtol=X
+    #[arg(long, value_name = "STANDARD")]
+    pub(crate) expect: Option<String>,
+    /// Checks that must run, such as gradients,update
+    #[arg(long, value_name = "CHECK", value_delimiter = ',')]
+    pub(crate) require: Vec<Check>,
+    /// Load the baseline's starting weights into each candidate
+    #[arg(long)]
+    pub(crate) share_weights: bool,
+    /// Leave dropout on
+    #[arg(long)]
+    pub(crate) keep_dropout: bool,
+    /// Let each command shuffle its samples
+    #[arg(long)]
+    pub(crate) keep_shuffle: bool,
+    /// Set no seeds before a command starts
+    #[arg(long)]
+    pub(crate) keep_seeds: bool,
+    /// Allow kernels that do not give the same bits twice
+    #[arg(long)]
+    pub(crate) keep_kernels: bool,
+    /// Where results and reports go
+    #[arg(long, value_name = "DIR", default_value = Options::DEFAULT_OUT)]
+    pub(crate) out: PathBuf,
+    /// Print result.json in place of the table
+    #[arg(long)]
+    pub(crate) json: bool,
+    /// Also write this comparison as a scenario
+    #[arg(long, value_name = "FILE")]
+    pub(crate) save: Option<PathBuf>,
+    /// Hold every arm to its golden in DIR
+    #[arg(long, value_name = "DIR")]
+    pub(crate) golden: Option<PathBuf>,
+    /// Keep each pair's records and noise in --out, for `parity judge`
+    #[arg(long)]
+    pub(crate) records: bool,
+    /// How long one run of a command may take [default: 3600]
+    #[arg(long, value_name = "SECONDS", value_parser = counts(1, 1 << 24))]
+    pub(crate) timeout: Option<usize>,
+    #[command(flatten)]
+    pub(crate) disk: DiskArgs,
+    /// Only the pairs whose name contains TEXT
+    #[arg(short = 'k', value_name = "TEXT", allow_hyphen_values = true)]
+    pub(crate) filter: Option<String>,
 }
 
 #[derive(Args)]

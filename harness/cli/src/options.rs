@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use parity_harness::{Device, Launcher, Options, Transport, shell_line};
+use parity_harness::{Comparison, Device, Launcher, Options, Transport, shell_line};
 
-use crate::args::{DeviceChoice, PlanArgs, RunArgs, TransportChoice};
+use crate::args::{CompareArgs, DeviceChoice, DiskArgs, PlanArgs, RunArgs, TransportChoice};
 
 /// This process's command, ready for a shell.
 pub(crate) fn command_line() -> String {
@@ -50,6 +50,45 @@ impl PlanArgs {
     }
 }
 
+impl DiskArgs {
+    fn bytes(&self) -> u64 {
+        (self.disk * 1e9) as u64
+    }
+}
+
+impl CompareArgs {
+    pub(crate) fn comparison(&self) -> Comparison {
+        let switches = [
+            ("share_weights", self.share_weights),
+            ("keep_dropout", self.keep_dropout),
+            ("keep_shuffle", self.keep_shuffle),
+            ("keep_seeds", self.keep_seeds),
+            ("keep_kernels", self.keep_kernels),
+        ];
+        let mut comparison = Comparison::new(self.commands.clone());
+        comparison.steps = self.steps;
+        comparison.expect = self.expect.clone();
+        comparison.require = self.require.clone();
+        comparison.timeout_seconds = self.timeout.map(|seconds| seconds as u64);
+        comparison.switches = switches.iter().filter(|(_, is_on)| *is_on).map(|it| it.0).collect();
+        comparison
+    }
+
+    pub(crate) fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.out = self.out.clone();
+        options.golden = self.golden.clone();
+        options.records = self.records;
+        options.filter = self.filter.clone();
+        options.disk_bytes = self.disk.bytes();
+        options.keeper = worker();
+        options.command_line = command_line();
+        // Each pair may take all of the room on disk.
+        options.jobs = Some(1);
+        options
+    }
+}
+
 impl RunArgs {
     pub(crate) fn options(&self) -> Options {
         let mut options = self.plan.options();
@@ -61,6 +100,7 @@ impl RunArgs {
         options.records = self.records;
         options.jobs = self.jobs;
         options.timeout = Duration::from_secs(self.timeout as u64);
+        options.disk_bytes = self.disk.bytes();
         options.address = self.address.clone();
         options
     }

@@ -1,4 +1,5 @@
-//! A run's events on standard error: a bar on a terminal, and a line for each pair elsewhere.
+//! A run's events on standard error: a bar on a terminal, and elsewhere a line for each pair and
+//! for each run of an attached command.
 
 use std::io::IsTerminal;
 use std::sync::OnceLock;
@@ -33,7 +34,13 @@ impl Progress {
             Event::Step { run, precision, step, last_step, .. } => {
                 self.set_message(|| format!("{run}, {precision}, step {step}/{last_step}"));
             }
-            Event::Command { arm, .. } => self.set_message(|| arm.to_owned()),
+            Event::Command { arm, purpose, is_attached, .. } => {
+                let run = purpose.map_or_else(|| arm.to_owned(), |it| format!("{arm} ({it})"));
+                if is_attached && self.bar.get().is_some_and(|bar| !is_shown(bar)) {
+                    console::tell(&format!("running {run}"));
+                }
+                self.set_message(|| run);
+            }
             Event::PairFinished { pair, was_kept, .. } => self.finish_pair(pair, was_kept),
             _ => {}
         }

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use parity_schema::judged::ObservedRun;
 use parity_schema::record::{ArmRecord, Probe, Record, Resolution};
 use parity_schema::record_folder::{
-    DETAILS, DIGESTS, Details, METRICS, OBSERVED, REPEAT, REPLICAS, TensorKind, parse_metrics,
+    DETAILS, DIGESTS, Details, METRICS, OBSERVED, RECORDING, REPEAT, REPLICAS, TensorKind, UPDATED,
+    parse_metrics, tensor_folders,
 };
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet, digest, read_text};
@@ -191,7 +192,10 @@ impl Imported {
         self.add_tensors(folder, TensorKind::Gradients)?;
         self.add_tensors(folder, TensorKind::Weights)?;
         let observed: Option<ObservedRun> = read_json(&folder.join(OBSERVED))?;
-        self.arm.observed.ranks = observed.and_then(|observed| observed.ranks);
+        self.arm.observed.ranks = observed.as_ref().and_then(|observed| observed.ranks);
+        self.arm.observed.run = observed;
+        self.arm.observed.recording = read_json(&folder.join(RECORDING))?;
+        self.arm.updated = numbered(&folder.join(UPDATED), "step-", &[".safetensors"])?;
         let record = &mut self.arm.measured;
         record.digests = read_json(&folder.join(DIGESTS))?.unwrap_or_default();
         record.replicas = read_json(&folder.join(REPLICAS))?;
@@ -248,7 +252,9 @@ impl Imported {
 
         let mut measured = std::mem::take(&mut self.arm.measured);
         let profiled = std::mem::take(&mut measured.traces);
-        let read = std::mem::replace(&mut self.arm, details.complete(measured)).observed;
+        let ArmRecord { observed: read, updated, .. } =
+            std::mem::replace(&mut self.arm, details.complete(measured));
+        self.arm.updated = updated;
         let observed = &mut self.arm.observed;
         observed.ranks = read.ranks.or(observed.ranks);
         observed.omitted.blank.extend(read.omitted.blank);
@@ -265,9 +271,10 @@ impl Imported {
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for folder in [folder.to_owned(), folder.join(REPEAT)] {
-        let named = [METRICS, DIGESTS, REPLICAS, OBSERVED, DETAILS].map(|name| folder.join(name));
+        let named = [METRICS, DIGESTS, REPLICAS, OBSERVED, RECORDING, DETAILS]
+            .map(|name| folder.join(name));
         files.extend(named.into_iter().filter(|file| file.exists()));
-        for kind in TensorKind::ALL.iter().map(|kind| kind.folder()).chain([TRACES]) {
+        for kind in tensor_folders().chain([TRACES]) {
             let entries = folder.join(kind).read_dir().into_iter().flatten().flatten();
             files
                 .extend(entries.map(|entry| entry.path()).filter(|it| it.exists() && !it.is_dir()));

@@ -6,6 +6,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::settings::Training;
 use parity_spec::{SpecError, Table};
 
+use crate::noise::Shadowed;
 use crate::{AskedSteps, Band, Comparison};
 
 /// Why two records allow no verdict.
@@ -47,6 +48,8 @@ pub(crate) struct Case<'a> {
     /// By how many steps one arm may end before the other.
     pub(crate) slack: i64,
     pub(crate) asked_steps: Option<AskedSteps>,
+    /// Present if the baseline was run in the candidate's shadow. Its curve is then that run's.
+    pub(crate) shadow: Option<&'a Shadowed>,
 }
 
 impl<'a> Case<'a> {

@@ -100,6 +100,10 @@ impl<'a> Findings<'a> {
         has_run(self.result, check)
     }
 
+    pub(crate) fn has_failed(&self, check: Check) -> bool {
+        self.result.checks.get(&check) == Some(&Status::Failed)
+    }
+
     pub(crate) fn has_failure(&self) -> bool {
         !self.failures.is_empty()
     }

@@ -26,12 +26,14 @@
 //! ```
 
 pub mod adamw;
+pub mod attached;
 mod case;
 mod checks;
 mod comparison;
 mod coverage;
 mod evidence;
 mod findings;
+mod format;
 mod goldens;
 mod noise;
 mod precision;
@@ -53,7 +55,7 @@ pub use self::evidence::{AskedSteps, Divergence, Evidence, Terms};
 pub use self::goldens::{ALL_DATA, Accepted, ArmGolden, Goldens};
 pub use self::noise::{
     Band, BaselineRerun, Look, Noise, NoiseError, NoiseSource, Perturbation, Reference, Replayer,
-    RerunError, Rounding, measure_noise, repeats_candidate,
+    RerunError, Rounding, ShadowPerturbation, Shadowing, measure_noise, repeats_candidate,
 };
 pub use self::released::{Arm, Pair, judge};
 pub use self::standard::{

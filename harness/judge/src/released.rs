@@ -73,6 +73,7 @@ pub fn judge(pair: &Pair, result: &mut PairResult) -> Result<(), JudgeError> {
         training: pair.training,
         slack: pair.slack,
         asked_steps: None,
+        shadow: None,
     };
     let mut judged = JudgedPair::from(result.clone());
     let outcome = verdict::run_checks(&case, &mut judged).map(drop);

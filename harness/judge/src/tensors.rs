@@ -40,6 +40,18 @@ pub(crate) fn square_sum(values: &[f32]) -> f64 {
     values.iter().map(|&value| f64::from(value).powi(2)).sum()
 }
 
+/// The L2 norm of their difference.
+pub(crate) fn absolute_gap(one: &[f32], other: &[f32]) -> f64 {
+    let gaps = one.iter().zip(other).map(|(&a, &b)| f64::from(a) - f64::from(b));
+    gaps.map(|gap| gap * gap).sum::<f64>().sqrt()
+}
+
+/// The upper one of two, and 0 of none.
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
+}
+
 /// The L2 norm of all the tensors together.
 pub(crate) fn global_norm(tensors: &TensorSet) -> Result<f64, SpecError> {
     let mut squares = 0.0;

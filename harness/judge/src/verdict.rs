@@ -1,13 +1,16 @@
 //! The one road from evidence to a verdict.
 
-use parity_schema::judged::JudgedPair;
-use parity_schema::record::{ArmRecord, Record};
+use parity_schema::judged::{JudgedPair, ObservedRun};
+use parity_schema::record::{ArmRecord, Record, Resolution};
 use parity_schema::result::{Check, PairResult, Verdict};
 
 use crate::case::Case;
 use crate::coverage::{self, Claim};
 use crate::findings::Findings;
-use crate::{Comparison, Criterion, Divergence, Evidence, JudgeError, Standard, checks, steps};
+use crate::{
+    Comparison, Criterion, Divergence, Evidence, JudgeError, Noise, Standard, attached, checks,
+    steps,
+};
 
 /// Judges a pair. `heading` is its result so far, as from [`PairResult::unjudged`], with whatever
 /// describes the pair and its arms. What comes back is final.
@@ -16,8 +19,8 @@ use crate::{Comparison, Criterion, Divergence, Evidence, JudgeError, Standard, c
 pub fn decide(evidence: &Evidence, heading: PairResult) -> JudgedPair {
     let mut result = JudgedPair::from(heading);
     result.expected = evidence.terms.expected();
-    result.baseline_observed.ranks = evidence.baseline.and_then(|arm| arm.observed.ranks);
-    result.candidate_observed.ranks = evidence.candidate.observed.ranks;
+    result.baseline_observed = evidence.baseline.map(observed).unwrap_or_default();
+    result.candidate_observed = observed(evidence.candidate);
     if let Err(error) = weigh(evidence, &mut result) {
         result.verdict = Verdict::Error;
         result.passed = false;
@@ -27,8 +30,14 @@ pub fn decide(evidence: &Evidence, heading: PairResult) -> JudgedPair {
     result
 }
 
+fn observed(arm: &ArmRecord) -> ObservedRun {
+    let mut run = arm.observed.run.clone().unwrap_or_default();
+    run.ranks = arm.observed.ranks;
+    run
+}
+
 fn weigh(evidence: &Evidence, result: &mut JudgedPair) -> Result<(), JudgeError> {
-    steps::check_length(evidence)?;
+    attached::check_readable(evidence)?;
     let checked = match evidence.baseline {
         Some(baseline) => compare(baseline, evidence, result)?,
         None => hold_to_itself(evidence, result)?,
@@ -71,14 +80,29 @@ fn compare(
             result.notes.extend_from_slice(noise.notes());
             (Standard::Noise(noise.band().clone()), noise.comparisons(&baseline.measured))
         }
+        (Criterion::Noise, None) if attached::are_identical(baseline, evidence.candidate) => {
+            (Standard::Bitwise, direct())
+        }
         (Criterion::Noise, None) => {
             let problem = "the pair is held to noise, and none was measured";
             return Err(JudgeError::NothingToCompare(problem.into()));
         }
     };
     let table = evidence.table();
+    let shadow = evidence.noise.and_then(Noise::shadow);
+    result.shadow = shadow.map(|shadow| shadow.curve.clone());
+    let shadowing = result.shadow.clone().map(|curve| {
+        let mut arm = baseline.clone();
+        arm.measured.curve = curve;
+        arm.measured.resolution = Resolution::default();
+        // Its own probes belong to its own curve. The first holds its starting weights.
+        arm.measured.probes.retain(|&step, _| step == 1);
+        arm.measured.probes.values_mut().for_each(|probe| probe.gradients.clear());
+        arm.repeat = None;
+        arm
+    });
     let case = Case {
-        baseline,
+        baseline: shadowing.as_ref().unwrap_or(baseline),
         candidate: evidence.candidate,
         standard: &standard,
         comparisons: &comparisons,
@@ -86,6 +110,7 @@ fn compare(
         training: evidence.setup.map(|setup| &setup.training),
         slack: evidence.terms.slack,
         asked_steps: evidence.terms.asked_steps,
+        shadow,
     };
     run_checks(&case, result)
 }

@@ -34,6 +34,10 @@ pub enum Event<'a> {
     Command {
         /// The name of its arm.
         arm: &'a str,
+        /// What the run is for, unless it is the arm's own.
+        purpose: Option<&'a str>,
+        /// Whether `parity` attaches to it.
+        is_attached: bool,
     },
     /// A pair has its final result.
     #[non_exhaustive]

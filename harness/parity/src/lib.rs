@@ -45,6 +45,7 @@
 //! them. [`diff()`] and [`judge_again`] give verdicts with no training.
 
 mod arms;
+mod compare;
 mod diff;
 mod doctor;
 mod error;
@@ -57,6 +58,7 @@ mod options;
 mod out_folder;
 mod outcome;
 mod plan;
+mod python;
 mod records;
 mod report;
 mod run;
@@ -72,6 +74,7 @@ pub use parity_process::KEEPER_COMMAND;
 pub use parity_schema as schema;
 
 pub use self::arms::{ArmWork, check_placeholder_name};
+pub use self::compare::Comparison;
 pub use self::diff::{DiffOptions, diff};
 pub use self::doctor::{Checkup, Health, doctor};
 pub use self::error::{Error, Result};
@@ -82,6 +85,7 @@ pub use self::options::{Device, Options, Transport};
 pub use self::out_folder::{read_result, retire_result, write_result};
 pub use self::outcome::{Outcome, Status};
 pub use self::plan::{ArmPreview, PairPreview, Plan, Preview, ScenarioPreview, plan, preview};
+pub use self::python::PYTHON_PACKAGE;
 pub use self::records::judge_again;
 pub use self::report::report;
 pub use self::run::{serve_as_agent, serve_as_keeper, serve_as_worker};

@@ -67,6 +67,8 @@ pub struct Options {
     pub jobs: Option<usize>,
     /// How long worker processes may all be silent.
     pub timeout: Duration,
+    /// How many bytes of whole tensors one pair's shadow runs may keep on disk.
+    pub disk_bytes: u64,
     /// On several machines: the name or address of rank 0's.
     pub address: Option<String>,
     /// The executable of worker processes: `parity`, of this very version, or a program that calls
@@ -89,6 +91,8 @@ pub struct Options {
 impl Options {
     /// The `out` of [`Options::default`].
     pub const DEFAULT_OUT: &str = "parity-out";
+    /// The `disk_bytes` of [`Options::default`], in GB.
+    pub const DEFAULT_DISK_GB: f64 = 20.0;
     /// The `timeout` of [`Options::default`].
     pub const DEFAULT_TIMEOUT_SECONDS: u64 = parity_engine::Options::DEFAULT_TIMEOUT_SECONDS;
 
@@ -129,6 +133,7 @@ impl Default for Options {
             records: false,
             jobs: None,
             timeout: Duration::from_secs(Self::DEFAULT_TIMEOUT_SECONDS),
+            disk_bytes: (Self::DEFAULT_DISK_GB * 1e9) as u64,
             address: None,
             worker: None,
             keeper: None,

@@ -15,6 +15,7 @@ mod junit;
 mod losses;
 mod markdown;
 mod numbers;
+mod observed;
 mod outcome;
 mod plot;
 mod released;

@@ -153,6 +153,7 @@ pub(crate) fn remarks(pair: &JudgedPair) -> Vec<String> {
     for (role, arm) in arms(pair) {
         lines.extend(arm.source.iter().map(|source| format!("{role}: {source}")));
     }
+    lines.extend(crate::observed::lines(pair));
     lines.extend(pair.notes.iter().map(|note| format!("note: {note}")));
     if !Outcome::of(pair).was_judged() {
         return lines;

@@ -1,5 +1,6 @@
 //! Two curves side by side, step by step.
 
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::Curve;
 use parity_schema::result::PairResult;
 
@@ -26,6 +27,11 @@ impl StepRow {
 
 pub(crate) fn step_rows(pair: &PairResult) -> Vec<StepRow> {
     side_by_side(&pair.baseline.curve, &pair.candidate.curve)
+}
+
+/// The rows that the gaps and the band are about. A shadow run takes the baseline's place in them.
+pub(crate) fn judged_rows(pair: &JudgedPair) -> Vec<StepRow> {
+    side_by_side(pair.shadow.as_ref().unwrap_or(&pair.baseline.curve), &pair.candidate.curve)
 }
 
 /// The first step at which two curves do not have the same bits, or that only one of them has.

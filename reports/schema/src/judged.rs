@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::float;
+use crate::record::Curve;
 use crate::result::{Check, PairResult, Run, Verdict};
 
 /// All of `result.json`.
@@ -30,6 +31,8 @@ pub struct JudgedPair {
     pub baseline_observed: ObservedRun,
     /// What was seen of the candidate's.
     pub candidate_observed: ObservedRun,
+    /// The baseline's curve from the candidate's weights, where that is what the gaps are from.
+    pub shadow: Option<Curve>,
 }
 
 /// How much one check saw of a pair.
@@ -63,6 +66,58 @@ pub struct Coverage {
 pub struct ObservedRun {
     /// The number of ranks that took part, if that is known.
     pub ranks: Option<usize>,
+    /// What was around the model, such as `FSDP2` or `DeepSpeed ZeRO-2`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub wrappers: Vec<String>,
+    /// PyTorch's names of the dtypes that were seen in each role.
+    #[serde(skip_serializing_if = "Dtypes::is_empty")]
+    pub dtypes: Dtypes,
+    /// Of Python, and of the frameworks that were imported.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub versions: BTreeMap<String, String>,
+    /// What `parity` changed in the run, so that it could be compared.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub controls: Vec<String>,
+    /// From the first step on.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<ObservedStep>,
+}
+
+/// The dtypes of a run, by what they were used for.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Dtypes {
+    /// Of the weights that the optimizer updates.
+    pub weights: Vec<String>,
+    /// Those that it asks to compute in: by its parameters, an autocast or a wrapper's policy.
+    pub compute: Vec<String>,
+    /// All that its first backward pass went through, asked for or not.
+    pub activations: Vec<String>,
+    /// Of the reduced gradients.
+    pub gradients: Vec<String>,
+    /// Of the loss.
+    pub loss: Vec<String>,
+}
+
+impl Dtypes {
+    fn is_empty(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+/// What was seen of one step.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ObservedStep {
+    /// Counted from 1.
+    pub step: i64,
+    /// The distinct learning rates of its parameter groups.
+    #[serde(with = "float")]
+    pub rates: Vec<f64>,
+    /// The labels that count, or the tokens where the model is given no labels.
+    pub tokens: Option<u64>,
 }
 
 impl JudgedPair {
@@ -83,6 +138,7 @@ impl From<PairResult> for JudgedPair {
             printed_to: None,
             baseline_observed: ObservedRun::default(),
             candidate_observed: ObservedRun::default(),
+            shadow: None,
         }
     }
 }
@@ -108,6 +164,9 @@ impl Serialize for JudgedPair {
         pair["printed_to"] = json!(self.printed_to);
         pair["baseline"]["observed"] = json!(self.baseline_observed);
         pair["candidate"]["observed"] = json!(self.candidate_observed);
+        if let Some(shadow) = &self.shadow {
+            pair["shadow"] = json!(shadow);
+        }
         pair.serialize(to)
     }
 }
@@ -127,6 +186,7 @@ impl JudgedPair {
             printed_to: Option::deserialize(&pair["printed_to"])?,
             baseline_observed: observed("baseline")?.unwrap_or_default(),
             candidate_observed: observed("candidate")?.unwrap_or_default(),
+            shadow: Option::deserialize(&pair["shadow"])?,
         })
     }
 }

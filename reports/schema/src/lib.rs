@@ -14,6 +14,7 @@ mod names;
 pub mod optimizer;
 pub mod record;
 pub mod record_folder;
+pub mod recording;
 pub mod result;
 pub mod settings;
 mod stored;

@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::arm::Declared;
 use crate::collective::Trace;
 use crate::float;
+use crate::judged::ObservedRun;
 use crate::optimizer::Optimizer;
+use crate::recording::Recording;
 use crate::settings::Training;
 
 /// Loss and gradient norm by step. `steps` rises strictly, and `loss` is as long.
@@ -56,6 +58,8 @@ pub struct ArmRecord {
     pub declared: Option<Declared>,
     /// The same arm run again, perhaps for fewer steps.
     pub repeat: Option<Record>,
+    /// By step, the files of the weights that it ended with. They lack those that are frozen.
+    pub updated: BTreeMap<i64, Vec<PathBuf>>,
 }
 
 impl ArmRecord {
@@ -76,6 +80,7 @@ impl ArmRecord {
             *probes = probes.iter().map(shifted).filter(|step| kept.contains(step)).collect();
         }
         self.measured.restrict(shift, kept);
+        move_steps(&mut self.updated, shift, kept);
         if let Some(repeat) = &mut self.repeat {
             repeat.restrict(shift, kept);
         }
@@ -116,6 +121,12 @@ pub struct Observed {
     pub repeat_steps: Option<i64>,
     /// The steps that it reached, and that its curve lacks.
     pub omitted: Omitted,
+    /// What its trainer says of the run. The ranks that count are those in `ranks`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<ObservedRun>,
+    /// Present if the Python package recorded it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recording: Option<Recording>,
 }
 
 /// Steps that a run's log has, and its curve does not.
@@ -173,13 +184,6 @@ impl Record {
             values.truncate(end);
             values.drain(..start.min(values.len()));
         }
-        fn moved<T>(map: &mut BTreeMap<i64, T>, shift: i64, kept: &RangeInclusive<i64>) {
-            let all = std::mem::take(map).into_iter();
-            map.extend(
-                all.map(|(step, it)| (step.saturating_add(shift), it))
-                    .filter(|it| kept.contains(&it.0)),
-            );
-        }
         let Curve { steps, loss, grad_norm } = &mut self.curve;
         steps.iter_mut().for_each(|step| *step = step.saturating_add(shift));
         let ends = [
@@ -193,12 +197,17 @@ impl Record {
         {
             cut(values, ends);
         }
-        moved(&mut self.probes, shift, kept);
+        move_steps(&mut self.probes, shift, kept);
         let Digests { batches, updated, routing, .. } = &mut self.digests;
         for digests in [batches, updated, routing] {
-            moved(digests, shift, kept);
+            move_steps(digests, shift, kept);
         }
     }
+}
+
+fn move_steps<T>(map: &mut BTreeMap<i64, T>, shift: i64, kept: &RangeInclusive<i64>) {
+    let moved = std::mem::take(map).into_iter().map(|(step, it)| (step.saturating_add(shift), it));
+    map.extend(moved.filter(|(step, _)| kept.contains(step)));
 }
 
 /// A record folder's `digests.json`. Digests do not depend on the layout.

@@ -24,6 +24,10 @@ pub const DIGESTS: &str = "digests.json";
 pub const REPLICAS: &str = "replicas.json";
 /// What a trainer says of its own run, as an [`ObservedRun`](crate::judged::ObservedRun).
 pub const OBSERVED: &str = "observed.json";
+/// Its [`Recording`](crate::recording::Recording), if the Python package made it.
+pub const RECORDING: &str = "recording.json";
+/// The folder of the weights that steps ended with.
+pub const UPDATED: &str = "updated";
 /// Its [`Details`].
 pub const DETAILS: &str = "parity-record.json";
 /// The record folder of its repeat.
@@ -147,7 +151,7 @@ impl Details {
         measured.traces = self.traces;
         measured.lost_in_resume = self.lost_in_resume;
         measured.median_step_seconds = self.median_step_seconds;
-        ArmRecord { measured, observed: self.observed, declared: self.declared, repeat: None }
+        ArmRecord { observed: self.observed, declared: self.declared, ..ArmRecord::new(measured) }
     }
 }
 
@@ -172,7 +176,7 @@ fn contents(record: &Record) -> BTreeSet<String> {
 /// Stores `arm` in `folder`, in place of any record that is there. Its tensors are copied.
 pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
     // With every field named, a new one cannot be left out unnoticed.
-    let ArmRecord { measured, observed, declared, repeat } = arm;
+    let ArmRecord { measured, observed, declared, repeat, updated } = arm;
     let Record {
         curve,
         resolution,
@@ -201,6 +205,9 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
             audits.insert(step, audit.clone());
         }
     }
+    for (&step, files) in updated {
+        copy_tensors(files, UPDATED, step, folder)?;
+    }
     if let Some(repeat) = repeat {
         write(&ArmRecord::new(repeat.clone()), id, &folder.join(REPEAT))?;
     }
@@ -228,28 +235,44 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
 pub fn copy_probe(probe: &Probe, step: i64, folder: &Path) -> io::Result<Probe> {
     let mut copied = probe.clone();
     for kind in TensorKind::ALL {
-        let files = kind.files_mut(&mut copied);
-        let has_parts = files.len() > 1;
-        for (index, file) in files.iter_mut().enumerate() {
-            let part = if has_parts { format!(".part{index:05}") } else { String::new() };
-            let name = Path::new(kind.folder()).join(format!("step-{step}{part}.safetensors"));
-            let copy = folder.join(&name);
-            std::fs::create_dir_all(folder.join(kind.folder())).map_err(unwritten(&copy))?;
-            std::fs::copy(&file, &copy).map_err(unwritten(&copy))?;
-            *file = name;
-        }
+        *kind.files_mut(&mut copied) =
+            copy_tensors(kind.files(probe), kind.folder(), step, folder)?;
     }
     Ok(copied)
 }
 
+/// Copies them into `folder`'s own folder for their `kind`. Returns the copies' paths from `folder`.
+fn copy_tensors(
+    files: &[PathBuf],
+    kind: &str,
+    step: i64,
+    folder: &Path,
+) -> io::Result<Vec<PathBuf>> {
+    let mut names = Vec::new();
+    for (index, file) in files.iter().enumerate() {
+        let part = if files.len() > 1 { format!(".part{index:05}") } else { String::new() };
+        let name = Path::new(kind).join(format!("step-{step}{part}.safetensors"));
+        let copy = folder.join(&name);
+        std::fs::create_dir_all(folder.join(kind)).map_err(unwritten(&copy))?;
+        std::fs::copy(file, &copy).map_err(unwritten(&copy))?;
+        names.push(name);
+    }
+    Ok(names)
+}
+
+/// The names of all the folders of tensors in a record folder.
+pub fn tensor_folders() -> impl Iterator<Item = &'static str> {
+    TensorKind::ALL.iter().map(|kind| kind.folder()).chain([UPDATED])
+}
+
 /// Removes an earlier record, whose probes may be at other steps. Other files stay.
 fn clear(folder: &Path) -> io::Result<()> {
-    let mut stale: Vec<PathBuf> = [DETAILS, METRICS, DIGESTS, REPLICAS, OBSERVED]
+    let mut stale: Vec<PathBuf> = [DETAILS, METRICS, DIGESTS, REPLICAS, OBSERVED, RECORDING]
         .iter()
         .map(|name| folder.join(name))
         .collect();
-    for kind in TensorKind::ALL {
-        for entry in folder.join(kind.folder()).read_dir().into_iter().flatten().flatten() {
+    for kind in tensor_folders() {
+        for entry in folder.join(kind).read_dir().into_iter().flatten().flatten() {
             if entry.file_name().to_string_lossy().starts_with("step-") {
                 stale.push(entry.path());
             }

@@ -56,7 +56,7 @@ impl RecordWriter {
 
     /// How many ranks take part, as the trainer itself counts them.
     pub fn ranks(&self, ranks: usize) -> io::Result<()> {
-        let observed = ObservedRun { ranks: Some(ranks) };
+        let observed = ObservedRun { ranks: Some(ranks), ..ObservedRun::default() };
         writeln!(create(&self.folder.join(OBSERVED))?, "{}", json!(observed))
     }
 

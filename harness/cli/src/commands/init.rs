@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use parity_harness::{DEFAULT_SCENARIO, Error, Result, shell_line};
+use parity_harness::{DEFAULT_SCENARIO, Error, PYTHON_PACKAGE, Result, shell_line};
 
 use crate::console;
 
@@ -18,7 +18,8 @@ pub(super) fn init(path: &Path, with_pytorch: bool) -> Result<()> {
     let scenario = if is_file { path.to_owned() } else { path.join(DEFAULT_SCENARIO) };
     let mut files = vec![(scenario.clone(), if with_pytorch { PYTORCH } else { STARTER })];
     if with_pytorch {
-        files.extend(PYTORCH_FILES.map(|(name, text)| (scenario.with_file_name(name), text)));
+        let all = PYTORCH_FILES.iter().chain(PYTHON_PACKAGE);
+        files.extend(all.map(|&(name, text)| (scenario.with_file_name(name), text)));
     }
     if let Some((taken, _)) = files.iter().find(|(path, _)| path.symlink_metadata().is_ok()) {
         return Err(Error::BadInput(format!(
@@ -29,7 +30,13 @@ pub(super) fn init(path: &Path, with_pytorch: bool) -> Result<()> {
     for (path, text) in &files {
         parity_render::write_atomically(path, text.as_bytes())
             .map_err(|cause| Error::Write { path: path.clone(), cause: cause.into() })?;
-        console::print(&format!("wrote {}\n", path.display()))?;
+    }
+    let folder = scenario.parent().unwrap_or(Path::new(""));
+    let entry = |path: &Path| Some(folder.join(path.strip_prefix(folder).ok()?.iter().next()?));
+    let mut entries: Vec<_> = files.iter().filter_map(|(path, _)| entry(path)).collect();
+    entries.dedup();
+    for entry in entries {
+        console::print(&format!("wrote {}\n", entry.display()))?;
     }
     let command = shell_line(["parity", "run", &scenario.to_string_lossy()]);
     console::print(&format!("next: {command}\n"))

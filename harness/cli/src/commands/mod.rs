@@ -22,6 +22,7 @@ use crate::exit::Exit;
 pub(crate) fn dispatch(command: Command) -> Result<Exit> {
     match command {
         // These have a verdict.
+        Command::Compare(args) => return run::compare(&args),
         Command::Run { paths, args } => return run::run(&paths, &args),
         Command::Sweep(args) => return run::sweep(&args),
         Command::Faults { run: true, exact, args } => return faults::replay(exact, &args),

@@ -1,4 +1,4 @@
-//! `parity run` and `parity sweep`, and what every command that trains has in common.
+//! `parity run`, `compare` and `sweep`, and what every command that trains has in common.
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
@@ -9,7 +9,7 @@ use parity_harness::{
     serve_as_agent, shell_line,
 };
 
-use crate::args::{RunArgs, SweepArgs};
+use crate::args::{CompareArgs, RunArgs, SweepArgs};
 use crate::console;
 use crate::exit::Exit;
 use crate::progress::Progress;
@@ -19,6 +19,18 @@ const INTERRUPT_GRACE: Duration = Duration::from_secs(4);
 
 pub(super) fn run(paths: &[PathBuf], args: &RunArgs) -> Result<Exit> {
     let Some(outcome) = run_suite(load(paths)?, args)? else { return Ok(Exit::Passed) };
+    console::print_result(&outcome.result, args.json)?;
+    Ok(outcome.status.into())
+}
+
+pub(super) fn compare(args: &CompareArgs) -> Result<Exit> {
+    let comparison = args.comparison();
+    let suite = comparison.suite()?;
+    if let Some(path) = &args.save {
+        comparison.save(path)?;
+        console::tell(&format!("wrote {}", path.display()));
+    }
+    let Some(outcome) = run_with(suite, &args.options())? else { return Ok(Exit::Passed) };
     console::print_result(&outcome.result, args.json)?;
     Ok(outcome.status.into())
 }
@@ -61,8 +73,11 @@ fn print_shrunk(Shrunk { path, text, .. }: &Shrunk, args: &RunArgs) -> Result<()
 
 /// `None` in a launcher's processes other than rank 0, which only lend their GPUs.
 pub(super) fn run_suite(suite: Suite, args: &RunArgs) -> Result<Option<Outcome>> {
-    let options = args.options();
-    train(&options, |progress| plan(suite, &options)?.run(&|event| progress.show(event)))
+    run_with(suite, &args.options())
+}
+
+fn run_with(suite: Suite, options: &Options) -> Result<Option<Outcome>> {
+    train(options, |progress| plan(suite, options)?.run(&|event| progress.show(event)))
 }
 
 fn train(

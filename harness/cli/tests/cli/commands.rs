@@ -34,7 +34,10 @@ fn init_overwrites_nothing() {
 fn init_for_pytorch_writes_a_valid_scenario_with_its_trainer() {
     let sandbox = Sandbox::empty();
     sandbox.parity("init checks --trainer pytorch", 0);
-    assert_eq!(sandbox.names("checks"), ["parity.toml", "parity_record.py", "trainer.py"]);
+    assert_eq!(
+        sandbox.names("checks"),
+        ["parity.toml", "parity_record.py", "parity_torch", "trainer.py"]
+    );
     assert_has(&sandbox.parity("check checks", 0).stdout, "trainer.py");
 }
 

@@ -5,6 +5,7 @@ mod accumulation;
 mod causes;
 mod collectives;
 mod curves;
+mod digests;
 mod inputs;
 mod probes;
 mod ranks;
@@ -20,10 +21,9 @@ pub use self::collectives::collectives_due;
 pub(crate) use self::curves::printed_share;
 use crate::case::Case;
 use crate::findings::Findings;
-use crate::{JudgeError, Standard, steps};
+use crate::{JudgeError, Standard, attached, steps};
 
 pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError> {
-    inputs::check(case, findings);
     ranks::check(case, findings);
     collectives::check(case, findings)?;
     curves::check(case, findings)?;
@@ -32,7 +32,13 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     let updates = update::check(case, findings)?;
     routing::check(case, findings)?;
     let weights = tensors::check(case, findings)?;
-    updates.claim(&weights, findings);
+    match case.shadow {
+        Some(shadow) => update::check_shadowed(case, shadow, findings)?,
+        None => updates.claim(&weights, findings),
+    }
+    digests::check(case, findings);
+    // After the gradients, which say whether batches that look different are so.
+    inputs::check(case, findings)?;
     accumulation::check(case, findings);
     // A failure stands on however little was seen.
     if findings.has_failure() {
@@ -46,6 +52,15 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
 fn check_sight(case: &Case, findings: &Findings) -> Result<(), JudgeError> {
     let problem = match case.standard {
         _ if findings.has_run(Check::Gradients) => return Ok(()),
+        // The updates stand in for gradients that could not be read, and for no others.
+        _ if case.shadow.is_some() => {
+            let has_unread = !attached::unread_gradients(case.baseline, case.candidate).is_empty();
+            if has_unread && findings.has_run(Check::Update) {
+                return Ok(());
+            }
+            "no step has gradients that can be held to anything: they overflowed, or rounding \
+             alone moves them by 100%; compare more steps, or in fp32"
+        }
         Standard::Noise(_) if findings.loss_says_little || !findings.has_run(Check::Loss) => {
             "the noise runs are so far from the baseline, from the first steps, that any loss \
              would pass; give variants that differ by rounding alone"

@@ -82,6 +82,12 @@ impl Band {
         Self { steps, widths, is_zero: peak.loss == 0.0 }
     }
 
+    /// From each step's own width.
+    pub(crate) fn of_widths(widths: impl Iterator<Item = (i64, Width)>) -> Self {
+        let (steps, widths) = widths.unzip();
+        Self { steps, widths, is_zero: false }
+    }
+
     /// Whether no variant's loss ever differed, so that nothing was measured.
     pub fn is_zero(&self) -> bool {
         self.is_zero

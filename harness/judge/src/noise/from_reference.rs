@@ -90,7 +90,7 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         probes.extend(drifted);
         probes.sort_by_key(|probe| probe.step);
     }
-    Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false })
+    Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false, shadow: None })
 }
 
 struct Measurement<'a> {

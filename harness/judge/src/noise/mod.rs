@@ -5,6 +5,7 @@
 mod band;
 mod flips;
 mod from_reference;
+mod from_shadow;
 mod from_variants;
 mod rounding;
 mod vetting;
@@ -17,6 +18,8 @@ use serde::{Deserialize, Serialize};
 pub use self::band::Band;
 pub(crate) use self::band::{Width, norm_gap};
 pub use self::from_reference::{Look, Reference, Replayer};
+pub use self::from_shadow::{ShadowPerturbation, Shadowing};
+pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
@@ -37,6 +40,8 @@ pub enum NoiseSource<'a> {
     Reference(&'a dyn Reference),
     /// The baseline itself, run again.
     Baseline(&'a dyn BaselineRerun),
+    /// The baseline itself, run again from the candidate's weights at every step.
+    Shadow(&'a dyn Shadowing),
 }
 
 /// Why a pair's noise is not known.
@@ -102,6 +107,8 @@ pub struct Noise {
     /// What could not be measured.
     notes: Vec<String>,
     is_vouched: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shadow: Option<Shadowed>,
 }
 
 /// What some of the candidate's tensors at one step are held to.
@@ -138,7 +145,14 @@ impl Noise {
 
     /// The replayed steps. Their tensors are in files, which whoever stores this must keep too.
     pub fn replays_mut(&mut self) -> impl Iterator<Item = (i64, &mut Probe)> {
-        self.probes.iter_mut().filter_map(|probe| Some((probe.step, probe.replay.as_mut()?)))
+        let probes = self.probes.iter_mut();
+        let steps = probes.filter_map(|probe| Some((probe.step, probe.replay.as_mut()?)));
+        let updates = self.shadow.iter_mut().flat_map(|shadow| &mut shadow.updates);
+        steps.chain(updates.map(|update| (update.step, &mut update.replay)))
+    }
+
+    pub(crate) fn shadow(&self) -> Option<&Shadowed> {
+        self.shadow.as_ref()
     }
 
     pub(crate) fn band(&self) -> &Band {
@@ -200,6 +214,7 @@ pub fn measure_noise(
     match source {
         NoiseSource::Variants(variants) => from_variants::given(&pair, variants),
         NoiseSource::Baseline(rerun) => from_variants::by_rerunning(&pair, rerun),
+        NoiseSource::Shadow(shadow) => from_shadow::measure(baseline, evidence.candidate, shadow),
         NoiseSource::Reference(reference) => from_reference::measure(&pair, reference),
     }
 }

@@ -8,7 +8,7 @@ use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use crate::tensors::Distance;
+use crate::tensors::{Distance, median, square_sum};
 use crate::{Subject, precision};
 
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
@@ -106,6 +106,37 @@ impl Rounding {
         Ok(rounding)
     }
 
+    /// From a shadow's `gradients`, and how far a perturbation moved each of them in L2.
+    pub(crate) fn of_shadow(
+        gradients: &TensorSet,
+        moved: &BTreeMap<String, f64>,
+        floor: f64,
+        factor: f64,
+    ) -> Result<Self, SpecError> {
+        let mut norms = BTreeMap::new();
+        for name in gradients.names() {
+            norms.insert(name, square_sum(&gradients.read(name)?.values).sqrt());
+        }
+        let mut rounding = Self { factor, ..Self::default() };
+        rounding.set_global_norm(norms.values().map(|norm| norm * norm).sum::<f64>().sqrt());
+        for (name, norm) in norms {
+            let error = moved.get(name).filter(|_| norm > rounding.negligible_norm);
+            rounding.errors.insert(name.to_owned(), error.map_or(0.0, |error| error / norm));
+        }
+        rounding.set_least(floor);
+        Ok(rounding)
+    }
+
+    /// That of the median tensor.
+    pub(crate) fn usual_bound(&self) -> f64 {
+        self.factor * self.least
+    }
+
+    fn set_least(&mut self, floor: f64) {
+        let moved = self.errors.values().copied().filter(|&error| error > 0.0);
+        self.least = median(moved.collect()).max(floor);
+    }
+
     /// Where nothing was measured. Past step 1, only names, shapes, NaNs and zeros are held.
     pub fn unmeasured(step: i64) -> Self {
         Self {
@@ -129,10 +160,7 @@ impl Rounding {
                 self.measure_scores(reference, other)?;
             }
         }
-        let mut moved: Vec<f64> = self.errors.values().copied().filter(|&it| it > 0.0).collect();
-        moved.sort_by(f64::total_cmp);
-        let median = moved.get(moved.len() / 2).copied().unwrap_or(0.0);
-        self.least = median.max(precision::row(precision).floors.tensor);
+        self.set_least(precision::row(precision).floors.tensor);
         Ok(())
     }
 

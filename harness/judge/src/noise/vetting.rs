@@ -80,9 +80,7 @@ pub(super) fn flaw(baseline: &Record, candidate: &Record, variant: &Record) -> O
 }
 
 fn median(gaps: &[Gap]) -> f64 {
-    let mut sizes: Vec<f64> = gaps.iter().map(|gap| gap.size).collect();
-    sizes.sort_by(f64::total_cmp);
-    sizes.get(sizes.len() / 2).copied().unwrap_or(0.0)
+    crate::tensors::median(gaps.iter().map(|gap| gap.size).collect())
 }
 
 fn spike(gaps: &[Gap]) -> Option<String> {

@@ -3,6 +3,7 @@
 
 mod built_in;
 mod command;
+mod orders;
 mod recorded;
 
 use std::ops::RangeInclusive;
@@ -21,6 +22,8 @@ use serde_json::{Value, json};
 use self::built_in::BuiltInRunner;
 use self::command::CommandRunner;
 pub use self::command::check_placeholder_name;
+pub(crate) use self::command::{DEFAULT_ATTACHED_STEPS, escape_placeholders};
+pub(crate) use self::orders::Orders;
 use self::recorded::RecordedRunner;
 use crate::plan::{Inputs, Machine, PlannedScenario};
 use crate::records::StoredArm;
@@ -38,6 +41,16 @@ pub(crate) trait ArmRunner {
 
     /// Gets its record. Equal work is done once for all the pairs of a session.
     fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>>;
+
+    /// Whether [`Self::run_to_order`] can work, if the Python package does record it.
+    fn takes_orders(&self) -> bool {
+        false
+    }
+
+    /// Runs it once more, with orders for the Python package that records it.
+    fn run_to_order(&self, _session: &Session, _orders: &Orders) -> Result<Run> {
+        Err(Error::BadInput(format!("`{}` is not a PyTorch command", self.arm().name)))
+    }
 
     /// All that decides its record, beside its strategy and the scenario's inputs.
     fn origin(&self) -> Origin;
@@ -132,11 +145,11 @@ pub(crate) fn runner<'a>(
         Kind::BuiltIn { fault } => {
             Box::new(BuiltInRunner { scenario, arm, fault: *fault, machine })
         }
-        Kind::Recorded { files, .. } => Box::new(RecordedRunner { scenario, arm, files }),
-        Kind::Trainer { name, args, rev } => {
+        Kind::Recorded { files } => Box::new(RecordedRunner { scenario, arm, files }),
+        Kind::Trainer { name, args, env, rev } => {
             let trainer = &scenario.scenario.trainers[name];
             let rev = rev.as_deref();
-            Box::new(CommandRunner { scenario, arm, trainer, args, rev, options })
+            Box::new(CommandRunner { scenario, arm, trainer, args, env, rev, options })
         }
     }
 }
@@ -211,7 +224,9 @@ pub(crate) struct Run {
     pub(crate) warnings: Vec<String>,
     pub(crate) commit: Option<String>,
     pub(crate) dirty: Option<bool>,
-    /// Holds the engine's tensors, and its checkpoint if it resumed.
+    /// Its record folder, if that is in `scratch`, where another run can follow it.
+    pub(crate) folder: Option<PathBuf>,
+    /// Holds its tensors, and the engine's checkpoint if it resumed.
     pub(crate) scratch: Option<tempfile::TempDir>,
 }
 

@@ -13,7 +13,7 @@ use super::{ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, kept_steps, 
 use crate::plan::PlannedScenario;
 use crate::records::StoredArm;
 use crate::run::Session;
-use crate::scenario::{Arm, Kind};
+use crate::scenario::Arm;
 use crate::{Error, Result};
 
 pub(super) struct RecordedRunner<'a> {
@@ -37,10 +37,9 @@ impl RecordedRunner<'_> {
     /// Whether the scenario states nothing of the arm, or just what its record does. Otherwise the
     /// noise that was stored with it is not that of the run which is asked about.
     fn describes(&self, record: &ArmRecord) -> bool {
-        let Arm { kind, strategy, resume, states_layout, .. } = self.arm;
-        let states_nothing = !states_layout
-            && matches!(kind, Kind::Recorded { states_precision: false, .. })
-            && strategy.changed_options().is_empty();
+        let Arm { strategy, resume, states_layout, states_precision, .. } = self.arm;
+        let states_nothing =
+            !states_layout && !states_precision && strategy.changed_options().is_empty();
         let is_as_stored = |own: Declared| own.strategy == *strategy && own.resume == *resume;
         states_nothing || record.declared.is_some_and(is_as_stored)
     }

@@ -97,6 +97,8 @@ fn asked_of_both(one: AskedSteps, other: AskedSteps) -> AskedSteps {
 fn code(baseline: &dyn ArmRunner, candidate: &dyn ArmRunner, uses_nccl: bool) -> Code {
     match (baseline.known_code(uses_nccl), candidate.known_code(uses_nccl)) {
         (Some(one), Some(other)) if one == other => one,
+        // A script may not repeat itself, which its further runs find out.
+        _ if baseline.arm().is_attached => Code::Different,
         _ if baseline.arm().kind == candidate.arm().kind => Code::Same,
         _ => Code::Different,
     }

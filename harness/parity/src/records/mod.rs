@@ -21,7 +21,7 @@ use serde_json::json;
 
 pub use self::again::judge_again;
 pub(crate) use self::stored_pair::{PairToStore, ResultKey, StoredPair};
-use crate::arms::{ArmRunner, Attempt, Run};
+use crate::arms::{ArmRunner, Run};
 use crate::plan::PlannedScenario;
 use crate::run::Cache;
 use crate::{Error, Result};
@@ -69,16 +69,16 @@ impl RecordStore {
         Self { out: out.to_owned(), written: Cache::new(), kept }
     }
 
+    /// `variant` ends the folder's name, and tells this run from the arm's others.
     pub(crate) fn store_arm(
         &self,
         scenario: &PlannedScenario,
         runner: &dyn ArmRunner,
-        attempt: Attempt,
+        variant: &str,
         run: &Run,
     ) -> Result<StoredArm> {
         let precision = runner.arm().strategy.precision;
-        let twin = if attempt == Attempt::Twin { ".twin" } else { "" };
-        let name = format!("{}.{precision}{twin}", file_stem(&runner.unique_name()));
+        let name = format!("{}.{precision}{variant}", file_stem(&runner.unique_name()));
         let folder = scenario_folder(&self.out, &scenario.scenario.name).join(name);
         let id = id_of(&run.record);
         self.written.get(folder.clone(), || {

@@ -7,7 +7,7 @@ use parity_schema::result::{ArmResult, PairResult};
 use super::pair::PairRun;
 use crate::arms::{ArmRunner, Run};
 use crate::scenario::Arm;
-use crate::{Device, Result, Transport, goldens, shell_line};
+use crate::{Device, Options, Result, Transport, goldens, shell_line};
 
 /// Puts a record's curve, and one step's collectives on its first rank, in an arm's result.
 pub(crate) fn describe_record(record: &ArmRecord, result: &mut ArmResult) {
@@ -39,10 +39,11 @@ impl PairRun<'_> {
     }
 
     fn arm_heading(&self, arm: &Arm) -> ArmResult {
+        let declared = arm.declared().filter(|_| arm.states_layout || !arm.is_attached);
         ArmResult {
             name: arm.name.clone(),
-            layout: arm.declared().map(|declared| declared.strategy.layout.to_string()),
-            precision: Some(arm.strategy.precision),
+            layout: declared.map(|declared| declared.strategy.layout.to_string()),
+            precision: (arm.states_precision || !arm.is_attached).then_some(arm.strategy.precision),
             transport: self.runner(arm).transport().map(String::from),
             ..ArmResult::default()
         }
@@ -56,7 +57,16 @@ impl PairRun<'_> {
             None => words.extend(["run".into(), self.scenario.scenario.path.display().to_string()]),
         }
         let mut flag = |name: &str, value: &str| words.extend([name.into(), value.into()]);
-        flag("-k", &self.pair.name);
+        // A comparison of two commands has named its one pair already.
+        let is_named = self.session.generated_by.is_some()
+            && self.pair.candidate.is_attached
+            && self.scenario.scenario.pairs.len() == 1;
+        if !is_named {
+            flag("-k", &self.pair.name);
+        }
+        if options.disk_bytes != Options::default().disk_bytes {
+            flag("--disk", &(options.disk_bytes as f64 / 1e9).to_string());
+        }
         if options.device != Device::Auto {
             flag("--device", &self.session.machine.hardware.platform().device);
         }

@@ -8,6 +8,7 @@ mod noise;
 mod pair;
 mod partial;
 mod session;
+mod shadow;
 mod sources;
 
 use std::collections::BTreeMap;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parity_engine::{Job, TransportKind};
 use parity_judge::{
     BaselineRerun, Criterion, Evidence, Look, Noise, NoiseError, NoiseSource, Perturbation,
-    Reference, Replayer, RerunError, measure_noise,
+    Reference, Replayer, RerunError, attached, measure_noise,
 };
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::layout::Layout;
@@ -15,7 +15,8 @@ use parity_spec::Table;
 
 use super::RunKey;
 use super::pair::{PairRun, TrainedArm};
-use crate::arms::{ArmRunner, Run, Variation};
+use super::shadow::Shadow;
+use crate::arms::{ArmRunner, Orders, Run, Variation};
 use crate::plan::EngineInputs;
 use crate::scenario::Arm;
 use crate::{Error, Result};
@@ -35,6 +36,7 @@ impl PairRun<'_> {
         &self,
         evidence: &Evidence,
         baseline: Option<&TrainedArm>,
+        shadow: Option<Orders>,
     ) -> Result<Option<MeasuredNoise>> {
         let (Criterion::Noise, Some(plan), Some(baseline)) =
             (evidence.terms.criterion, &self.planned.facts, baseline)
@@ -44,6 +46,15 @@ impl PairRun<'_> {
         let mut runs = Vec::new();
         let noise = if let Some(stored) = &self.planned.stored {
             stored.noise().cloned()
+        } else if attached::are_identical(&baseline.record, evidence.candidate)
+            || attached::check_readable(evidence).is_err()
+        {
+            None
+        } else if let Some(orders) = shadow {
+            let shadow = Shadow::new(self, &*baseline.runner, orders);
+            let noise = measure_noise(evidence, plan, NoiseSource::Shadow(&shadow))?;
+            runs = shadow.runs.into_inner();
+            Some(noise)
         } else if !self.pair.noise.is_empty() {
             for arm in &self.pair.noise {
                 runs.push(self.run_arm(&*self.runner(arm), Variation::default())?);

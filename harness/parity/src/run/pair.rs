@@ -1,6 +1,7 @@
 //! One pair, from its arms to its verdict. This gathers the evidence, and the judge does the rest.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -10,11 +11,11 @@ use parity_schema::record::ArmRecord;
 use parity_schema::result::{ArmResult, Check, PairResult, Verdict};
 
 use super::Session;
-use crate::arms::{self, ArmRunner, Attempt, Run, Variation};
+use crate::arms::{self, ArmRunner, Attempt, Orders, Run, Variation};
 use crate::plan::{EngineInputs, PlannedPair, PlannedScenario};
 use crate::records::{PairToStore, StoredArm};
 use crate::scenario::{Arm, Pair};
-use crate::{Result, goldens};
+use crate::{Error, Result, goldens};
 
 pub(super) struct PairRun<'a> {
     pub(super) session: &'a Session<'a>,
@@ -28,10 +29,17 @@ pub(super) struct PairRun<'a> {
 pub(super) struct TrainedArm<'a> {
     pub(super) runner: Box<dyn ArmRunner + 'a>,
     pub(super) record: ArmRecord,
+    /// The run that the record is of. Its scratch files hold the tensors.
+    pub(super) run: Arc<Run>,
+    attempt: Attempt,
+    /// What each of its runs in this pair is told.
+    pub(super) orders: Orders,
+    /// Whether that run was made for this pair, and serves no other.
+    pub(super) is_pairs_own: bool,
     /// Present if records are kept.
     stored: Option<StoredArm>,
-    /// Their scratch files hold the record's tensors.
-    runs: Vec<Arc<Run>>,
+    /// Its other runs, some of whose tensors the record has too.
+    pub(super) other_runs: Vec<Arc<Run>>,
 }
 
 impl<'a> PairRun<'a> {
@@ -99,6 +107,16 @@ impl<'a> PairRun<'a> {
     fn judge(&self, heading: &mut PairResult, started: Instant) -> Result<JudgedPair> {
         self.seed()?;
         let (mut baseline, mut candidate) = self.train_arms(heading)?;
+        let mut shadow = None;
+        if let Some(baseline) = &mut baseline {
+            shadow = self.keep_tensors(baseline, &mut candidate)?;
+            self.add_to_result(baseline, &mut heading.baseline, &mut heading.notes)?;
+            self.add_to_result(&candidate, &mut heading.candidate, &mut heading.notes)?;
+        }
+        for arm in baseline.iter_mut().chain([&mut candidate]) {
+            self.repeat(arm)?;
+            self.store(arm)?;
+        }
         if let Some(baseline) = &mut baseline {
             self.look_closer(baseline, &mut candidate)?;
             if let Some(stored) = &self.planned.stored {
@@ -115,7 +133,7 @@ impl<'a> PairRun<'a> {
         let mut evidence = Evidence::new(baseline_record, &candidate.record, &self.planned.terms);
         evidence.setup = setup.as_ref();
         evidence.goldens = goldens.as_ref();
-        let measured = self.measure_noise(&evidence, baseline.as_ref())?;
+        let measured = self.measure_noise(&evidence, baseline.as_ref(), shadow)?;
         evidence.noise = measured.as_ref().map(|measured| &measured.noise);
         self.pair.arms().try_for_each(|arm| self.runner(arm).check_unchanged(self.session))?;
 
@@ -138,6 +156,7 @@ impl<'a> PairRun<'a> {
         }
     }
 
+    /// `heading` describes each arm as soon as it has run.
     fn train_arms(
         &self,
         heading: &mut PairResult,
@@ -148,39 +167,93 @@ impl<'a> PairRun<'a> {
         let mut baseline = None;
         let mut attempt = Attempt::First;
         if let Some(arm) = &self.pair.baseline {
-            baseline = Some(self.train_arm(arm, Attempt::First, baseline_result, notes)?);
+            let trained = self.train_arm(arm, Attempt::First, None)?;
+            self.add_to_result(&trained, baseline_result, notes)?;
+            baseline = Some(trained);
             // An arm is not compared with its own record.
             if arm.trains_like(&self.pair.candidate) {
                 attempt = Attempt::Twin;
             }
         }
-        let mut candidate =
-            self.train_arm(&self.pair.candidate, attempt, candidate_result, notes)?;
-        for arm in baseline.iter_mut().chain([&mut candidate]) {
-            self.repeat(arm)?;
-        }
+        let start = baseline.as_ref().map(|baseline| self.shared_start(baseline, notes));
+        let candidate =
+            self.train_arm(&self.pair.candidate, attempt, start.transpose()?.flatten())?;
+        self.add_to_result(&candidate, candidate_result, notes)?;
         Ok((baseline, candidate))
     }
 
+    /// The record folder whose starting weights the candidate is to load, if it is to.
+    fn shared_start(
+        &self,
+        baseline: &TrainedArm,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<PathBuf>> {
+        let trainer = self.scenario.scenario.trainer_of(&self.pair.candidate);
+        if !trainer.and_then(|trainer| trainer.attach).is_some_and(|it| it.shares_weights) {
+            return Ok(None);
+        }
+        notes.push("the candidate was given the baseline's starting weights".into());
+        let folder = baseline.run.folder.clone();
+        folder
+            .map(Some)
+            .ok_or(Error::bad_input("`share_weights` needs a baseline with `attach = true`"))
+    }
+
+    /// With a `leader`, it starts from the weights in that record folder.
     fn train_arm<'r>(
         &'r self,
         arm: &'r Arm,
         attempt: Attempt,
-        result: &mut ArmResult,
-        notes: &mut Vec<String>,
+        leader: Option<PathBuf>,
     ) -> Result<TrainedArm<'r>> {
         let runner = self.runner(arm);
-        let run = self.run_arm(&*runner, Variation { attempt, ..Variation::default() })?;
-        for note in self.describe(&*runner, &run, result)? {
+        let orders = Orders { leader, ..Orders::default() };
+        let is_pairs_own = orders.leader.is_some();
+        let run = if is_pairs_own {
+            self.run_to_order(&*runner, &orders)?
+        } else {
+            self.run_arm(&*runner, Variation { attempt, ..Variation::default() })?
+        };
+        Ok(TrainedArm {
+            runner,
+            record: run.record.clone(),
+            run,
+            attempt,
+            orders,
+            is_pairs_own,
+            stored: None,
+            other_runs: Vec::new(),
+        })
+    }
+
+    fn add_to_result(
+        &self,
+        arm: &TrainedArm,
+        result: &mut ArmResult,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
+        for note in self.describe(&*arm.runner, &arm.run, result)? {
             if !notes.contains(&note) {
                 notes.push(note);
             }
         }
-        let stored = match self.session.records.get() {
-            Some(records) => Some(records.store_arm(self.scenario, &*runner, attempt, &run)?),
-            None => None,
+        Ok(())
+    }
+
+    /// Keeps its record, if records are kept.
+    fn store(&self, arm: &mut TrainedArm) -> Result<()> {
+        let Some(records) = self.session.records.get() else { return Ok(()) };
+        let variant = match arm.attempt {
+            _ if arm.is_pairs_own => format!(".{}", self.fingerprint),
+            Attempt::Twin => ".twin".into(),
+            Attempt::First | Attempt::Repeat => String::new(),
         };
-        Ok(TrainedArm { runner, record: run.record.clone(), stored, runs: vec![run] })
+        let stored = records.store_arm(self.scenario, &*arm.runner, &variant, &arm.run)?;
+        if let Some(repeat) = &arm.record.repeat {
+            records.store_repeat(&stored, repeat)?;
+        }
+        arm.stored = Some(stored);
+        Ok(())
     }
 
     pub(super) fn run_arm(&self, runner: &dyn ArmRunner, variation: Variation) -> Result<Arc<Run>> {
@@ -189,13 +262,17 @@ impl<'a> PairRun<'a> {
 
     fn repeat(&self, arm: &mut TrainedArm) -> Result<()> {
         let is_required = self.pair.require.contains(&Check::Repeat);
-        let Some(variation) = arm.runner.repetition(is_required) else { return Ok(()) };
-        let run = self.run_arm(&*arm.runner, variation)?;
-        if let (Some(records), Some(stored)) = (self.session.records.get(), &arm.stored) {
-            records.store_repeat(stored, &run.record.measured)?;
-        }
+        let variation = arm.runner.repetition(is_required);
+        let Some(variation) = variation.filter(|_| arm.record.repeat.is_none()) else {
+            return Ok(());
+        };
+        let run = if arm.orders.leader.is_some() {
+            self.run_to_order(&*arm.runner, &arm.orders)?
+        } else {
+            self.run_arm(&*arm.runner, variation)?
+        };
         arm.record.repeat = Some(run.record.measured.clone());
-        arm.runs.push(run);
+        arm.other_runs.push(run);
         Ok(())
     }
 
@@ -216,7 +293,7 @@ impl<'a> PairRun<'a> {
         for (arm, variation) in [(baseline, one), (candidate, other)] {
             let run = self.run_arm(&*arm.runner, variation)?;
             arm.record.add_closer_look(step, &run.record.measured);
-            arm.runs.push(run);
+            arm.other_runs.push(run);
         }
         Ok(())
     }

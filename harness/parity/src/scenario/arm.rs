@@ -18,8 +18,8 @@ use crate::{Result, shell};
 #[derive(Clone, PartialEq)]
 pub(crate) enum Kind {
     BuiltIn { fault: Option<Fault> },
-    Recorded { files: Files, states_precision: bool },
-    Trainer { name: String, args: Vec<String>, rev: Option<String> },
+    Recorded { files: Files },
+    Trainer { name: String, args: Vec<String>, env: BTreeMap<String, String>, rev: Option<String> },
 }
 
 #[derive(Clone)]
@@ -29,6 +29,9 @@ pub(crate) struct Arm {
     pub(crate) resume: Option<Resume>,
     /// Whether the scenario gives its layout, which is otherwise taken for `single`.
     pub(crate) states_layout: bool,
+    /// Whether it is a script that is attached to, of which only what is stated is known.
+    pub(crate) is_attached: bool,
+    pub(crate) states_precision: bool,
     /// The layout or the file, with the options that are not default. Goldens are found by it.
     pub(crate) name: String,
     pub(crate) location: Location,
@@ -39,15 +42,16 @@ impl Arm {
         self.kind == other.kind
             && self.strategy == other.strategy
             && self.resume == other.resume
-            && self.declared().is_some() == other.declared().is_some()
+            && self.declared() == other.declared()
     }
 
     /// `None` for a recorded arm that names no layout.
     pub(crate) fn declared(&self) -> Option<Declared> {
         let states_precision = match self.kind {
             Kind::Recorded { .. } if !self.states_layout => return None,
-            Kind::Recorded { states_precision, .. } => states_precision,
-            Kind::BuiltIn { .. } | Kind::Trainer { .. } => true,
+            Kind::Recorded { .. } => self.states_precision,
+            Kind::Trainer { .. } => self.states_precision || !self.is_attached,
+            Kind::BuiltIn { .. } => true,
         };
         Some(Declared { strategy: self.strategy, resume: self.resume, states_precision })
     }
@@ -112,7 +116,20 @@ impl Reader<'_> {
         let resume = resume.map(|Table(it)| Resume { step: it.step.size(), layout: it.layout.0 });
         let strategy = strategy(table, pair.shared_precision());
         let states_layout = table.layout.is_some();
-        let mut arm = Arm { kind, strategy, resume, states_layout, name: String::new(), location };
+        let states_precision = pair.precision.is_some() || table.precision.is_some();
+        let is_attached =
+            matches!(&kind, Kind::Trainer { name, .. } if pair.trainers[name].attach.is_some());
+        let name = String::new();
+        let mut arm = Arm {
+            kind,
+            strategy,
+            resume,
+            states_layout,
+            is_attached,
+            states_precision,
+            name,
+            location,
+        };
         arm.name = self.name(&arm, pair.shared_precision());
         Ok(arm)
     }
@@ -125,16 +142,14 @@ impl Reader<'_> {
             key("trace", &table.trace),
         ];
         let fault_key = key("fault", &table.fault);
-        let command_keys = [key("args", &table.args), key("rev", &table.rev)];
+        let command_keys =
+            [key("args", &table.args), key("env", &table.env), key("rev", &table.rev)];
 
         if table.log.is_some() || table.record.is_some() {
             let what = "a recorded arm";
             self.forbid(&[fault_key, key("trainer", &table.trainer)], what)?;
             self.forbid(&command_keys, what)?;
-            return Ok(Kind::Recorded {
-                files: self.files(table),
-                states_precision: pair.precision.is_some() || table.precision.is_some(),
-            });
+            return Ok(Kind::Recorded { files: self.files(table) });
         }
         if let Some(Located { value: Text(name), offset }) = table.trainer.as_ref().or(pair.trainer)
         {
@@ -147,7 +162,8 @@ impl Reader<'_> {
             }
             let args = table.args.iter().flat_map(|args| &args.value);
             let args = args.map(|word| word.0.clone()).collect();
-            return Ok(Kind::Trainer { name: name.clone(), args, rev: string(&table.rev) });
+            let env = self.variables(table.env.as_ref().map(|env| &env.value))?;
+            return Ok(Kind::Trainer { name: name.clone(), args, env, rev: string(&table.rev) });
         }
         self.forbid(&file_keys, "an arm without a `log` or a `record`")?;
         self.forbid(&command_keys, "an arm without a `trainer`")?;
@@ -178,17 +194,26 @@ impl Reader<'_> {
                 options.extend(fault.map(|fault| ("fault", fault.to_string())));
                 layout.to_string()
             }
-            Kind::Recorded { files, .. } => {
+            Kind::Recorded { files } => {
                 options.extend(files.options.metric.clone().map(|metric| ("metric", metric)));
                 let path = files.log.clone().or(files.folder.clone()).unwrap_or_default();
                 path.strip_prefix(self.folder).unwrap_or(&path).display().to_string()
             }
-            Kind::Trainer { name, args, rev } => {
+            Kind::Trainer { name, args, env, rev } => {
                 if !args.is_empty() {
                     options.push(("args", spell_args(args)));
                 }
+                if !env.is_empty() {
+                    let assignments: Vec<String> =
+                        env.iter().map(|(name, value)| format!("{name}={value}")).collect();
+                    options.push(("env", spell_args(&assignments)));
+                }
                 options.extend(rev.clone().map(|rev| ("rev", rev)));
-                format!("{name}:{layout}")
+                if arm.is_attached && !arm.states_layout {
+                    name.clone()
+                } else {
+                    format!("{name}:{layout}")
+                }
             }
         };
         let spell = |(key, value): &(&str, String)| format!("{key}={}", value.trim_matches('"'));

@@ -104,6 +104,18 @@ pub(super) struct TrainTable {
 pub(super) struct TrainerTable {
     /// A list of words, never a shell string.
     pub(super) command: Located<Words>,
+    /// Whether it is a PyTorch script that knows nothing of parity, which attaches to it.
+    pub(super) attach: Option<Located<bool>>,
+    /// With `attach`: set no seeds before it starts. Default false.
+    pub(super) keep_seeds: Option<Located<bool>>,
+    /// With `attach`: allow kernels that do not repeat. Default false.
+    pub(super) keep_kernels: Option<Located<bool>>,
+    /// With `attach`: leave dropout on. Default false.
+    pub(super) keep_dropout: Option<Located<bool>>,
+    /// With `attach`: let it shuffle its samples. Default false.
+    pub(super) keep_shuffle: Option<Located<bool>>,
+    /// With `attach`: as a candidate, start from the baseline's weights. Default false.
+    pub(super) share_weights: Option<Located<bool>>,
     /// Runs once, and writes {checkpoint}.
     pub(super) seed_command: Option<Words>,
     /// Commands that must succeed, or this trainer's pairs are skipped.
@@ -220,6 +232,8 @@ pub(super) struct ArmTable {
     pub(super) trainer: Option<Located<Text>>,
     /// Words to append to the trainer's command.
     pub(super) args: Option<Located<Vec<Text>>>,
+    /// Environment variables, over the trainer's own.
+    pub(super) env: Option<Located<BTreeMap<String, Located<Text>>>>,
     /// A commit, whose worktree becomes the trainer's {src}.
     pub(super) rev: Option<Located<Text>>,
 }

@@ -26,7 +26,9 @@ use self::location::Source;
 pub(crate) use self::pairs::Pair;
 use self::reader::Reader;
 pub(crate) use self::search::Unsearched;
-pub(crate) use self::sections::{Data, DataSource, Model, ModelSource, Train, Trainer};
+pub(crate) use self::sections::{
+    Controls, Data, DataSource, Model, ModelSource, Outputs, Train, Trainer,
+};
 pub use self::suite::{DEFAULT_SCENARIO, Suite, load};
 pub use self::syntax::scenario_schema;
 use crate::{Error, Result};

@@ -123,7 +123,10 @@ impl Reader<'_> {
             return Err(arm.location.refuse(problem));
         }
         let precision = inherited.shared_precision();
-        pair.name = format!("{} vs {} ({precision})", pair.baseline_name(), pair.candidate.name);
+        pair.name = format!("{} vs {}", pair.baseline_name(), pair.candidate.name);
+        if inherited.precision.is_some() || !pair.arms().all(|arm| arm.is_attached) {
+            pair.name += &format!(" ({precision})");
+        }
         Ok(pair)
     }
 

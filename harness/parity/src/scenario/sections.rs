@@ -67,6 +67,8 @@ pub(crate) struct Train {
 #[derive(Serialize)]
 pub(crate) struct Trainer {
     pub(crate) command: Vec<String>,
+    /// Present if the Python package is to attach to it.
+    pub(crate) attach: Option<Attach>,
     pub(crate) seed_command: Option<Vec<String>>,
     /// Commands that must succeed, or its pairs are skipped.
     pub(crate) needs: Vec<Vec<String>>,
@@ -77,6 +79,23 @@ pub(crate) struct Trainer {
     pub(crate) outputs: Outputs,
     #[serde(skip)]
     pub(crate) location: Location,
+}
+
+/// How a script is attached to.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Attach {
+    pub(crate) controls: Controls,
+    /// Whether, as a candidate, it starts from the baseline's weights.
+    pub(crate) shares_weights: bool,
+}
+
+/// What is changed in an attached script, so that two layouts of it can be compared.
+#[derive(Clone, Copy, Default, Serialize)]
+pub(crate) struct Controls {
+    pub(crate) seed: bool,
+    pub(crate) deterministic: bool,
+    pub(crate) no_dropout: bool,
+    pub(crate) no_shuffle: bool,
 }
 
 /// Where a trainer's files will be: the keys of a recorded arm.
@@ -131,19 +150,64 @@ impl Reader<'_> {
         })
     }
 
-    pub(super) fn trainer(&self, table: TrainerTable) -> Result<Trainer> {
+    pub(super) fn variables(
+        &self,
+        table: Option<&BTreeMap<String, Located<Text>>>,
+    ) -> Result<BTreeMap<String, String>> {
         let mut env = BTreeMap::new();
-        for (name, Located { value, offset }) in table.env.unwrap_or_default() {
+        for (name, Located { value, offset }) in table.into_iter().flatten() {
             if name.is_empty() || name.contains(['=', '\0']) {
                 let problem = "this cannot be the name of an environment variable";
-                return Err(self.source.refuse(offset, problem));
+                return Err(self.source.refuse(*offset, problem));
             }
-            env.insert(name, value.0);
+            env.insert(name.clone(), value.0.clone());
         }
+        Ok(env)
+    }
+
+    fn attach(&self, table: &TrainerTable) -> Result<Option<Attach>> {
+        let is_on = |switch: &Option<Located<bool>>| switch.as_ref().is_some_and(|it| it.value);
+        let Some(attach) = table.attach.as_ref().filter(|attach| attach.value) else {
+            let switches = [
+                key("keep_seeds", &table.keep_seeds),
+                key("keep_kernels", &table.keep_kernels),
+                key("keep_dropout", &table.keep_dropout),
+                key("keep_shuffle", &table.keep_shuffle),
+                key("share_weights", &table.share_weights),
+            ];
+            self.forbid(&switches, "a trainer without `attach = true`")?;
+            return Ok(None);
+        };
+        let outputs = [
+            &table.log,
+            &table.record,
+            &table.metric,
+            &table.pattern,
+            &table.gradients,
+            &table.trace,
+        ];
+        if outputs.iter().any(|output| output.is_some()) {
+            let problem =
+                "parity records an attached trainer itself; remove the keys that name its files";
+            return Err(self.source.refuse(attach.offset, problem));
+        }
+        let controls = Controls {
+            seed: !is_on(&table.keep_seeds),
+            deterministic: !is_on(&table.keep_kernels),
+            no_dropout: !is_on(&table.keep_dropout),
+            no_shuffle: !is_on(&table.keep_shuffle),
+        };
+        Ok(Some(Attach { controls, shares_weights: is_on(&table.share_weights) }))
+    }
+
+    pub(super) fn trainer(&self, table: TrainerTable) -> Result<Trainer> {
+        let env = self.variables(table.env.as_ref())?;
+        let attach = self.attach(&table)?;
         let string = |text: Option<Text>| text.map(|text| text.0);
         let timeout = table.timeout.map(|seconds| Duration::from_secs_f64(seconds.0));
         Ok(Trainer {
             command: table.command.value.0,
+            attach,
             seed_command: table.seed_command.map(|words| words.0),
             needs: table.needs.into_iter().flatten().map(|words| words.0).collect(),
             env,

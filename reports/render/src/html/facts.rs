@@ -1,11 +1,12 @@
 //! What is needed to run it again: settings, digests, platform and commits.
 
-use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::judged::{JudgedPair, JudgedRun, ObservedRun};
 use parity_schema::result::{ArmResult, ScenarioInfo};
 use parity_schema::settings::Training;
 
 use super::table::{Cell, Section, Table};
 use crate::coverage::{gaps, size_seen, steps_seen};
+use crate::observed;
 use crate::outcome::{left_out, status};
 use crate::text::printable;
 
@@ -53,9 +54,9 @@ pub(super) fn of_checks(pair: &JudgedPair) -> Option<Section> {
 }
 
 pub(super) fn of_arms(pair: &JudgedPair) -> Section {
-    let rows = arm_facts(&pair.baseline)
+    let rows = arm_facts(&pair.baseline, &pair.baseline_observed)
         .into_iter()
-        .zip(arm_facts(&pair.candidate))
+        .zip(arm_facts(&pair.candidate, &pair.candidate_observed))
         .filter(|(baseline, candidate)| baseline.1.is_some() || candidate.1.is_some())
         .map(|((name, baseline), (_, candidate))| {
             let values = [baseline, candidate].map(|it| Cell::new(it.as_deref().unwrap_or("-")));
@@ -65,12 +66,15 @@ pub(super) fn of_arms(pair: &JudgedPair) -> Section {
     section("Arms", Table::new("facts", headings, rows.collect()))
 }
 
-fn arm_facts(arm: &ArmResult) -> Vec<(&'static str, Option<String>)> {
+fn arm_facts(arm: &ArmResult, run: &ObservedRun) -> Vec<(&'static str, Option<String>)> {
     let dirty = if arm.dirty == Some(true) { ", with uncommitted changes" } else { "" };
     vec![
         ("name", Some(arm.name.clone())),
         ("layout", arm.layout.clone()),
         ("precision", arm.precision.map(|precision| precision.to_string())),
+        ("observed", observed::what_ran(run)),
+        ("controls", observed::controls(run)),
+        ("versions", observed::versions(run)),
         ("transport", arm.transport.clone()),
         ("commit", arm.commit.as_ref().map(|commit| format!("{commit}{dirty}"))),
         ("final weights digest", arm.final_weights_digest.clone()),

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use parity_schema::judged::JudgedPair;
 use parity_schema::result::PairResult;
 
 use super::table::{Cell, Section, Table};
 use crate::numbers::{brief, exact, nan_as_infinite, rounded};
-use crate::steps::{StepRow, step_rows};
+use crate::steps::{StepRow, judged_rows};
 
 const HEADINGS: [&str; 8] = [
     "step",
@@ -22,13 +23,13 @@ const SHOWN_IN_FULL: usize = 60;
 /// How many steps are picked by each rule, in a longer run.
 const PICKED: usize = 10;
 
-pub(super) fn step_table(pair: &PairResult) -> Option<Section> {
-    let all = step_rows(pair);
+pub(super) fn step_table(pair: &JudgedPair) -> Option<Section> {
+    let all = judged_rows(pair);
     if all.is_empty() {
         return None;
     }
     let shown = rows_worth_reading(pair, &all);
-    let caption = if shown.len() == all.len() {
+    let mut caption = if shown.len() == all.len() {
         "Hover for exact values.".to_owned()
     } else {
         format!(
@@ -38,6 +39,9 @@ pub(super) fn step_table(pair: &PairResult) -> Option<Section> {
             all.len()
         )
     };
+    if pair.shadow.is_some() {
+        caption += " The baseline's are from the candidate's weights at each step.";
+    }
     let rows = shown.into_iter().map(|index| cells(pair, &all[index])).collect();
     let table = Table::new("steps", HEADINGS.map(Cell::new).into(), rows);
     Some(Section { heading: "Steps".to_owned(), caption, table })

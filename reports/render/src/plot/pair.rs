@@ -7,17 +7,18 @@ use super::figure::{Figure, Swatch};
 use super::palette::{BASELINE, CANDIDATE, GAP, Pen};
 use super::panel::{Panel, Scale, Series};
 use crate::outcome::{Outcome, arm_label};
-use crate::steps::{StepRow, step_rows};
+use crate::steps::{StepRow, judged_rows};
 
 pub(crate) fn pair_figure(pair: &JudgedPair) -> Figure {
-    let rows = step_rows(pair);
+    let rows = judged_rows(pair);
     let mut columns = vec![loss_column(pair, &rows)];
     if rows.iter().any(|row| row.grad_norm.iter().any(Option::is_some)) {
         columns.push(grad_norm_column(pair, &rows));
     }
 
+    let role = if pair.shadow.is_some() { "baseline's shadow" } else { "baseline" };
     let mut legend = vec![
-        (Swatch::Line(BASELINE), format!("baseline: {}", arm_label(&pair.baseline))),
+        (Swatch::Line(BASELINE), format!("{role}: {}", arm_label(&pair.baseline))),
         (Swatch::Line(CANDIDATE), format!("candidate: {}", arm_label(&pair.candidate))),
     ];
     if pair.band.is_some() {

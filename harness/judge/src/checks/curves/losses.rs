@@ -29,6 +29,18 @@ pub(super) fn check(
     Ok(())
 }
 
+/// For losses that are not the same quantity, which need only be finite.
+pub(super) fn check_unlike(case: &Case, first: &Point, findings: &mut Findings) {
+    check_finite(case, findings);
+    let why = format!(
+        "the arms call backward on different quantities, {:.6} against {:.6} at step {}, so only \
+         the gradients say whether they agree",
+        first.candidate, first.baseline, first.step
+    );
+    findings.claim(Check::Loss).not_run(&why);
+    findings.note(why);
+}
+
 /// Returns whether every loss of both arms is finite.
 fn check_finite(case: &Case, findings: &mut Findings) -> bool {
     let mut are_finite = true;

@@ -19,8 +19,9 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), JudgeErr
     let Some(last) = losses.last() else {
         return Err(JudgeError::NothingToCompare(gap_shape::no_common_step(case)));
     };
+    let has_like_losses = case.shadow.is_none_or(|shadow| shadow.has_like_losses);
     let result = &mut *findings.result;
-    result.max_loss_gap = largest(losses.iter().map(|point| point.gap));
+    result.max_loss_gap = largest(losses.iter().map(|point| point.gap)).filter(|_| has_like_losses);
     result.max_grad_norm_gap = largest(norms.iter().map(gap_from_baseline));
     result.first_differing_step = losses.iter().find(|it| it.gap != 0.0).map(|it| it.step);
     result.judged_through_step = Some(last.step);
@@ -30,10 +31,14 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), JudgeErr
     if matches!(case.standard, Standard::Tolerance { .. }) {
         norms.clear();
     }
-    losses::check(case, &losses, findings)?;
+    if has_like_losses {
+        losses::check(case, &losses, findings)?;
+    } else {
+        losses::check_unlike(case, &losses[0], findings);
+    }
     ends::check(case, losses.len(), findings);
     findings.differs |= losses.iter().chain(&norms).any(|point| point.gap != 0.0);
-    if losses.iter().any(|point| point.allowed > 0.0) {
+    if has_like_losses && losses.iter().any(|point| point.allowed > 0.0) {
         findings.result.band = Some(band(&losses, &norms));
     }
     Ok(())

@@ -17,7 +17,7 @@ use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::noise::TensorBound;
 use crate::tensors::{Distance, global_norm, sort_backward};
-use crate::{Comparison, Standard, Subject};
+use crate::{Comparison, Standard, Subject, attached};
 
 /// One wrong gradient spoils all that backward meets after it, and the first few say where.
 const MOST_FINDINGS: usize = 8;
@@ -59,6 +59,14 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen,
     WeightsSeen::of(case, trained, &compared)
 }
 
+/// Says which gradients an arm could not read, if there are any.
+pub(super) fn unread_words(case: &Case) -> Option<String> {
+    let unread = attached::unread_gradients(case.baseline, case.candidate);
+    let why = unread.values().next()?;
+    let names: Vec<String> = unread.keys().map(|&name| name.to_owned()).collect();
+    Some(format!("the gradient of {} cannot be read: {why}", listed(&names)))
+}
+
 fn check_ops(case: &Case, findings: &mut Findings) {
     let Some(step) = case.candidate.observed.ops_step else { return };
     let due = &case.baseline.measured.digests.ops;
@@ -93,7 +101,9 @@ fn compare<'a>(
     let baseline = TensorSet::open(subject.files(&comparison.baseline))?;
     let candidate = TensorSet::open(subject.files(probe))?;
     let names: BTreeSet<&str> = baseline.names().chain(candidate.names()).collect();
-    let mut names = Vec::from_iter(names);
+    let unread = attached::unread_gradients(case.baseline, case.candidate);
+    let is_read = |name: &&str| subject != Subject::Gradients || !unread.contains_key(name);
+    let mut names: Vec<&str> = names.into_iter().filter(is_read).collect();
     sort_backward(&mut names, case.table, |name| name);
     let topic = Topic::of(comparison);
     let mut rounding = comparison.rounding.clone();

@@ -7,6 +7,7 @@ use parity_schema::result::Check;
 use parity_schema::words::{listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 
+use super::unread_words;
 use crate::case::Case;
 use crate::checks::probes::{Trained, due_steps, has_gradients};
 use crate::coverage::{BLIND, Seen, widest};
@@ -86,6 +87,15 @@ pub(super) fn claim_gradients(
             .push(format!("{}, which neither arm has a gradient of", listed(&trained.unrecorded)));
     }
 
+    if let Some(why) = unread_words(case) {
+        findings.claim(Check::Gradients).not_run(&why);
+        findings.note(why);
+        return;
+    }
+    if case.shadow.is_some() {
+        findings.claim(Check::Gradients).saw(seen, why_not).missing(missing).unseen(unseen);
+        return;
+    }
     let due = due_steps(case);
     if !trained.recorded.is_empty() && !matches!(case.standard, Standard::Tolerance { .. }) {
         missing.extend(missing_probes(case, &due));

@@ -2,10 +2,11 @@
 //!
 //! Every arm goes through the same questions, and answers those that its record can. Its optimizer
 //! is held to AdamW from the moments that it `audited`, and from moments that are `rebuilt` out of
-//! its gradients.
+//! its gradients. A candidate that was `shadowed` is held to the baseline's optimizer instead.
 
 mod audited;
 mod rebuilt;
+mod shadowed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -16,6 +17,7 @@ use parity_schema::settings::Training;
 use parity_schema::words::{listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 
+pub(super) use self::shadowed::check as check_shadowed;
 use super::probes::due_steps;
 use super::tensors::WeightsSeen;
 use crate::Standard;
@@ -134,6 +136,13 @@ fn adamw_settings<'a>(case: &Case<'a>) -> Option<&'a Training> {
     }
 }
 
+/// By how many roundings a norm of these tensors may be off, if it is summed in fp32.
+fn norm_roundings(tensors: &TensorSet) -> f64 {
+    let shapes = tensors.names().filter_map(|name| tensors.shape(name));
+    let longest = shapes.map(|shape| shape.iter().product()).fold(LEAST_SUM_LENGTH, usize::max);
+    SUMMED_NORM_DEVIATIONS * (longest as f64).sqrt()
+}
+
 /// Holds the norm that an arm reports to its own gradients.
 fn check_norm(
     side: Side,
@@ -149,14 +158,8 @@ fn check_norm(
     }
     let gradients = TensorSet::open(&probe.gradients)?;
     let own = global_norm(&gradients)?;
-    let shapes = gradients.names().filter_map(|name| gradients.shape(name));
-    let longest = shapes.map(|shape| shape.iter().product()).fold(LEAST_SUM_LENGTH, usize::max);
-
-    let roundings = if arm.observed.exact_norm {
-        EXACT_NORM_ROUNDINGS
-    } else {
-        SUMMED_NORM_DEVIATIONS * (longest as f64).sqrt()
-    };
+    let roundings =
+        if arm.observed.exact_norm { EXACT_NORM_ROUNDINGS } else { norm_roundings(&gradients) };
     let index = record.curve.steps.partition_point(|&at| at < step);
     let unprinted = record.resolution.grad_norm.get(index).map_or(0.0, |unit| unit / 2.0);
     let allowed = roundings * FP32_ROUNDOFF * own + unprinted;

@@ -9,7 +9,7 @@ use parity_process::{Finished, Reach, Supervised, WaitError, log_tail};
 use crate::{Error, Options, Result, shell_line};
 
 /// Room for the end of a Python traceback.
-const LINES_SHOWN: usize = 12;
+pub(super) const LINES_SHOWN: usize = 12;
 
 pub(super) struct Invocation {
     /// Never empty.
@@ -34,17 +34,28 @@ impl Invocation {
             || self.cwd.to_string_lossy().contains(text)
     }
 
-    /// Runs it to its end, with its output in `log`, and leaves none of its processes behind.
-    pub(super) fn run(&self, log: &Path, options: &Options) -> Result<Finished> {
-        let line = shell_line(&self.words);
+    /// The value that the command would see.
+    pub(super) fn variable(&self, name: &str) -> Option<String> {
+        let own = self.env.iter().rfind(|(key, _)| key == name).map(|(_, value)| value.clone());
+        own.or_else(|| std::env::var(name).ok())
+    }
+
+    /// Starts it, with its output in `log`. None of its processes outlives what this returns.
+    pub(super) fn start(&self, log: &Path, options: &Options) -> Result<Supervised> {
         let process = match &options.keeper {
             Some(keeper) => Supervised::spawn_kept(self.command(), log, keeper),
             None => Supervised::spawn(self.command(), log, Reach::Descendants),
         };
-        let process = process.map_err(|error| {
+        process.map_err(|error| {
+            let line = shell_line(&self.words);
             Error::Trainer(format!("cannot start `{line}` in {}: {error}", self.cwd.display()))
-        })?;
-        process.wait(self.timeout, &options.stop).map_err(|error| {
+        })
+    }
+
+    /// Runs it to its end.
+    pub(super) fn run(&self, log: &Path, options: &Options) -> Result<Finished> {
+        let line = shell_line(&self.words);
+        self.start(log, options)?.wait(self.timeout, &options.stop).map_err(|error| {
             let advice = match error {
                 WaitError::TimedOut(_) => "; raise the trainer's `timeout`",
                 _ => "",

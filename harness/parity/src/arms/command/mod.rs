@@ -1,5 +1,6 @@
 //! An arm that another trainer runs: its command is filled in, run, and read back as a record.
 
+mod attachment;
 mod checkpoint;
 mod invocation;
 mod origin;
@@ -9,37 +10,44 @@ mod watcher;
 mod worktree;
 mod written;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parity_import::recorded::Files;
 use parity_judge::AskedSteps;
 use parity_process::log_tail;
 use parity_render::file_stem;
 use parity_schema::result::Platform;
 use serde_json::{Value, json};
 
+use self::attachment::{Attachment, Places};
 use self::invocation::Invocation;
 use self::outputs::Outputs;
 pub use self::placeholders::check_placeholder_name;
+pub(crate) use self::placeholders::escape_placeholders;
 use self::placeholders::{Handover, Placeholders};
 use self::worktree::SourceTree;
-use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Origin, Run, Variation, outside_key};
+use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Orders, Origin, Run, Variation, outside_key};
 use crate::plan::{Inputs, PlannedScenario};
 use crate::run::{NeedsKey, Session};
-use crate::scenario::{Arm, Model, ModelSource, Trainer};
-use crate::{Error, Event, Options, Result, shell_line};
+use crate::scenario::{self, Arm, Model, ModelSource, Trainer};
+use crate::{Error, Event, Options, Result, python, shell_line};
 
 /// Such a command only looks for something, though importing it from a cold disk may take minutes.
 const NEEDS_TIMEOUT: Duration = Duration::from_secs(300);
 /// Receives a command's output, in its folder.
 const OUTPUT_LOG: &str = "output.log";
+/// An attached script is stopped after this many steps, unless it is told otherwise.
+pub(crate) const DEFAULT_ATTACHED_STEPS: usize = 6;
 
 pub(super) struct CommandRunner<'a> {
     pub(super) scenario: &'a PlannedScenario,
     pub(super) arm: &'a Arm,
     pub(super) trainer: &'a Trainer,
     pub(super) args: &'a [String],
+    pub(super) env: &'a BTreeMap<String, String>,
     pub(super) rev: Option<&'a str>,
     pub(super) options: &'a Options,
 }
@@ -66,11 +74,17 @@ impl ArmRunner for CommandRunner<'_> {
 
     fn run(&self, session: &Session, variation: Variation) -> Result<Arc<Run>> {
         let key = outside_key(self.scenario, self.arm, self.settings(), variation);
-        session.runs.get(key, || {
-            let _turn = session.take_turn();
-            session.tell(Event::Command { arm: &self.arm.name });
-            self.train(session, variation)
-        })
+        session.runs.get(key, || self.train(session, variation, None))
+    }
+
+    /// A trainer that names its own files may write them anywhere.
+    fn takes_orders(&self) -> bool {
+        let scenario::Outputs { record, log, gradients, trace, .. } = &self.trainer.outputs;
+        [record, log, gradients, trace].iter().all(|output| output.is_none())
+    }
+
+    fn run_to_order(&self, session: &Session, orders: &Orders) -> Result<Run> {
+        self.train(session, Variation::default(), Some(orders))
     }
 
     fn origin(&self) -> Origin {
@@ -87,6 +101,15 @@ impl ArmRunner for CommandRunner<'_> {
     }
 
     fn asked_steps(&self, steps: Option<usize>) -> Option<AskedSteps> {
+        if self.trainer.attach.is_some() {
+            let steps = steps.unwrap_or(DEFAULT_ATTACHED_STEPS);
+            return Some(AskedSteps {
+                steps,
+                was_told: true,
+                is_from_start: true,
+                has_probes: false,
+            });
+        }
         let mut templates = self.trainer.command.iter().chain(self.trainer.env.values());
         Some(AskedSteps {
             steps: steps?,
@@ -142,7 +165,7 @@ impl CommandRunner<'_> {
     }
 
     fn settings(&self) -> Value {
-        json!({ "name": self.arm.name, "trainer": self.trainer, "args": self.args, "rev": self.rev })
+        json!({ "name": self.arm.name, "trainer": self.trainer, "args": self.args, "env": self.env, "rev": self.rev })
     }
 
     fn placeholders(&self, steps: Option<usize>, handover: &Handover) -> Placeholders {
@@ -157,7 +180,7 @@ impl CommandRunner<'_> {
     fn invocation(&self, words: &[String], placeholders: &Placeholders) -> Result<Invocation> {
         let words = placeholders.fill_each(words)?;
         let mut env = Vec::new();
-        for (name, value) in &self.trainer.env {
+        for (name, value) in self.trainer.env.iter().chain(self.env) {
             env.push((name.clone(), placeholders.fill(value)?));
         }
         let cwd = placeholders.fill(self.trainer.cwd.as_deref().unwrap_or("."))?;
@@ -210,7 +233,17 @@ impl CommandRunner<'_> {
         Ok(folder)
     }
 
-    fn train(&self, session: &Session, variation: Variation) -> Result<Run> {
+    /// With `orders`, the record is in a scratch folder, and lasts as long as the run is held.
+    fn train(
+        &self,
+        session: &Session,
+        variation: Variation,
+        orders: Option<&Orders>,
+    ) -> Result<Run> {
+        let _turn = session.take_turn();
+        let purpose = orders.and_then(|orders| orders.purpose);
+        let is_attached = self.trainer.attach.is_some();
+        session.tell(Event::Command { arm: &self.arm.name, purpose, is_attached });
         let steps = variation.steps.or(self.scenario.steps);
         let inputs = self.scenario.inputs();
         let Arm { name, strategy, .. } = self.arm;
@@ -224,22 +257,95 @@ impl CommandRunner<'_> {
         let checkpoint_path = checkpoint.as_ref().map(|view| view.path());
         let tokens = inputs.and_then(|inputs| Some(inputs.stream.as_ref()?.path.as_path()));
         let handover = Handover::new(&folder, &source.root, checkpoint_path, tokens)?;
-        let placeholders = self.placeholders(steps, &handover);
-        placeholders.write_settings()?;
+        let mut placeholders = self.placeholders(steps, &handover);
+        let mut run = if is_attached || orders.is_some() {
+            let orders = orders.cloned().unwrap_or_default();
+            self.launch_to_order(&mut placeholders, &orders, &folder, steps)?
+        } else {
+            self.launch(session, &placeholders, &folder, steps)?
+        };
+        run.commit = source.commit.clone();
+        run.dirty = source.dirty;
+        Ok(run)
+    }
 
-        let mut command = self.training_command(&placeholders)?;
+    /// The training command, with its settings and the Python package on disk.
+    fn prepare(&self, placeholders: &Placeholders) -> Result<Invocation> {
+        placeholders.write_settings()?;
+        python::unpack(&self.python())?;
+        let mut command = self.training_command(placeholders)?;
         command.env.push(("PARITY_SETTINGS".into(), placeholders.fill("{settings}")?));
-        let named = outputs::named(self.trainer, &placeholders, &command.cwd)?;
-        let outputs = Outputs::watch(named, &folder, session.out.opened)?;
+        command.env.push(("PARITY_PYTHON".into(), self.python().display().to_string()));
+        Ok(command)
+    }
+
+    fn python(&self) -> PathBuf {
+        self.scenario.scratch().join("python")
+    }
+
+    /// For a trainer that writes its own files.
+    fn launch(
+        &self,
+        session: &Session,
+        placeholders: &Placeholders,
+        folder: &Path,
+        steps: Option<usize>,
+    ) -> Result<Run> {
+        let command = self.prepare(placeholders)?;
+        let named = outputs::named(self.trainer, placeholders, &command.cwd)?;
+        let outputs = Outputs::watch(named, folder, session.out.opened)?;
         let log = folder.join(OUTPUT_LOG);
         let finished = command.run(&log, self.options)?;
 
-        let mut run =
-            Run::imported(outputs.import(&log, self.arm.resume.is_some())?, self.arm, steps);
+        let imported = outputs.import(&log, self.arm.resume.is_some())?;
+        let mut run = Run::imported(imported, self.arm, steps);
         let observed = &mut run.record.observed;
         observed.ranks = observed.ranks.or(finished.torchrun_ranks);
-        run.commit = source.commit.clone();
-        run.dirty = source.dirty;
+        Ok(run)
+    }
+
+    /// For one that the Python package records, attached or by the trainer's own calls.
+    fn launch_to_order(
+        &self,
+        placeholders: &mut Placeholders,
+        orders: &Orders,
+        folder: &Path,
+        steps: Option<usize>,
+    ) -> Result<Run> {
+        let parent = self.scenario.scratch();
+        let scratch = tempfile::tempdir_in(parent).map_err(Error::writing(parent))?;
+        let record = scratch.path().join("record");
+        std::fs::create_dir(&record).map_err(Error::writing(&record))?;
+        let output = folder.join(OUTPUT_LOG);
+        let mut told = json!(orders);
+        told["controls"] = json!(self.trainer.attach.map(|it| it.controls).unwrap_or_default());
+
+        let imported = if let Some(attach) = self.trainer.attach {
+            let mut command = self.prepare(placeholders)?;
+            let python = self.python();
+            let places = Places {
+                python: &python,
+                scratch: scratch.path(),
+                record: &record,
+                output: &output,
+            };
+            let steps = steps.unwrap_or(DEFAULT_ATTACHED_STEPS);
+            let attachment = Attachment::new(&mut command, &places, told, attach.controls, steps)?;
+            let ended =
+                command.start(&output, self.options)?.wait(command.timeout, &self.options.stop);
+            attachment.import(&command, ended.err())?
+        } else {
+            placeholders.give_orders(told, &record);
+            self.prepare(placeholders)?.run(&output, self.options)?;
+            Files { folder: Some(record.clone()), ..Files::default() }.import()?
+        };
+        let mut run = Run::imported(imported, self.arm, steps);
+        if self.trainer.attach.is_some() {
+            run.source = None;
+            run.record.observed.probe_steps = Some(run.record.updated.keys().copied().collect());
+        }
+        run.folder = Some(record);
+        run.scratch = Some(scratch);
         Ok(run)
     }
 }

@@ -162,6 +162,12 @@ impl Placeholders {
         Self { settings }
     }
 
+    /// Tells the recorder in a trainer what this run is for. Its files go to `record`.
+    pub(super) fn give_orders(&mut self, orders: Value, record: &Path) {
+        self.settings.insert("orders".into(), orders);
+        self.settings.insert("out".into(), json!(record.to_string_lossy()));
+    }
+
     /// Writes the whole table to the path that it gives as `settings`.
     pub(super) fn write_settings(&self) -> Result<()> {
         let path = Path::new(self.settings["settings"].as_str().unwrap_or_default());
@@ -215,6 +221,26 @@ impl Placeholders {
     }
 }
 
+/// The template that is filled in as `text` itself.
+pub(crate) fn escape_placeholders(text: &str) -> String {
+    let mut escaped = String::new();
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once('{') {
+        escaped += before;
+        rest = match name_until(after, "}") {
+            Some((name, after)) => {
+                escaped += &format!("{{{{{name}}}}}");
+                after
+            }
+            None => {
+                escaped.push('{');
+                after
+            }
+        };
+    }
+    escaped + rest
+}
+
 /// The name that `text` starts with, if `end` follows it, and what comes after that.
 fn name_until<'a>(text: &'a str, end: &str) -> Option<(&'a str, &'a str)> {
     text.split_once(end).filter(|(name, _)| is_name(name))
@@ -230,6 +256,9 @@ mod tests {
         let values = Placeholders { settings: settings.as_object().unwrap().clone() };
         let filled = values.fill("--tp={tp} {base} {{tp}} ${HOME} {'a': {tp}} {").unwrap();
         assert_eq!(filled, "--tp=2 {tp} {tp} ${HOME} {'a': 2} {");
+        for text in ["{tp}", "{{tp}}", "${HOME} {'a': {tp}} {", "{{{a}} {}"] {
+            assert_eq!(values.fill(&escape_placeholders(text)).unwrap(), text);
+        }
         let refusal = |template| values.fill(template).unwrap_err().to_string();
         assert!(refusal("{token}").contains("did you mean {tokens}"));
         assert!(refusal("{tokens}").contains("has no value"));

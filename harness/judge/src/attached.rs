@@ -1,0 +1,202 @@
+//! What two first runs of the Python package say, before any shadow run: whether more runs are
+//! needed, whether they can be made, and how.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parity_schema::record::ArmRecord;
+use parity_schema::recording::Recording;
+use parity_schema::words::listed;
+
+use crate::case::Side;
+use crate::comparison::{curve_bits, first_difference};
+use crate::{Evidence, JudgeError, steps};
+
+/// A norm that was clipped by hand is within this share of its limit, even in bf16.
+const HAND_CLIP_SLACK: f64 = 1e-2;
+
+/// Present if the arm's script knew nothing of being recorded.
+pub(crate) fn recording(arm: &ArmRecord) -> Option<&Recording> {
+    arm.observed.recording.as_ref().filter(|recording| recording.is_attached)
+}
+
+/// Whether two attached arms have equal bits at every step, so that no noise is needed.
+pub fn are_identical(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
+    recording(baseline).is_some()
+        && recording(candidate).is_some()
+        && baseline.measured.curve.steps == candidate.measured.curve.steps
+        && baseline.measured.digests.weights == candidate.measured.digests.weights
+        && parting(baseline, candidate, true).is_none()
+}
+
+/// The first step at which two runs have other bits, and in what.
+fn parting(one: &ArmRecord, other: &ArmRecord, has_gradients: bool) -> Option<(i64, &'static str)> {
+    one.measured.curve.steps.iter().find_map(|&step| {
+        let loss = |arm: &ArmRecord| curve_bits(&arm.measured, step).map(|(loss, _)| loss);
+        let gradients = |arm| recording(arm)?.at(step)?.gradients.as_ref();
+        let updated = |arm: &ArmRecord| arm.measured.digests.updated.get(&step).cloned();
+        let differences = [
+            ("loss", loss(one) != loss(other)),
+            ("gradients", has_gradients && gradients(one) != gradients(other)),
+            ("update", updated(one) != updated(other)),
+        ];
+        differences.into_iter().find(|(_, differs)| *differs).map(|(what, _)| (step, what))
+    })
+}
+
+/// How a second run of an attached command is to be held to its first.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Repetition {
+    /// It was left to itself.
+    Free,
+    /// It followed another run, and so has only its first step from the same weights.
+    Shadow,
+}
+
+/// Fails if a second run of the candidate's command does not repeat the first. `reads_alike` says
+/// that both read their gradients at the same point, and under the same names.
+pub fn check_repeats(
+    first: &ArmRecord,
+    again: &ArmRecord,
+    reads_alike: bool,
+) -> Result<(), JudgeError> {
+    check_repetition(Side::Candidate, first, again, Repetition::Free, reads_alike)
+}
+
+pub(crate) fn check_repetition(
+    side: Side,
+    first: &ArmRecord,
+    again: &ArmRecord,
+    repetition: Repetition,
+    reads_alike: bool,
+) -> Result<(), JudgeError> {
+    if recording(first).is_none() {
+        return Ok(());
+    }
+    let refuse = |what: String, advice: &str| {
+        let problem = format!("the {side}'s command does not repeat itself: {what}; {advice}");
+        Err(JudgeError::NothingToCompare(problem))
+    };
+    let seed = "seed every generator that it draws from, and keep the time and the process id out \
+                of its seeds";
+    let starts = |arm: &ArmRecord| -> BTreeSet<String> {
+        arm.measured.digests.weights.values().cloned().collect()
+    };
+    if matches!(repetition, Repetition::Free) && starts(first) != starts(again) {
+        let advice = format!("{seed}. If it resumes from what it saved, have it start afresh");
+        return refuse("run again, it starts from other weights".into(), &advice);
+    }
+    let batches = [first, again].map(|arm| &arm.measured.digests.batches);
+    if let Some(step) = first_difference(batches[0], batches[1])
+        // A batch may depend on the weights, as generated text does.
+        .filter(|&step| matches!(repetition, Repetition::Free) || step == 1)
+    {
+        return refuse(format!("run again, it has another batch at step {step}"), seed);
+    }
+    let controls = first.observed.run.iter().flat_map(|run| &run.controls);
+    let owes_bits = controls.into_iter().any(|control| control == "deterministic");
+    let parted = match repetition {
+        Repetition::Free if reads_alike => parting(first, again, true),
+        Repetition::Free => parting(first, again, false).filter(|(_, what)| *what == "loss"),
+        Repetition::Shadow => {
+            parting(first, again, reads_alike).filter(|&(step, what)| step == 1 && what != "update")
+        }
+    };
+    match parted.filter(|_| owes_bits) {
+        Some((step, what)) => refuse(
+            format!("run again, it has other bits in its {what} at step {step}"),
+            &format!("{seed}. If a kernel has no fixed order, allow that with --keep-kernels"),
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Whether one arm calls a known clipping function, and the other's norms keep under the same limit
+/// without one. Its gradients can then be seen only after clipping.
+pub fn clips_by_hand(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
+    let limit = |arm| recording(arm)?.steps.iter().find_map(|step| step.clip_norm);
+    let (limit, other) = match (limit(baseline), limit(candidate)) {
+        (Some(limit), None) => (limit, candidate),
+        (None, Some(limit)) => (limit, baseline),
+        _ => return false,
+    };
+    let largest = other.measured.curve.grad_norm.iter().flatten().copied().fold(0.0, f64::max);
+    recording(other).is_some() && (largest / limit - 1.0).abs() <= HAND_CLIP_SLACK
+}
+
+/// The baseline's names for those of the candidate's weights that it names otherwise. They are
+/// known by their starting values, and equal ones by their order.
+pub fn renaming(baseline: &ArmRecord, candidate: &ArmRecord) -> BTreeMap<String, String> {
+    let in_order = |arm: &ArmRecord, other: &ArmRecord| -> Vec<(String, String)> {
+        let digests = &arm.measured.digests.weights;
+        let names = recording(arm).into_iter().flat_map(|it| &it.tensors).map(|it| &it.name);
+        let own = names.filter(|name| !other.measured.digests.weights.contains_key(*name));
+        own.filter_map(|name| Some((name.clone(), digests.get(name)?.clone()))).collect()
+    };
+    let mut by_digest: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (name, digest) in in_order(baseline, candidate).into_iter().rev() {
+        by_digest.entry(digest).or_default().push(name);
+    }
+    let unmatched = in_order(candidate, baseline).into_iter();
+    unmatched
+        .filter_map(|(name, digest)| Some((name, by_digest.get_mut(&digest)?.pop()?)))
+        .collect()
+}
+
+/// Fails if the records are too short, or an attached arm's trained weights could not all be read.
+pub fn check_readable(evidence: &Evidence) -> Result<(), JudgeError> {
+    steps::check_length(evidence)?;
+    let baseline = evidence.baseline.map(|arm| (Side::Baseline, arm));
+    for (side, arm) in baseline.into_iter().chain([(Side::Candidate, evidence.candidate)]) {
+        let Some(recording) = recording(arm) else { continue };
+        let trained = recording.tensors.iter().filter(|tensor| tensor.is_trained);
+        let unread = &recording.unread.weights;
+        let names: Vec<String> =
+            trained.map(|it| it.name.clone()).filter(|name| unread.contains_key(name)).collect();
+        if let Some(first) = names.first() {
+            return Err(unreadable(side, &names, &unread[first]));
+        }
+        // Copies that start unequal are a bug only if they are as large as the baseline's weights.
+        let elements = |arm: &ArmRecord| -> Option<u64> {
+            Some(arm.observed.recording.as_ref()?.tensors.iter().map(|it| it.elements).sum())
+        };
+        let is_whole =
+            side == Side::Candidate && evidence.baseline.and_then(elements) == elements(arm);
+        if !recording.unequal_at_start.is_empty() && !is_whole {
+            let why = "its ranks start with different values, as shards that were cut by hand do; \
+                       make them DTensors, or else give every rank the same weights";
+            return Err(unreadable(side, &recording.unequal_at_start, why));
+        }
+    }
+    Ok(())
+}
+
+fn unreadable(side: Side, names: &[String], why: &str) -> JudgeError {
+    JudgeError::NothingToCompare(format!(
+        "no check was run, because the {side}'s {} cannot be read: {why}",
+        listed(names)
+    ))
+}
+
+/// Fails if two attached arms have no weight in common, and so cannot be held to each other.
+pub(crate) fn check_names(baseline: &ArmRecord, candidate: &ArmRecord) -> Result<(), JudgeError> {
+    let [due, seen] = [baseline, candidate].map(|arm| &arm.measured.digests.weights);
+    match (due.keys().next(), seen.keys().next()) {
+        (Some(one), Some(other)) if !due.keys().any(|name| seen.contains_key(name)) => {
+            Err(JudgeError::NothingToCompare(format!(
+                "the arms' weights have neither names nor values in common, as {one} and {other} \
+                 show; start both from one checkpoint"
+            )))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The gradients that either arm could not read, with the reasons.
+pub(crate) fn unread_gradients<'a>(
+    baseline: &'a ArmRecord,
+    candidate: &'a ArmRecord,
+) -> BTreeMap<&'a str, &'a str> {
+    let recordings = [baseline, candidate].into_iter().filter_map(recording);
+    let unread = recordings.flat_map(|recording| &recording.unread.gradients);
+    unread.map(|(name, why)| (name.as_str(), why.as_str())).collect()
+}

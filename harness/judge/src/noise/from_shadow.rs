@@ -1,0 +1,385 @@
+//! Noise from the baseline's own command, run in the candidate's shadow.
+//!
+//! At each step the shadow takes the candidate's weights, and its gradients are what the
+//! candidate's are held to. Then it takes the candidate's gradients, and so is its update. A second
+//! shadow, with rounding noise on all that it takes, gives the bounds.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use parity_schema::float;
+use parity_schema::record::{ArmRecord, Curve, Probe};
+use parity_schema::words::{counted, listed, named_steps};
+use parity_spec::{SpecError, TensorSet};
+use serde::{Deserialize, Serialize};
+
+use super::{Band, Noise, NoiseError, ProbeNoise, RerunError, Rounding, Width, norm_gap};
+use crate::attached::{self, Repetition};
+use crate::case::Side;
+use crate::format::Format;
+use crate::tensors::{Distance, absolute_gap, median};
+use crate::{JudgeError, Subject};
+
+/// More than two clipping factors differ by, and enough to flip roundings inside an optimizer that
+/// computes in bf16, as Muon does.
+const LEAST_GRADIENT_PERTURBATION: f64 = 1.0 / (1 << 16) as f64;
+/// A curve may be off by this many times its noise, which is one sample at each step.
+const CURVE_FACTOR: f64 = 8.0;
+/// Losses that are this many times apart are not the same quantity, as a sum and a mean are not.
+const OTHER_SCALE: f64 = 1.5;
+
+/// A baseline that can be run in the candidate's shadow.
+pub trait Shadowing {
+    /// The tensors of the record must last until the verdict.
+    fn follow(&self, perturbation: Option<ShadowPerturbation>) -> Result<ArmRecord, RerunError>;
+
+    /// Whether the shadow reads its gradients at the same point as the baseline's own run did.
+    fn reads_alike(&self) -> bool;
+}
+
+/// The relative sizes of the noise on what a shadow takes. The other sign gives the opposite noise.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct ShadowPerturbation {
+    /// On each weight, for forward and backward.
+    pub weights: f64,
+    /// On each gradient, for the update.
+    pub gradients: f64,
+}
+
+/// What a shadow run adds to a pair's noise.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Shadowed {
+    /// Takes the place of the baseline's own.
+    pub(crate) curve: Curve,
+    /// From the first step on, as far as whole tensors were kept.
+    pub(crate) updates: Vec<UpdateNoise>,
+    /// Whether the two losses are the same quantity.
+    pub(crate) has_like_losses: bool,
+    /// The tensors whose updates follow from the shadow's own gradients.
+    pub(crate) own_gradients: Vec<String>,
+}
+
+/// What the candidate's update at one step is held to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct UpdateNoise {
+    pub(crate) step: i64,
+    /// Its `weights` are those that the shadow's step ended with.
+    pub(crate) replay: Probe,
+    /// How far the perturbation moved each of them, in L2.
+    #[serde(with = "float")]
+    pub(crate) errors: BTreeMap<String, f64>,
+    /// Of each gradient as the shadow's optimizer used it.
+    #[serde(with = "float")]
+    pub(crate) used_norms: BTreeMap<String, f64>,
+    /// How far the perturbation moved each of those, relative to it.
+    #[serde(with = "float")]
+    pub(crate) used_errors: BTreeMap<String, f64>,
+}
+
+/// By step and by tensor, an L2 distance.
+type Errors = BTreeMap<i64, BTreeMap<String, f64>>;
+
+struct Runs<'a> {
+    baseline: &'a ArmRecord,
+    candidate: &'a ArmRecord,
+    shadow: ArmRecord,
+    perturbed: Vec<ArmRecord>,
+    format: Format,
+}
+
+pub(super) fn measure(
+    baseline: &ArmRecord,
+    candidate: &ArmRecord,
+    shadowing: &dyn Shadowing,
+) -> Result<Noise, NoiseError> {
+    attached::check_names(baseline, candidate)?;
+    let follow = |perturbation| shadowing.follow(perturbation).map_err(NoiseError::Rerun);
+    let shadow = follow(None)?;
+    check_followed(baseline, candidate, &shadow, shadowing.reads_alike())?;
+
+    // The baseline is trusted, so whatever it computes in counts.
+    let format = Format::chosen(candidate)
+        .max(Format::chosen(baseline))
+        .max(Format::seen(baseline, |it| &it.activations));
+    let weights = format.row().perturbation;
+    let gradients = gradient_perturbation(baseline, candidate);
+    let perturbed = vec![follow(Some(ShadowPerturbation { weights, gradients }))?];
+    let mut runs = Runs { baseline, candidate, shadow, perturbed, format };
+
+    let mut probes = runs.gradient_probes()?;
+    let mut outliers = runs.steps_with_outliers(&probes)?;
+    // A near tie that flips in the candidate flips under one of two opposite perturbations. A bug
+    // seldom spares a step.
+    if outliers > 0 && outliers < probes.len() {
+        let opposite = ShadowPerturbation { weights: -weights, gradients: -gradients };
+        runs.perturbed.push(follow(Some(opposite))?);
+        probes = runs.gradient_probes()?;
+        outliers = runs.steps_with_outliers(&probes)?;
+    }
+    let gradients_hold = outliers == 0 && !probes.is_empty();
+    let shadowed = Shadowed {
+        curve: runs.curve(),
+        updates: runs.updates()?,
+        has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
+        own_gradients: runs.own_gradients(),
+    };
+    let notes = runs.notes();
+    Ok(Noise { band: runs.band(), probes, notes, is_vouched: false, shadow: Some(shadowed) })
+}
+
+fn check_followed(
+    baseline: &ArmRecord,
+    candidate: &ArmRecord,
+    shadow: &ArmRecord,
+    reads_alike: bool,
+) -> Result<(), JudgeError> {
+    let unwritten = shadow.observed.recording.iter().flat_map(|it| &it.unwritten.weights);
+    let (names, reasons): (Vec<String>, Vec<&String>) =
+        unwritten.map(|(name, why)| (name.clone(), why)).unzip();
+    if let Some(why) = reasons.first() {
+        return Err(JudgeError::NothingToCompare(format!(
+            "the baseline's {} cannot be written to ({why}); make that command the candidate",
+            listed(&names)
+        )));
+    }
+    if baseline.measured.digests.weights != candidate.measured.digests.weights {
+        return Ok(());
+    }
+    attached::check_repetition(Side::Baseline, baseline, shadow, Repetition::Shadow, reads_alike)
+}
+
+/// Equal gradients stay equal on their way to fp32 weights, unless one arm must round the other's.
+fn gradient_perturbation(baseline: &ArmRecord, candidate: &ArmRecord) -> f64 {
+    let [one, other] = [baseline, candidate].map(|arm| Format::seen(arm, |it| &it.gradients));
+    let stored =
+        if one == other { Format::seen(baseline, |it| &it.weights) } else { one.max(other) };
+    stored.row().perturbation.max(LEAST_GRADIENT_PERTURBATION)
+}
+
+fn gradient_files(arm: &ArmRecord, step: i64) -> &[PathBuf] {
+    arm.measured.probes.get(&step).map_or(&[], |probe| &probe.gradients)
+}
+
+fn updated_files(arm: &ArmRecord, step: i64) -> &[PathBuf] {
+    arm.updated.get(&step).map_or(&[], Vec::as_slice)
+}
+
+fn used_norms(arm: &ArmRecord, step: i64) -> BTreeMap<String, f64> {
+    let recorded = arm.observed.recording.as_ref().and_then(|recording| recording.at(step));
+    recorded.map(|recorded| recorded.used_norms.clone()).unwrap_or_default()
+}
+
+/// Whether a loss scaler found the step's gradients not finite, which leaves it no norm.
+fn has_overflowed(arm: &ArmRecord, step: i64) -> bool {
+    let recorded = arm.observed.recording.as_ref().and_then(|recording| recording.at(step));
+    recorded.is_some_and(|it| it.has_scaler)
+        && matches!(arm.measured.curve.at(step), Some((_, None)))
+}
+
+/// One sample may be small by chance, so no step is taken to be quieter than a tensor's usual.
+fn pool(errors: &mut Errors) {
+    let mut by_tensor: BTreeMap<String, Vec<f64>> = BTreeMap::new();
+    for (name, &error) in errors.values().flatten() {
+        by_tensor.entry(name.clone()).or_default().push(error);
+    }
+    let usual: BTreeMap<String, f64> =
+        by_tensor.into_iter().map(|(name, all)| (name, median(all))).collect();
+    for (name, error) in errors.values_mut().flatten() {
+        *error = error.max(usual[name]);
+    }
+}
+
+impl Runs<'_> {
+    /// Those whose whole tensors both the candidate and the shadow have.
+    fn kept_steps(&self) -> Vec<i64> {
+        let has_step = |step: &i64| {
+            [self.candidate, &self.shadow].iter().all(|arm| arm.updated.contains_key(step))
+        };
+        (1..).take_while(has_step).collect()
+    }
+
+    fn overflowed_steps(&self) -> Vec<i64> {
+        let arms = || [self.candidate, &self.shadow].into_iter().chain(&self.perturbed);
+        let steps = self.shadow.measured.curve.steps.iter().copied();
+        steps.filter(|&step| arms().any(|arm| has_overflowed(arm, step))).collect()
+    }
+
+    /// How far the perturbed runs are from the shadow, in the tensors that `files` gives.
+    fn errors(
+        &self,
+        steps: &[i64],
+        files: fn(&ArmRecord, i64) -> &[PathBuf],
+    ) -> Result<Errors, SpecError> {
+        let mut errors = Errors::new();
+        for &step in steps {
+            let plain = TensorSet::open(files(&self.shadow, step))?;
+            let of_step = errors.entry(step).or_default();
+            for run in &self.perturbed {
+                let moved = TensorSet::open(files(run, step))?;
+                for name in plain.names().filter(|name| moved.shape(name) == plain.shape(name)) {
+                    let gap = absolute_gap(&plain.read(name)?.values, &moved.read(name)?.values);
+                    let error = of_step.entry(name.to_owned()).or_insert(0.0);
+                    if gap.is_finite() {
+                        *error = error.max(gap);
+                    }
+                }
+            }
+        }
+        pool(&mut errors);
+        Ok(errors)
+    }
+
+    fn gradient_probes(&self) -> Result<Vec<ProbeNoise>, SpecError> {
+        let overflowed = self.overflowed_steps();
+        let mut steps = self.kept_steps();
+        steps.retain(|step| !overflowed.contains(step));
+        let row = self.format.row();
+        let mut probes = Vec::new();
+        for (step, errors) in self.errors(&steps, gradient_files)? {
+            let gradients = gradient_files(&self.shadow, step).to_vec();
+            let tensors = TensorSet::open(&gradients)?;
+            let rounding = Rounding::of_shadow(&tensors, &errors, row.tensor_floor, row.factor)?;
+            let replay = Some(Probe { gradients, ..Probe::default() });
+            probes.push(ProbeNoise {
+                step,
+                subject: Subject::Gradients,
+                replay,
+                rounding: Some(rounding),
+            });
+        }
+        Ok(probes)
+    }
+
+    fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> Result<usize, SpecError> {
+        let mut count = 0;
+        for ProbeNoise { step, rounding, .. } in probes {
+            let Some(rounding) = rounding else { continue };
+            let due = TensorSet::open(gradient_files(&self.shadow, *step))?;
+            let seen = TensorSet::open(gradient_files(self.candidate, *step))?;
+            for name in due.names() {
+                if Distance::of(name, &due, &seen)?
+                    .is_some_and(|it| !rounding.hold(name, &it).holds)
+                {
+                    count += 1;
+                    break;
+                }
+            }
+        }
+        Ok(count)
+    }
+
+    fn updates(&self) -> Result<Vec<UpdateNoise>, SpecError> {
+        let mut updates = Vec::new();
+        for (step, errors) in self.errors(&self.kept_steps(), updated_files)? {
+            let norms = used_norms(&self.shadow, step);
+            let mut used_errors = BTreeMap::new();
+            for (name, moved) in self.perturbed.iter().flat_map(|run| used_norms(run, step)) {
+                let gap = norms.get(&name).map_or(0.0, |&norm| norm_gap(norm, moved));
+                let error: &mut f64 = used_errors.entry(name).or_default();
+                if gap.is_finite() {
+                    *error = error.max(gap);
+                }
+            }
+            let weights = updated_files(&self.shadow, step).to_vec();
+            let replay = Probe { weights, ..Probe::default() };
+            updates.push(UpdateNoise { step, replay, errors, used_norms: norms, used_errors });
+        }
+        Ok(updates)
+    }
+
+    fn own_gradients(&self) -> Vec<String> {
+        let unread = attached::unread_gradients(self.baseline, self.candidate).into_keys();
+        let unwritten =
+            self.shadow.observed.recording.iter().flat_map(|it| it.unwritten.gradients.keys());
+        unread.map(String::from).chain(unwritten.cloned()).collect()
+    }
+
+    /// A norm of only some of the gradients is left out.
+    fn curve(&self) -> Curve {
+        let mut curve = self.shadow.measured.curve.clone();
+        if !attached::unread_gradients(self.baseline, self.candidate).is_empty() {
+            curve.grad_norm.clear();
+        }
+        curve
+    }
+
+    /// Past the kept steps the shadow runs free, and drift widens the band.
+    fn band(&self) -> Band {
+        let plain = &self.shadow.measured.curve;
+        let moved: Vec<&Curve> = self.perturbed.iter().map(|run| &run.measured.curve).collect();
+        let kept = self.kept_steps();
+        let row = self.format.row();
+        let mut loss_noise = 0.0_f64;
+        let mut norm_noise = row.norm_floor;
+        for (&step, curve) in kept.iter().flat_map(|step| moved.iter().map(move |it| (step, it))) {
+            let Some(((loss, norm), (other_loss, other_norm))) = plain.at(step).zip(curve.at(step))
+            else {
+                continue;
+            };
+            let finite = |gap: f64| if gap.is_finite() { gap } else { 0.0 };
+            loss_noise = loss_noise.max(finite((loss - other_loss).abs()));
+            let gap = norm.zip(other_norm).map_or(0.0, |(one, other)| norm_gap(one, other));
+            norm_noise = norm_noise.max(finite(gap));
+        }
+        let stored = [self.baseline, self.candidate].map(|arm| Format::seen(arm, |it| &it.loss));
+        let last_digits = 2.0 * stored[0].max(stored[1]).row().epsilon;
+        let floor = last_digits.max(CURVE_FACTOR * row.loss_floor);
+
+        let free = Band::measure(plain, &moved, self.format.precision());
+        let width = |(&step, loss): (&i64, &f64)| {
+            let drift = free.at(step).filter(|_| step > kept.len() as i64).unwrap_or_default();
+            let loss = (CURVE_FACTOR * loss_noise).max(floor * loss.abs()).max(drift.loss);
+            let norm = (CURVE_FACTOR * norm_noise).max(drift.grad_norm.unwrap_or(0.0));
+            (step, Width { loss, grad_norm: Some(norm) })
+        };
+        Band::of_widths(plain.steps.iter().zip(&plain.loss).map(width))
+    }
+
+    /// An attached arm's loss is whatever it calls backward on, which two frameworks may scale or
+    /// add to differently. `holding` has the bounds, if every gradient is within them.
+    fn has_like_losses(&self, holding: Option<&Vec<ProbeNoise>>) -> bool {
+        if [self.baseline, self.candidate].iter().all(|arm| attached::recording(arm).is_none()) {
+            return true;
+        }
+        let gap = |step: i64| {
+            let (due, _) = self.shadow.measured.curve.at(step)?;
+            Some(norm_gap(due, self.candidate.measured.curve.at(step)?.0))
+        };
+        let least = self.kept_steps().into_iter().filter_map(gap).fold(f64::INFINITY, f64::min);
+        // A loss that was truly off by more would have moved the gradients out of their bounds.
+        let roundings = holding.into_iter().flatten().filter_map(|probe| probe.rounding.as_ref());
+        let ruled_out = roundings.map(Rounding::usual_bound).reduce(f64::max);
+        !least.is_finite() || least < ruled_out.unwrap_or(f64::INFINITY).min(OTHER_SCALE - 1.0)
+    }
+
+    fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        let [due, seen] = [self.baseline, self.candidate].map(Format::chosen);
+        if due != seen {
+            notes.push(format!(
+                "the baseline computes in {} and the candidate in {}; the coarser sets the bounds",
+                due.name(),
+                seen.name()
+            ));
+        }
+        let kept = self.kept_steps().len();
+        let all =
+            self.candidate.measured.curve.steps.len().min(self.shadow.measured.curve.steps.len());
+        if kept < all {
+            notes.push(format!(
+                "whole tensors were kept for {} of {all}, and later ones are judged by their curves \
+                 and rates alone; a larger --disk keeps more",
+                counted(kept, "step")
+            ));
+        }
+        let overflowed = self.overflowed_steps();
+        if !overflowed.is_empty() {
+            let steps = named_steps(&overflowed);
+            notes.push(format!(
+                "a loss scaler overflowed at {steps}, which has no gradients to compare"
+            ));
+        }
+        notes
+    }
+}

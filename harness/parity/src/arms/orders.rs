@@ -1,0 +1,28 @@
+//! What the Python package is asked to do in one run. `orders.py` reads it.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use parity_judge::ShadowPerturbation;
+use serde::Serialize;
+
+/// The default asks for a plain run, which keeps digests and its starting weights.
+#[derive(Clone, Default, Serialize)]
+pub(crate) struct Orders {
+    /// What the run is for, in words that follow its arm's name.
+    #[serde(skip)]
+    pub(crate) purpose: Option<&'static str>,
+    /// How many steps, from the first, keep whole gradients and the weights that they lead to.
+    pub(crate) kept_steps: usize,
+    /// A record folder, whose starting weights take the place of the run's own.
+    pub(crate) leader: Option<PathBuf>,
+    /// Whether to take the leader's weights and gradients at every kept step too.
+    pub(crate) follows: bool,
+    pub(crate) perturbation: Option<ShadowPerturbation>,
+    /// Whether gradients are read as the optimizer gets them.
+    pub(crate) after_clipping: bool,
+    /// By step: after how many backward passes the command clips gradients that are not yet final.
+    pub(crate) early_clips: BTreeMap<i64, Vec<u64>>,
+    /// New names for some of its tensors.
+    pub(crate) names: BTreeMap<String, String>,
+}

@@ -1,0 +1,82 @@
+"""Hashes of tensors. Those of weights and rows are the built-in engine's, to the bit."""
+
+import hashlib
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from .tensor_files import memory_of
+
+# Elements hashed at once, which bounds the size of the 64-bit temporaries.
+PIECE = 1 << 20
+CHECKSUM_WIDTH = 1024
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64)
+
+
+def _shifted(x: Tensor, bits: int) -> Tensor:
+    """As an unsigned number is shifted right."""
+    return (x >> bits) & ((1 << (64 - bits)) - 1)
+
+
+def _mix(x: Tensor) -> Tensor:
+    """The SplitMix64 finaliser."""
+    x = (x ^ _shifted(x, 30)) * _signed(0xBF58476D1CE4E5B9)
+    x = (x ^ _shifted(x, 27)) * _signed(0x94D049BB133111EB)
+    return x ^ _shifted(x, 31)
+
+
+def _bits(values: Tensor) -> Tensor:
+    if not values.is_floating_point():
+        return values.long()
+    # Adding zero turns -0 into 0.
+    return (values.float() + 0.0).contiguous().view(torch.int32).long() & 0xFFFFFFFF
+
+
+def _sum_rows(values: Tensor, start: int = 0) -> Tensor:
+    """For each row, the wrapping sum of a hash of each element's position and bits."""
+    at = torch.arange(start + 1, start + 1 + values.shape[-1], device=values.device)
+    return _mix(((at << 32) | (at >> 32)) ^ _bits(values)).sum(-1)
+
+
+def of_rows(rows: Tensor) -> list[int]:
+    return _mix(_sum_rows(rows)).tolist()
+
+
+def added(shares: Iterable[int]) -> str:
+    """Joins digests in a way that their order does not change."""
+    return f"{sum(shares) % 2**64:016x}"
+
+
+def of_weight(weight: Tensor) -> str:
+    values = weight.reshape(-1)
+    starts = range(0, len(values), PIECE)
+    return added(int(_sum_rows(values[at : at + PIECE], at)) for at in starts)
+
+
+def checksum(name: str, tensor: Tensor) -> int:
+    """Tells equal bits from others, at the speed of memory and on the tensor's own device.
+
+    The bits are laid out as a table, and the sums of its rows and of its columns are hashed.
+    """
+    values = tensor.detach().reshape(-1)
+    if values.dtype != torch.float64:
+        values = values.float()
+    words = values.contiguous().view(torch.int32)
+    end = len(words) - len(words) % CHECKSUM_WIDTH
+    sums = [words[end:].long()]
+    for piece in words[:end].split(PIECE):
+        table = piece.view(-1, CHECKSUM_WIDTH).long()
+        sums += [table.sum(0), table.sum(1)]
+    hashed = torch.cat(sums).cpu()
+    digest = hashlib.sha256(name.encode())
+    digest.update(memory_of(hashed))
+    return int.from_bytes(digest.digest()[:8], "little")
+
+
+def square_sum(tensor: Tensor) -> float:
+    pieces = tensor.detach().reshape(-1).split(PIECE)
+    return float(torch.stack([piece.double().square().sum() for piece in pieces]).sum())

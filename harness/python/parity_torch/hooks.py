@@ -1,0 +1,342 @@
+"""Patches PyTorch, so that an `AttachedRun` hears of forward, backward, clipping and the update.
+
+These serve plain loops, DDP, accelerate, the Trainer and Lightning alike. No hook is put on a
+module, since that would split a compiled graph.
+"""
+
+import atexit
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from . import adapters
+from .patching import Function, when_imported, wrap
+from .run import AttachedRun, held_by
+from .slots import Slot
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def uncompiled(function: Function) -> Function:
+    """Keeps dynamo out of it, without importing dynamo before it is called."""
+
+    # It needs a plain function, and not a bound method.
+    def call(*args: object, **kwargs: object) -> object:
+        return function(*args, **kwargs)
+
+    disabled: Function = torch._disable_dynamo(call)
+    return disabled
+
+
+def install(run: AttachedRun) -> None:
+    passes = Passes(run)
+    passes.install()
+    updates = Updates(run)
+    updates.install()
+    adapters.install(run, passes.around_backward)
+    _watch_for_the_end(run)
+
+
+class Passes:
+    """Forward and backward."""
+
+    def __init__(self, run: AttachedRun) -> None:
+        self._run = run
+        self._forward = uncompiled(run.forward)
+        self._backward = uncompiled(run.backward)
+        self._plain_call = nn.Module.__call__
+        self._watched_call = self._plain_call
+        self._is_inside = False
+
+    def install(self) -> None:
+        wrap(nn.Module, "__call__", self._call_module)
+        self._watched_call = nn.Module.__call__
+        wrap(torch, "compile", self._compile)
+        wrap(torch.autograd, "backward", self.around_backward)
+        wrap(torch.autocast, "__init__", self._build_autocast)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        """Inner calls, and the compiler, find PyTorch as it was."""
+        is_ours = nn.Module.__call__ is self._watched_call
+        self._is_inside = True
+        if is_ours:
+            nn.Module.__call__ = self._plain_call  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            self._is_inside = False
+            if is_ours:
+                nn.Module.__call__ = self._watched_call  # type: ignore[method-assign]
+
+    def _enter(self, entry: object, call: Function, args: tuple[Any, ...], kwargs: Any) -> object:  # noqa: ANN401
+        # Other threads load data, or run replicas of the model.
+        if self._is_inside or threading.current_thread() is not threading.main_thread():
+            return call(*args, **kwargs)
+        if torch.is_grad_enabled() and self._run.is_training():
+            self._forward(entry, args, kwargs)
+        with self._inside():
+            return call(*args, **kwargs)
+
+    def _call_module(
+        self, original: Function, module: nn.Module, /, *args: object, **kwargs: object
+    ) -> object:
+        if torch.compiler.is_dynamo_compiling():
+            return original(module, *args, **kwargs)
+        return self._enter(module, functools.partial(original, module), args, kwargs)
+
+    def _compile(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        """A compiled function may call the model where no patch can be, inside its graph."""
+        compiled = original(*args, **kwargs)
+        target = args[0] if args else kwargs.get("model")
+        if target is None or isinstance(compiled, nn.Module) or not _is_users(target):
+            return compiled
+
+        @functools.wraps(compiled)
+        def entry(*args: object, **kwargs: object) -> object:
+            if torch.compiler.is_dynamo_compiling() or self._run.is_updating:
+                return compiled(*args, **kwargs)
+            return self._enter(entry, compiled, args, kwargs)
+
+        return entry
+
+    def around_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> object:  # noqa: ANN401
+        # Recomputation calls modules, and backward, from inside a backward pass.
+        if torch._C._current_graph_task_id() == -1:
+            outputs = args[0] if args else kwargs["tensors"]
+            for output in [outputs] if isinstance(outputs, Tensor) else outputs:
+                if isinstance(output, Tensor):
+                    self._backward(output, output.numel() == 1)
+        if self._is_inside:
+            return original(*args, **kwargs)
+        with self._inside():
+            return original(*args, **kwargs)
+
+    def _build_autocast(
+        self, original: Function, autocast: Any, /, *args: object, **kwargs: object
+    ) -> None:  # noqa: ANN401
+        original(autocast, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and getattr(autocast, "_enabled", False):
+            self._run.autocasts.add(autocast.fast_dtype)
+
+
+def _is_users(function: object) -> bool:
+    """PyTorch compiles functions of its own, which are no step's start."""
+    return isinstance(getattr(function, "__self__", None), nn.Module) or not str(
+        getattr(function, "__module__", "")
+    ).startswith("torch.")
+
+
+class Updates:
+    """Clipping, loss scalers and optimizers."""
+
+    def __init__(self, run: AttachedRun) -> None:
+        self._run = run
+        # The optimizers whose `step` is running, outermost first. One may wrap another.
+        self._stepping: list[Optimizer] = []
+        self._is_in_scaler = False
+        self._is_in_closure = False
+        # What the leader's gradients were, when this step's clipping took them.
+        self._leader_is_finite: bool | None = None
+
+    def install(self) -> None:
+        wrap(Optimizer, "__init__", self._build_optimizer)
+        register_optimizer_step_pre_hook(uncompiled(self._before_step))
+        register_optimizer_step_post_hook(uncompiled(self._after_step))
+        for owner in (nn.utils, nn.utils.clip_grad):
+            wrap(owner, "clip_grad_norm_", self._clip_parameters)
+            wrap(owner, "clip_grad_value_", self._clip_parameters)
+        wrap(nn.utils, "clip_grads_with_norm_", self._clip_parameters)
+        wrap(nn.utils, "get_total_norm", self._take_norm)
+        when_imported(
+            "torch.distributed.fsdp.fully_sharded_data_parallel",
+            lambda module: wrap(
+                module.FullyShardedDataParallel, "clip_grad_norm_", self._clip_fsdp
+            ),
+        )
+        wrap(GradScaler, "scale", self._scale_loss)
+        wrap(GradScaler, "step", self._step_scaler)
+
+    def _build_optimizer(
+        self, original: Function, optimizer: Optimizer, /, *args: object, **kwargs: object
+    ) -> None:
+        original(optimizer, *args, **kwargs)
+        self._run.add_optimizer(optimizer)
+
+    def _clip(self, slots: list[Slot], max_norm: object, clip: Callable[[], object]) -> object:
+        if self._run.engine is not None:
+            return clip()
+        limit = float(max_norm) if isinstance(max_norm, int | float) else None
+        is_finite = self._run.clip(slots, limit)
+        if is_finite is not None:
+            self._leader_is_finite = is_finite and self._leader_is_finite is not False
+        result = clip()
+        if self._stepping and not self._is_in_closure and self._run.has_gradients():
+            # This optimizer clips inside its step.
+            self._run.use_gradients(self._stepping[0], 1.0)
+        return result
+
+    @uncompiled
+    def _clip_parameters(
+        self,
+        original: Function,
+        /,
+        parameters: Tensor | Iterable[Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        listed = _listed(parameters)
+        limit = args[0] if args else kwargs.get("max_norm")
+        max_norm = None if "value" in original.__name__ else limit
+        clip = functools.partial(original, listed, *args, **kwargs)
+        return self._clip(self._run.slots_of(listed), max_norm, clip)
+
+    @uncompiled
+    def _take_norm(
+        self,
+        original: Function,
+        /,
+        tensors: Tensor | Iterable[Tensor],
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        """The norm that clipping goes by must be of the leader's gradients too."""
+        listed = _listed(tensors)
+        given = set(map(id, listed))
+        slots = [slot for slot in self._run.slots() if id(slot.parameter.grad) in given]
+        return self._clip(slots, None, functools.partial(original, listed, *args, **kwargs))
+
+    @uncompiled
+    def _clip_fsdp(
+        self,
+        original: Function,
+        module: nn.Module,
+        /,
+        max_norm: float,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        clip = functools.partial(original, module, max_norm, *args, **kwargs)
+        return self._clip(self._run.slots_of(module.parameters()), max_norm, clip)
+
+    def _before_step(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Arguments:
+        self._stepping.append(optimizer)
+        if len(self._stepping) > 1:
+            return args, kwargs
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._gradients_are_ready(optimizer)
+            return args, kwargs
+
+        # Lightning runs forward and backward in here.
+        @functools.wraps(closure)
+        def watched() -> object:
+            self._run.is_updating = False
+            self._is_in_closure = True
+            loss = closure()
+            self._is_in_closure = False
+            self._gradients_are_ready(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], watched, *args[2:]), kwargs
+        return args, kwargs | {"closure": watched}
+
+    @uncompiled
+    def _gradients_are_ready(self, optimizer: Optimizer) -> None:
+        self._run.is_updating = True
+        if not self._run.has_gradients():
+            return
+        # A fused optimizer is handed gradients that are still scaled.
+        scale = getattr(optimizer, "grad_scale", None)
+        scale = float(scale) if isinstance(scale, Tensor) else 1.0
+        if self._run.engine is None and not self._is_in_scaler:
+            self._run.before_update(self._slots(optimizer), scale, has_scaler=False)
+        self._run.use_gradients(optimizer, scale)
+
+    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
+        self._stepping.pop()
+        if self._stepping:
+            return
+        self._run.is_updating = False
+        if self._run.engine is None and not self._is_in_scaler and self._run.has_gradients():
+            self._leader_is_finite = None
+            self._run.after_update(self._slots(optimizer))
+
+    def _slots(self, optimizer: Optimizer) -> list[Slot]:
+        return self._run.slots_of(held_by([optimizer]))
+
+    @uncompiled
+    def _scale_loss(
+        self, original: Function, scaler: GradScaler, /, *args: object, **kwargs: object
+    ) -> object:
+        scaled = original(scaler, *args, **kwargs)
+        self._run.loss_scale = scaler.get_scale()
+        return scaled
+
+    @uncompiled
+    def _step_scaler(
+        self,
+        original: Function,
+        scaler: GradScaler,
+        /,
+        optimizer: Optimizer,
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        """After an overflow the optimizer is not called, and the step still counts."""
+        is_ours = scaler.is_enabled() and self._run.engine is None and self._run.has_gradients()
+        if not is_ours or self._stepping:
+            return original(scaler, optimizer, *args, **kwargs)
+        state = scaler._per_optimizer_states[id(optimizer)]
+        is_unscaled = state["stage"] is OptState.UNSCALED
+        slots = self._slots(optimizer)
+        scale = 1.0 if is_unscaled else scaler.get_scale()
+        verdicts = {self._run.before_update(slots, scale, has_scaler=True), self._leader_is_finite}
+        if is_unscaled and verdicts != {None}:
+            # It has already looked for an overflow, in gradients that are no longer there.
+            for found in state["found_inf_per_device"].values():
+                found.fill_(float(False in verdicts))
+        self._is_in_scaler = True
+        try:
+            result = original(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._is_in_scaler = False
+        self._leader_is_finite = None
+        self._run.after_update(slots)
+        return result
+
+
+def _listed(tensors: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _watch_for_the_end(run: AttachedRun) -> None:
+    """A script that fails must not wait for ranks that may be waiting for it."""
+
+    def destroy(original: Function, group: object = None) -> object:
+        if group in (None, dist.group.WORLD) and sys.exc_info()[0] is None:
+            run.script_ends()
+        return original(group)
+
+    @atexit.register
+    def exit_python() -> None:
+        if getattr(sys, "last_value", None) is None:
+            run.script_ends()
+
+    wrap(dist, "destroy_process_group", destroy)

@@ -1,0 +1,151 @@
+"""Reads an attached run's weights and gradients into its reports and its tensor files."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from . import digests
+from .orders import Orders
+from .reports import RankReport, StepReport, replicas_of
+from .shadow import Shadow
+from .slots import Slot
+from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepWriter
+
+
+class Ledger:
+    """Every rank makes every call, since reading a sharded tensor takes all of them."""
+
+    def __init__(self, orders: Orders, out: Path, rank: int, report: RankReport) -> None:
+        self._orders = orders
+        self._out = out
+        self._rank = rank
+        self._report = report
+        self.shadow = Shadow(orders, report)
+        self.steps: list[StepReport] = []
+        # The tensors that a lower rank has too, and reports.
+        self.not_owned: set[str] = set()
+        # Of the weights that have not changed since the start.
+        self._unmoved: dict[str, int] = {}
+        self._gradients = StepWriter(out, GRADIENTS, 1, rank)
+        # The gradients that have been read and not yet used, and where their files start.
+        self._unused: set[str] = set()
+        self._mark = 0
+
+    @property
+    def step(self) -> StepReport:
+        return self.steps[-1]
+
+    def is_kept(self) -> bool:
+        return self.step.step <= self._orders.kept_steps
+
+    def begin(self) -> None:
+        self.steps.append(StepReport(len(self.steps) + 1))
+        self._gradients = StepWriter(self._out, GRADIENTS, self.step.step, self._rank)
+        self._mark = 0
+
+    @torch.no_grad()
+    def read_start(self, slots: list[Slot]) -> None:
+        """Call before the first update."""
+        writer = StepWriter(self._out, WEIGHTS, 1, self._rank)
+        self._report.starting_replicas = replicas_of(slots)
+        for slot in slots:
+            if slot.is_trained():
+                self._report.trained.add(slot.name)
+            if slot.unread_weight is not None:
+                self._report.unread.setdefault("weights", {})[slot.name] = slot.unread_weight
+                if slot.name not in self.not_owned:
+                    self._report.sizes[slot.name] = 0
+                continue
+            whole = slot.read_weight()
+            if slot.name in self.not_owned:
+                continue
+            self._report.sizes[slot.name] = whole.numel()
+            self._unmoved[slot.name] = digests.checksum(slot.name, whole)
+            if not self._orders.follows:
+                writer.add(slot.name, whole)
+        writer.flush()
+
+    @torch.no_grad()
+    def read_gradients(self, slots: Iterable[Slot], scale: float) -> bool | None:
+        """Reads those that have not been, and then puts the leader's in their place.
+
+        `scale` is the loss scale that they still carry. Returns whether the leader's are finite.
+        """
+        are_finite = None
+        for slot in slots:
+            if slot.unread_gradient is not None and slot.is_trained():
+                self._report.unread.setdefault("gradients", {})[slot.name] = slot.unread_gradient
+            if not _has_gradient(slot) or slot.name in self._unused:
+                continue
+            self._unused.add(slot.name)
+            self._read_gradient(slot, scale)
+            theirs = self.shadow.replace_gradient(slot, scale)
+            if theirs is not None:
+                are_finite = are_finite is not False and bool(theirs.isfinite().all())
+        return are_finite
+
+    def _read_gradient(self, slot: Slot, scale: float) -> None:
+        gradient = slot.gradient()
+        whole = slot.read(gradient)
+        if gradient is not None and gradient.numel():
+            self._report.saw_dtype("gradients", gradient.dtype)
+        # With several backward passes in a step, an optimizer may step twice. The first counts.
+        if slot.name in self.not_owned or slot.name in self.step.gradients:
+            return
+        if scale != 1:
+            whole = whole.float() / scale
+        checksum = digests.checksum(slot.name, whole)
+        self.step.gradients[slot.name] = (checksum, digests.square_sum(whole))
+        if self.is_kept():
+            self._gradients.add(slot.name, whole)
+
+    def forget_unused_gradients(self) -> bool:
+        """For when another backward pass adds to them. Returns whether there were any."""
+        if not self._unused:
+            return False
+        for name in self._unused:
+            self.step.gradients.pop(name, None)
+        self._gradients.rewind(self._mark)
+        self._unused = set()
+        return True
+
+    @torch.no_grad()
+    def read_used_gradients(self, slots: Iterable[Slot], scale: float) -> None:
+        if not self.is_kept():
+            return
+        for slot in filter(_has_gradient, slots):
+            whole = slot.read(slot.used_gradient())
+            if slot.name not in self.not_owned:
+                self.step.used_norms[slot.name] = math.sqrt(digests.square_sum(whole)) / scale
+
+    def mark_used(self, slots: Iterable[Slot]) -> None:
+        self._unused -= {slot.name for slot in slots}
+        if not self._unused:
+            self._mark = self._gradients.mark()
+
+    @torch.no_grad()
+    def end(self, slots: list[Slot], has_copies: bool) -> None:
+        self._gradients.flush()
+        self._unused = set()
+        writer = StepWriter(self._out, UPDATED, self.step.step, self._rank)
+        if has_copies:
+            self.step.replicas = replicas_of(slots)
+        for slot in slots:
+            if slot.unread_weight is not None:
+                continue
+            whole = slot.read_weight()
+            if slot.name in self.not_owned:
+                continue
+            checksum = digests.checksum(slot.name, whole)
+            self.step.updated.append(checksum)
+            if self._unmoved.get(slot.name) != checksum:
+                self._unmoved.pop(slot.name, None)
+            if self.is_kept() and (slot.is_trained() or slot.name not in self._unmoved):
+                writer.add(slot.name, whole)
+        writer.flush()
+
+
+def _has_gradient(slot: Slot) -> bool:
+    return slot.is_trained() and slot.unread_weight is None and slot.unread_gradient is None

@@ -1,0 +1,185 @@
+"""Records a trainer that makes the calls itself. `parity_record.py` shows them."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from . import digests, observe
+from .layouts import Layout
+from .model import named_modules
+from .reports import RankReport, RecordFolder, StepReport, replicas_of
+from .settings import Settings
+from .shadow import Shadow
+from .slots import Slot
+from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, save
+
+Tensors = dict[str, Tensor]
+
+
+def _number(value: Tensor | float) -> float:
+    return Layout().gather(value).item() if isinstance(value, Tensor) else float(value)
+
+
+def _from_all_ranks(mine: object) -> list[Any]:
+    if not dist.is_initialized():
+        return [mine]
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, mine)
+    return everyone
+
+
+def _saved_tensors(prefix: str, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Its own weights, and the buffers that a checkpoint holds with them, as a router's bias."""
+    yield from module.named_parameters(prefix.removesuffix("."), recurse=False)
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.is_floating_point() and name not in module._non_persistent_buffers_set:
+            yield prefix + name, buffer
+
+
+class Recorder:
+    """Writes the record folder. It changes the training state only in a shadow run.
+
+    `model` is a module, or this rank's pipeline stages. A parameter is a DTensor, or a plain
+    tensor that is whole on each rank that has it. `export` turns whole tensors into the
+    checkpoint's names and row order. With PARITY_TRACE_STEP=N, step N is profiled.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | Iterable[nn.Module],
+        settings: Settings,
+        export: Callable[[Tensors], Tensors] = dict,
+    ) -> None:
+        self._stages = [model] if isinstance(model, nn.Module) else list(model)
+        self._settings = settings
+        self._export = export
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
+        self._report = RankReport(is_attached=False)
+        self._reports: list[RankReport] = []
+        self._folder = RecordFolder(settings.out)
+        self._step = StepReport(1)
+        self._copies: dict[str, Tensors] | None = None
+        self._trace_step = int(os.environ.get("PARITY_TRACE_STEP") or 0)
+        self._profiler: torch.profiler.profile | None = None
+        self._shadow = Shadow(settings.orders, self._report)
+        self._shadow.begin(1, self._slots())
+
+    def saw(self, inputs: Tensor) -> None:
+        """Call before forward, once a batch or microbatch, with whole sequences of input ids."""
+        self._step.batch.add_rows(inputs.cpu().reshape(-1, inputs.shape[-1]).long())
+        self._step.batch.count(inputs.numel())
+        if self._step.step == self._trace_step and self._profiler is None:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+
+    @torch.no_grad()
+    def before_clip(self) -> None:
+        """Call once a step, when the gradients are reduced and not yet clipped."""
+        self._shadow.before_update()
+        # Shards are copied now and gathered later, which keeps our collectives out of a trace.
+        self._copies = {}
+        slots = self._slots()
+        is_probed = self._step.step in self._settings.probe_steps
+        if is_probed or self._step.step == 1:
+            self._copies[WEIGHTS] = {slot.name: slot.weight().detach().clone() for slot in slots}
+        if is_probed or self._is_kept():
+            trained = [slot for slot in slots if slot.is_trained()]
+            self._copies[GRADIENTS] = {slot.name: _copy_gradient(slot) for slot in trained}
+            for slot in trained:
+                self._shadow.replace_gradient(slot)
+
+    @torch.no_grad()
+    def after_update(self, loss: Tensor | float | None, grad_norm: Tensor | float) -> None:
+        """Call after the optimizer's step.
+
+        The loss is averaged over the ranks that give one, so it may be the global loss or this
+        rank's mean. A pipeline stage that has none gives None.
+        """
+        if self._copies is None:
+            raise RuntimeError(f"step {self._step.step} had no call of before_clip()")
+        self._stop_profiler()
+        slots = self._slots()
+        self._step.grad_norm = _number(grad_norm)
+        self._step.loss = None if loss is None else _number(loss)
+        self._step.replicas = replicas_of(slots)
+        by_rank: list[StepReport] = _from_all_ranks(self._step)
+        taken = {name for report in by_rank[: self._rank] for name in report.replicas}
+
+        if self._is_kept():
+            moving = [it for it in slots if it.is_trained() or not _is_parameter(it)]
+            self._copies[UPDATED] = {slot.name: slot.weight() for slot in moving}
+        for kind, tensors in self._copies.items():
+            self._keep(kind, tensors, taken)
+        if self._step.step == 1:
+            self._describe(slots)
+        if self._step.step == 1 or self._shadow.writes():
+            self._reports = _from_all_ranks(self._report)
+        if self._rank == 0:
+            # After every step, so that a run that crashes can still be read.
+            self._folder.add_step(by_rank)
+            self._folder.write(self._reports)
+
+        self._step = StepReport(self._step.step + 1)
+        self._copies = None
+        self._shadow.begin(self._step.step, slots)
+
+    def _is_kept(self) -> bool:
+        return self._step.step <= self._settings.orders.kept_steps
+
+    def _stop_profiler(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()
+            path = self._settings.out / f"trace/rank-{self._rank}.json"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._profiler.export_chrome_trace(str(path))
+            self._profiler = None
+
+    def _slots(self) -> list[Slot]:
+        """Looked up afresh, since FSDP swaps them. A tied weight comes once, by its first name."""
+        slots: dict[int, Slot] = {}
+        for stage in self._stages:
+            for prefix, module in named_modules(stage):
+                for name, tensor in _saved_tensors(prefix, module):
+                    slots.setdefault(id(tensor), Slot(name, tensor))
+        return list(slots.values())
+
+    def _describe(self, slots: list[Slot]) -> None:
+        modules = [module for stage in self._stages for module in stage.modules()]
+        observe.describe(modules, slots, self._report)
+        self._report.trained = {slot.name for slot in slots if slot.is_trained()}
+
+    def _keep(self, kind: str, tensors: Tensors, taken: set[str]) -> None:
+        """Stores those that no lower rank has, whole and exported. Every rank must take part."""
+        mine: Tensors = {}
+        for name, tensor in tensors.items():
+            whole = Layout().gather(tensor)
+            if name not in taken:
+                mine[name] = whole.to("cpu", torch.float32, copy=True)
+        exported = self._export(dict(mine)) if mine else {}
+        step = self._step.step
+        if kind == WEIGHTS and step == 1:
+            self._report.starting_digests = {n: digests.of_weight(w) for n, w in exported.items()}
+            self._report.sizes = {name: weight.numel() for name, weight in exported.items()}
+            # Another's tensors can be written back only if `export` leaves them as they are.
+            self._report.can_follow = _are_same(mine, exported)
+        is_due = step in self._settings.probe_steps or self._is_kept()
+        if exported and is_due:
+            stage = f".rank{self._rank}" if self._rank else ""
+            save(exported, self._settings.out / kind / f"step-{step}{stage}.safetensors")
+
+
+def _is_parameter(slot: Slot) -> bool:
+    return isinstance(slot.parameter, nn.Parameter)
+
+
+def _copy_gradient(slot: Slot) -> Tensor:
+    gradient = slot.gradient()
+    return torch.zeros_like(slot.weight()) if gradient is None else gradient.clone()
+
+
+def _are_same(one: Tensors, other: Tensors) -> bool:
+    return one.keys() == other.keys() and all(torch.equal(one[it], other[it]) for it in one)

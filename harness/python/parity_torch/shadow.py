@@ -1,0 +1,100 @@
+"""Makes a run follow another's record: its weights before each step, and then its gradients."""
+
+import zlib
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+from .layouts import local
+from .orders import Orders
+from .reports import RankReport
+from .slots import Slot
+from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepReader
+
+
+class Shadow:
+    """With no leader and no perturbation in its orders, it does nothing."""
+
+    def __init__(self, orders: Orders, report: RankReport) -> None:
+        self._orders = orders
+        self._report = report
+        self._step = 1
+        self._gradients: StepReader | None = None
+        self._unperturbed: list[tuple[Slot, Tensor]] = []
+
+    def writes(self) -> bool:
+        return self._orders.leader is not None or self._orders.perturbation is not None
+
+    @torch.no_grad()
+    def begin(self, step: int, slots: Iterable[Slot]) -> None:
+        """Call before the step's first forward."""
+        self._step = step
+        self._gradients = None
+        self._unperturbed = []
+        slots = [slot for slot in slots if slot.unread_weight is None]
+        leader = self._orders.leader
+        is_followed = self._orders.follows and step <= self._orders.kept_steps
+        if leader is not None and is_followed:
+            self._gradients = StepReader(leader, GRADIENTS, step)
+        if leader is not None and (step == 1 or is_followed):
+            start = StepReader(leader, WEIGHTS, 1)
+            latest = StepReader(leader, UPDATED, step - 1)
+            for slot in slots:
+                whole = latest.get(slot.name)
+                if whole is None and (step == 1 or slot.is_trained()):
+                    whole = start.get(slot.name)
+                self._write(slot, "weights", slot.write_weight, whole)
+        if self._orders.perturbation is not None:
+            for slot in slots:
+                self._perturb(slot, self._orders.perturbation.weights)
+
+    def _perturb(self, slot: Slot, size: float) -> None:
+        """A frozen weight is moved once, and stays so."""
+        if slot.is_trained():
+            self._unperturbed.append((slot, local(slot.weight()).to("cpu", copy=True)))
+        elif self._step > 1 or not isinstance(slot.parameter, torch.nn.Parameter):
+            return
+        whole = self._noisy(slot.read_weight(), size, f"weight {slot.name}")
+        self._write(slot, "weights", slot.write_weight, whole)
+
+    @torch.no_grad()
+    def before_update(self) -> None:
+        """Takes the perturbation out, so that the update starts where the leader's did."""
+        for slot, part in self._unperturbed:
+            local(slot.weight()).data.copy_(part)
+        self._unperturbed = []
+
+    @torch.no_grad()
+    def replace_gradient(self, slot: Slot, scale: float = 1.0) -> Tensor | None:
+        """Returns the leader's gradient, if it has one. `scale` is this run's loss scale."""
+        whole = self._gradients and self._gradients.get(slot.name)
+        if whole is None:
+            return None
+        if self._orders.perturbation is not None:
+            size = self._orders.perturbation.gradients
+            whole = self._noisy(whole, size, f"gradient {slot.name}")
+        self._write(slot, "gradients", slot.write_gradient, _widened(whole) * scale)
+        return whole
+
+    def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
+        """Drawn for the whole tensor, so that every rank and every layout gets the same."""
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._step} {what}".encode()))
+        noise = torch.randn(whole.shape, generator=generator, device="cpu", dtype=torch.float32)
+        values = _widened(whole).cpu()
+        return values + values * size * noise
+
+    def _write(
+        self, slot: Slot, part: str, write: Callable[[Tensor], None], whole: Tensor | None
+    ) -> None:
+        # A tensor of another shape is the judge's to report.
+        if whole is None or tuple(whole.shape) != slot.shape():
+            return
+        try:
+            write(whole)
+        except RuntimeError as error:
+            self._report.unwritten.setdefault(part, {})[slot.name] = str(error).splitlines()[0]
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
