@@ -30,7 +30,7 @@ RELEASED = ROOT / "fixtures/released"
 TRAINER = ROOT / "fixtures/compare/train.py"
 CACHE = Path.home() / ".cache/parity-released"
 ONE = "python train.py"
-TWO = "torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 train.py"
+TWO = "torchrun --nproc-per-node 2 train.py"
 UPDATE_BUGS = (
     "zero-rate double-rate late-schedule beta2 eps no-decay no-clip frozen unoptimized "
     "bf16-masters rounded-weights lost-moments"

@@ -13,7 +13,7 @@ use super::invocation::{Invocation, LINES_SHOWN};
 use crate::listing::sorted_entries;
 use crate::python::SITE_CUSTOMIZE;
 use crate::scenario::Controls;
-use crate::{Error, Result, shell_line};
+use crate::{Error, Result};
 
 /// What a process leaves among the signs is a line or two.
 const MAX_SIGN_BYTES: u64 = 1 << 16;
@@ -87,14 +87,9 @@ impl Attachment {
     }
 
     /// The record of a command that has ended, with `failure` if it did not end well.
-    pub(super) fn import(
-        &self,
-        command: &Invocation,
-        failure: Option<WaitError>,
-    ) -> Result<Imported> {
-        let line = shell_line(&command.words);
+    pub(super) fn import(&self, failure: Option<WaitError>) -> Result<Imported> {
         if let Some(problem) = self.sign("problem") {
-            return Err(Error::Trainer(format!("`{line}` cannot be recorded: {problem}")));
+            return Err(Error::Trainer(format!("the command cannot be recorded: {problem}")));
         }
         let files = Files { folder: Some(self.record.clone()), ..Files::default() };
         let imported = self.record.join(METRICS).exists().then(|| files.import()).transpose()?;
@@ -103,8 +98,8 @@ impl Attachment {
             (Some(imported), None) => Ok(imported),
             // What follows a script that was stopped early may well fail, and gloo aborts at times.
             (Some(imported), Some(WaitError::Failed(_))) if is_whole(&imported) => Ok(imported),
-            (_, Some(failure)) => Err(self.explain_failure(command, &failure)),
-            (None, None) => Err(self.explain_silence(&line)),
+            (_, Some(failure)) => Err(self.explain_failure(&failure)),
+            (None, None) => Err(self.explain_silence()),
         }
     }
 
@@ -112,7 +107,7 @@ impl Attachment {
         read_text(&self.signs.join(name), MAX_SIGN_BYTES).ok()
     }
 
-    fn explain_silence(&self, line: &str) -> Error {
+    fn explain_silence(&self) -> Error {
         let problem = if self.sign("python").is_none() {
             "started no Python that parity could attach to. That takes Python 3.10 or later, \
              without -I, -E or -S, and a wrapper that adds to PYTHONPATH and does not replace it"
@@ -122,14 +117,14 @@ impl Attachment {
             "never takes a step: no torch.optim.Optimizer stepped after a backward pass"
         };
         let tail = log_tail(&self.output, LINES_SHOWN);
-        let mut message = format!("`{line}` {problem}");
+        let mut message = format!("the command {problem}");
         if !tail.is_empty() {
             message += &format!("\nits output, in {}, ends:\n{tail}", self.output.display());
         }
         Error::Trainer(message)
     }
 
-    fn explain_failure(&self, command: &Invocation, failure: &WaitError) -> Error {
+    fn explain_failure(&self, failure: &WaitError) -> Error {
         let (whose, log) = match self.failing_rank() {
             Some(rank) => (format!("rank {rank}'s"), self.rank_log(rank)),
             None => ("its".into(), self.output.clone()),
@@ -140,10 +135,9 @@ impl Attachment {
             _ if tail.contains(NO_FIXED_ORDER) => "; --keep-kernels allows ops that do not repeat",
             _ => "",
         };
-        let line = shell_line(&command.words);
         let log = log.display();
         Error::Trainer(format!(
-            "`{line}` {failure}{advice}; {whose} output, in {log}, ends:\n{tail}"
+            "the command {failure}{advice}; {whose} output, in {log}, ends:\n{tail}"
         ))
     }
 

@@ -322,6 +322,10 @@ impl CommandRunner<'_> {
 
         let imported = if let Some(attach) = self.trainer.attach {
             let mut command = self.prepare(placeholders)?;
+            // Another job on this machine may have torchrun's default port. A flag overrides this.
+            if command.variable("PET_MASTER_PORT").is_none() {
+                command.env.push(("PET_MASTER_PORT".into(), placeholders.fill("{port}")?));
+            }
             let python = self.python();
             let places = Places {
                 python: &python,
@@ -333,7 +337,7 @@ impl CommandRunner<'_> {
             let attachment = Attachment::new(&mut command, &places, told, attach.controls, steps)?;
             let ended =
                 command.start(&output, self.options)?.wait(command.timeout, &self.options.stop);
-            attachment.import(&command, ended.err())?
+            attachment.import(ended.err())?
         } else {
             placeholders.give_orders(told, &record);
             self.prepare(placeholders)?.run(&output, self.options)?;
