@@ -3,8 +3,10 @@
 
 suites:
   released  bugs in released frameworks, with their fixed versions and controls (fixtures/released)
+  swapped   the honest pairs among those, the other way round, so that each layout is written to
   planted   bugs in the update, planted in fixtures/compare/train.py, in bf16
   honest    variants of that script which differ by rounding alone, in fp32 and bf16
+  gpu       the Trainer, and that script under FSDP2 over NCCL, on one GPU
 
 Run it with a Python that has scripts/requirements.txt. Other versions of packages are installed
 under ~/.cache/parity-released.
@@ -20,7 +22,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -73,6 +75,12 @@ def released(_: range) -> Iterator[Trial]:
                 yield Trial(name, pair, label == "bad", pins=pins, env=case.get("env", {}))
 
 
+def swapped(seeds: range) -> Iterator[Trial]:
+    for trial in released(seeds):
+        if not trial.is_bug:
+            yield replace(trial, commands=trial.commands[::-1])
+
+
 def planted(seeds: range) -> Iterator[Trial]:
     for seed in seeds:
         baseline = f"{ONE} --precision bf16 --seed {seed}"
@@ -94,7 +102,38 @@ def honest(seeds: range) -> Iterator[Trial]:
                 yield Trial(f"{name} ({due}, seed {seed})", commands, False)
 
 
-SUITES = {"released": released, "planted": planted, "honest": honest}
+def gpu(_: range) -> Iterator[Trial]:
+    sft = "python sft.py --gpu"
+    yield Trial("Trainer (fp32)", [sft, f"{sft} --batch-size 2 --accum 4"], False)
+    yield Trial("Trainer (bf16)", [f"{sft} --bf16", f"{sft} --bf16 --padding-free"], False)
+    yield Trial("Trainer, unclipped", [sft, f"{sft} --max-grad-norm 0"], True, "update")
+    one = f"{ONE} --device cuda"
+    yield Trial("CNN (TF32)", [f"{one} --model cnn", f"{one} --model cnn --accumulation 8"], False)
+    half = f"{one} --precision fp16"
+    yield Trial("scaler (fp16)", [half, f"{half} --optimizer fused --accumulation 2"], False)
+    for precision in ("fp32", "bf16"):
+        single = f"{one} --precision {precision}"
+        fsdp2 = sharing_one_gpu(f"{single} --parallel fsdp2")
+        late = sharing_one_gpu(f"{single} --parallel fsdp2 --bug late-schedule")
+        yield Trial(f"FSDP2 ({precision})", [single, fsdp2], False)
+        yield Trial(f"FSDP2 as the baseline ({precision})", [fsdp2, single], False)
+        yield Trial(f"FSDP2, late schedule ({precision})", [single, late], True, "update")
+        yield Trial(f"compile ({precision})", [single, f"{single} --compile inductor"], False)
+
+
+def sharing_one_gpu(command: str) -> str:
+    """NCCL lets two ranks have one GPU if it takes them for two hosts."""
+    launcher = "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 torchrun --nproc-per-node 2 --no-python"
+    return f"{launcher} sh -c 'NCCL_HOSTID=host$RANK exec {command}'"
+
+
+SUITES = {
+    "released": released,
+    "swapped": swapped,
+    "planted": planted,
+    "honest": honest,
+    "gpu": gpu,
+}
 
 
 def install(pin: str) -> Path:

@@ -10,7 +10,7 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 
 def attach() -> None:
     # A launcher may be an older Python than the one that trains.
-    if sys.version_info >= (3, 10):  # noqa: UP036
+    if sys.version_info >= (3, 10):
         from parity_torch.attach import start
 
         start(HERE)

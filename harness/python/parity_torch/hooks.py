@@ -82,7 +82,7 @@ class Passes:
             if is_ours:
                 nn.Module.__call__ = self._watched_call  # type: ignore[method-assign]
 
-    def _enter(self, entry: object, call: Function, args: tuple[Any, ...], kwargs: Any) -> object:  # noqa: ANN401
+    def _enter(self, entry: object, call: Function, args: tuple[Any, ...], kwargs: Any) -> object:
         # Other threads load data, or run replicas of the model.
         if self._is_inside or threading.current_thread() is not threading.main_thread():
             return call(*args, **kwargs)
@@ -113,7 +113,7 @@ class Passes:
 
         return entry
 
-    def around_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> object:  # noqa: ANN401
+    def around_backward(self, original: Function, /, *args: Any, **kwargs: Any) -> object:
         # Recomputation calls modules, and backward, from inside a backward pass.
         if torch._C._current_graph_task_id() == -1:
             outputs = args[0] if args else kwargs["tensors"]
@@ -127,7 +127,7 @@ class Passes:
 
     def _build_autocast(
         self, original: Function, autocast: Any, /, *args: object, **kwargs: object
-    ) -> None:  # noqa: ANN401
+    ) -> None:
         original(autocast, *args, **kwargs)
         if not torch.compiler.is_dynamo_compiling() and getattr(autocast, "_enabled", False):
             self._run.autocasts.add(autocast.fast_dtype)

@@ -83,7 +83,7 @@ def _outermost_modules(called: nn.Module | None) -> list[nn.Module]:
 
 
 def adopt_strays(slots: list[Slot], held: Iterable[Tensor]) -> None:
-    """Finds a slot for each optimized tensor that has none: it is a master copy, or stands alone."""
+    """Finds a slot for each optimized tensor that has none: a master copy, or a lone weight."""
     held = list(held)
     known = {id(handle) for slot in slots for handle in slot.handles()}
     held_ids = set(map(id, held))

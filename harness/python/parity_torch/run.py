@@ -92,7 +92,7 @@ class AttachedRun:
 
     def is_training(self) -> bool:
         """Whether a forward pass could be part of a step."""
-        return bool(self._optimizers) and not self._is_over or self._is_stopping
+        return (bool(self._optimizers) and not self._is_over) or self._is_stopping
 
     def forward(self, entry: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         if self._is_stopping:
@@ -100,6 +100,9 @@ class AttachedRun:
             _exit_now()
         called = entry if isinstance(entry, nn.Module) else None
         if called is not None and next(called.parameters(), None) is None:
+            return
+        # Such a function may be an optimizer's step.
+        if called is None and not args and not kwargs:
             return
         if called is not None and self._is_unsettled() and self._wraps_model(called):
             self.forget_model()

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -60,7 +60,7 @@ class Settings:
     schedule: str
     probe_steps: list[int]
     # What `parity` asks of the recorder in this run. A trainer has no use for it.
-    orders: Orders = Orders()
+    orders: Orders = field(default_factory=Orders)
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> "Settings":

@@ -4,6 +4,7 @@ mod checks;
 mod coverage;
 mod goldens;
 mod noise;
+mod shadow;
 mod standard;
 mod support;
 mod update;

@@ -1,7 +1,5 @@
 """DeepSpeed: ZeRO 0 to 3, its optimizers for bf16 and fp16, and its pipeline."""
 
-# ruff: noqa: ANN401
-
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 

@@ -14,7 +14,7 @@ def is_flattened(parameter: Tensor) -> bool:
 
 
 class FlatSlot(Slot):
-    def __init__(self, name: str, handle: Any, index: int) -> None:  # noqa: ANN401
+    def __init__(self, name: str, handle: Any, index: int) -> None:
         flat = handle.flat_param
         place = flat._shard_param_infos[index]
         start = place.offset_in_shard or 0

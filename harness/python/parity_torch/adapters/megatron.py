@@ -1,7 +1,5 @@
 """megatron-core, under tensor and data parallelism."""
 
-# ruff: noqa: ANN401
-
 import sys
 from types import ModuleType
 from typing import TYPE_CHECKING, Any

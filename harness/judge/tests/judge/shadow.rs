@@ -1,0 +1,327 @@
+//! Pairs whose baseline is run in the candidate's shadow. The trainer here is SGD on two vectors.
+
+use std::cell::Cell;
+
+use parity_judge::{
+    ArmPlan, Criterion, Evidence, NoiseError, NoiseSource, PairPlan, RerunError,
+    ShadowPerturbation, Shadowing, Terms, attached, measure_noise,
+};
+use parity_schema::arm::Precision;
+use parity_schema::judged::JudgedPair;
+use parity_schema::record::ArmRecord;
+use parity_schema::result::{Check, Status, Verdict};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const STEPS: i64 = 3;
+const NAMES: [&str; 2] = ["a", "b"];
+
+/// The weights that a step starts from. Every run has the candidate's, as a shadow does.
+fn weights(step: i64) -> [f32; 2] {
+    [1.0, -2.0].map(|weight| weight - 0.125 * (step - 1) as f32)
+}
+
+/// One way of training, by what it does to the honest one.
+#[derive(Clone)]
+struct Trainer {
+    /// What the gradient of `a` is multiplied by, at each step.
+    gradient: [f32; 3],
+    /// And its update.
+    update: [f32; 3],
+    /// And the norm that the optimizer gets of it.
+    used: f64,
+    loss: f64,
+    rates: [f64; 3],
+    kept_steps: i64,
+    /// These are laid over `observed.json`, `recording.json`, and each step of the latter.
+    observed: Value,
+    recording: Value,
+    step: Value,
+    batch: &'static str,
+}
+
+fn honest() -> Trainer {
+    Trainer {
+        gradient: [1.0; 3],
+        update: [1.0; 3],
+        used: 1.0,
+        loss: 1.0,
+        rates: [0.125; 3],
+        kept_steps: STEPS,
+        observed: json!({}),
+        recording: json!({}),
+        step: json!({}),
+        batch: "batch",
+    }
+}
+
+fn over(mut base: Value, changes: &Value) -> Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
+}
+
+impl Trainer {
+    fn run(&self, tensors: &Tensors) -> ArmRecord {
+        let mut arm = arm(&LOSSES.map(|loss| loss * self.loss));
+        let mut observed = Vec::new();
+        let mut recorded = Vec::new();
+        for (index, step) in (1..=STEPS).enumerate() {
+            let gradient = [self.gradient[index]; 2];
+            let after = weights(step).map(|weight| weight - 0.125 * self.update[index]);
+            if step <= self.kept_steps {
+                let probe = tensors.gradients(&[("a", &gradient), ("b", &[1.0; 2])]);
+                arm.measured.probes.insert(step, probe);
+                arm.updated
+                    .insert(step, tensors.vectors(&[("a", &after), ("b", &weights(step + 1))]));
+            }
+            arm.measured.digests.batches.insert(step, self.batch.into());
+            arm.measured.digests.updated.insert(step, format!("{after:?}"));
+            observed.push(json!({"step": step, "rates": [self.rates[index]], "tokens": 32}));
+            let norms = json!({"a": self.used, "b": 1.0});
+            let digest = format!("{gradient:?}");
+            let plain =
+                json!({"step": step, "rows": [4, 32], "gradients": digest, "used_norms": norms});
+            recorded.push(over(plain, &self.step));
+        }
+        let start = tensors.vectors(&NAMES.map(|name| (name, &[1.0, -2.0][..])));
+        arm.measured.probes.entry(1).or_default().weights = start;
+        arm.measured.digests.weights = NAMES.map(|name| (name.into(), "start".into())).into();
+        let run = json!({"steps": observed, "controls": ["deterministic"]});
+        arm.observed.run = serde_json::from_value(over(run, &self.observed)).unwrap();
+        let all = NAMES.map(|name| json!({"name": name, "elements": 2, "is_trained": true}));
+        let recording = json!({"is_attached": true, "tensors": all, "steps": recorded});
+        arm.observed.recording = serde_json::from_value(over(recording, &self.recording)).unwrap();
+        arm
+    }
+}
+
+/// A baseline whose gradients move by as much as its weights are perturbed.
+struct Baseline<'a> {
+    trainer: Trainer,
+    tensors: &'a Tensors,
+    /// The step at which a near tie flips, under a negative perturbation alone.
+    tie: Option<usize>,
+    runs: Cell<usize>,
+}
+
+impl Shadowing for Baseline<'_> {
+    fn follow(&self, perturbation: Option<ShadowPerturbation>) -> Result<ArmRecord, RerunError> {
+        self.runs.set(self.runs.get() + 1);
+        let size = perturbation.map_or(0.0, |perturbation| perturbation.weights) as f32;
+        let mut trainer = self.trainer.clone();
+        trainer.gradient = trainer.gradient.map(|factor| factor * (1.0 + size));
+        if let Some(index) = self.tie.filter(|_| size < 0.0) {
+            trainer.gradient[index] *= 1.01;
+        }
+        Ok(trainer.run(self.tensors))
+    }
+
+    fn reads_alike(&self) -> bool {
+        true
+    }
+}
+
+fn try_judging(
+    own: &Trainer,
+    shadow: &Baseline,
+    candidate: &Trainer,
+) -> Result<JudgedPair, NoiseError> {
+    let baseline = Trainer { kept_steps: 0, ..own.clone() }.run(shadow.tensors);
+    let candidate = candidate.run(shadow.tensors);
+    let terms = Terms::new(Criterion::Noise);
+    let mut evidence = Evidence::new(Some(&baseline), &candidate, &terms);
+    let arm = ArmPlan::recorded(Precision::Fp32);
+    let noise = measure_noise(&evidence, &PairPlan::new(arm, arm), NoiseSource::Shadow(shadow))?;
+    evidence.noise = Some(&noise);
+    Ok(verdict_of(&evidence))
+}
+
+fn shadow_of<'a>(trainer: &Trainer, tensors: &'a Tensors) -> Baseline<'a> {
+    Baseline { trainer: trainer.clone(), tensors, tie: None, runs: Cell::new(0) }
+}
+
+fn between(baseline: &Trainer, candidate: &Trainer) -> JudgedPair {
+    try_judging(baseline, &shadow_of(baseline, &Tensors::new()), candidate).unwrap()
+}
+
+fn against_honest(candidate: &Trainer) -> JudgedPair {
+    between(&honest(), candidate)
+}
+
+#[test]
+fn rounding_passes_and_every_step_is_claimed() {
+    let result = against_honest(&Trainer { gradient: [1.000_002; 3], ..honest() });
+    for check in [Check::Inputs, Check::Gradients, Check::Update, Check::Loss] {
+        assert_passes(&result, check);
+        assert_eq!(result.coverage[&check].steps, 3);
+        assert!(result.coverage[&check].sensitivity < Some(2e-4));
+    }
+}
+
+#[test]
+fn a_gradient_or_an_update_that_is_wrong_at_one_middle_step_fails() {
+    let result = against_honest(&Trainer { gradient: [1.0, 1.001, 1.0], ..honest() });
+    assert_first_finding(&result, Check::Gradients, "at step 2 the gradient of a");
+    let result = against_honest(&Trainer { update: [1.0, 1.001, 1.0], ..honest() });
+    assert_first_finding(
+        &result,
+        Check::Update,
+        "at step 2, from the same gradients, the update of a",
+    );
+    let result = against_honest(&Trainer { update: [1.0, 1.0, f32::NAN], ..honest() });
+    assert_first_finding(&result, Check::Update, "is not finite");
+}
+
+#[test]
+fn bf16_widens_the_gradients_bounds_and_not_the_updates() {
+    let bf16 = Trainer { observed: json!({"dtypes": {"compute": ["bfloat16"]}}), ..honest() };
+    assert_passes(
+        &against_honest(&Trainer { gradient: [1.004; 3], ..bf16.clone() }),
+        Check::Gradients,
+    );
+    let result = against_honest(&Trainer { update: [1.001; 3], ..bf16 });
+    assert_first_finding(&result, Check::Update, "1.0010 times the baseline's");
+}
+
+#[test]
+fn a_cast_that_the_candidate_never_asked_for_widens_nothing() {
+    let cast = Trainer { observed: json!({"dtypes": {"activations": ["bfloat16"]}}), ..honest() };
+    let rounded = Trainer { gradient: [1.004; 3], ..cast.clone() };
+    assert_first_finding(&against_honest(&rounded), Check::Gradients, "gradient of a");
+    assert_passes(&between(&cast, &rounded), Check::Gradients);
+}
+
+#[test]
+fn clipping_that_misses_a_tensor_fails_though_the_optimizer_hides_it() {
+    let result = against_honest(&Trainer { used: 3.0, ..honest() });
+    assert_first_finding(
+        &result,
+        Check::Update,
+        "gets 3.0000 times what the baseline's gets for a",
+    );
+}
+
+#[test]
+fn a_frozen_tensor_and_coarser_master_weights_are_named() {
+    let tensors =
+        json!([{"name": "a", "elements": 2}, {"name": "b", "elements": 2, "is_trained": true}]);
+    let result = against_honest(&Trainer { recording: json!({"tensors": tensors}), ..honest() });
+    assert_first_finding(&result, Check::Update, "the candidate has frozen a");
+    let observed = json!({"dtypes": {"weights": ["bfloat16"]}});
+    let result = against_honest(&Trainer { observed, ..honest() });
+    assert_first_finding(&result, Check::Update, "updates its weights in bf16");
+}
+
+#[test]
+fn a_near_tie_that_flips_in_one_step_gets_the_opposite_perturbation() {
+    let tensors = Tensors::new();
+    let flipped = Trainer { gradient: [1.0, 1.01, 1.0], ..honest() };
+    let shadow = Baseline { tie: Some(1), ..shadow_of(&honest(), &tensors) };
+    assert_passes(&try_judging(&honest(), &shadow, &flipped).unwrap(), Check::Gradients);
+    assert_eq!(shadow.runs.get(), 3);
+
+    // The tie excuses no other step.
+    let elsewhere = Trainer { gradient: [1.0, 1.0, 1.01], ..honest() };
+    let result = try_judging(&honest(), &shadow, &elsewhere).unwrap();
+    assert_first_finding(&result, Check::Gradients, "at step 3");
+}
+
+#[test]
+fn a_loss_on_another_scale_is_not_run_and_one_that_is_slightly_off_fails() {
+    let result = against_honest(&Trainer { loss: 0.5, ..honest() });
+    assert_passes(&result, Check::Gradients);
+    assert_eq!(result.checks[&Check::Loss], Status::NotRun);
+    let observed = json!({"dtypes": {"compute": ["bfloat16"]}});
+    let result = against_honest(&Trainer { loss: 1.005, observed, ..honest() });
+    assert_first_finding(&result, Check::Loss, "at step 1 the loss is");
+}
+
+#[test]
+fn past_the_kept_steps_the_rates_are_still_held_and_the_coverage_says_so() {
+    let short = Trainer { kept_steps: 1, ..honest() };
+    let result = between(&short, &short);
+    assert_passes(&result, Check::Update);
+    assert_eq!((result.coverage[&Check::Update].steps, result.coverage[&Check::Update].of), (1, 3));
+    assert!(result.notes.iter().any(|note| note.contains("kept for 1 step of 3")));
+    let result = between(&short, &Trainer { rates: [0.125, 0.125, 0.25], ..short.clone() });
+    assert_first_finding(&result, Check::Update, "at step 3 the learning rate is 2.500e-1");
+}
+
+#[test]
+fn other_batches_fail_and_other_padding_does_not() {
+    let other = Trainer { batch: "other", ..honest() };
+    assert_first_finding(&against_honest(&other), Check::Inputs, "different batches");
+    let result = against_honest(&Trainer { step: json!({"rows": [4, 40]}), ..other });
+    assert_passes(&result, Check::Gradients);
+    assert!(result.coverage[&Check::Inputs].unseen[0].contains("in different forms"));
+}
+
+#[test]
+fn a_gradient_that_cannot_be_read_is_not_run_and_its_update_is_still_held() {
+    let recording = json!({"unread": {"gradients": {"a": "it is gone"}}});
+    let unread = Trainer { recording, gradient: [9.0; 3], ..honest() };
+    let result = against_honest(&unread);
+    assert_passes(&result, Check::Update);
+    assert_eq!(result.checks[&Check::Gradients], Status::NotRun);
+    assert_eq!(
+        result.coverage[&Check::Gradients].why.as_deref(),
+        Some("the gradient of a cannot be read: it is gone")
+    );
+    assert_first_finding(
+        &against_honest(&Trainer { update: [2.0; 3], ..unread }),
+        Check::Update,
+        "of a",
+    );
+}
+
+#[test]
+fn weights_that_cannot_be_read_are_neither_a_bug_nor_a_pass() {
+    let tensors = Tensors::new();
+    let unread =
+        Trainer { recording: json!({"unread": {"weights": {"a": "it is on disk"}}}), ..honest() };
+    let arm = unread.run(&tensors);
+    assert_error(&bitwise(&arm, &arm), "a cannot be read: it is on disk");
+    let by_hand =
+        Trainer { recording: json!({"unequal_at_start": ["b"]}), ..honest() }.run(&tensors);
+    assert_error(&bitwise(&by_hand, &by_hand), "shards that were cut by hand");
+}
+
+#[test]
+fn equal_runs_need_no_noise_and_unequal_ones_do() {
+    let tensors = Tensors::new();
+    let digests_only = Trainer { kept_steps: 0, ..honest() };
+    let arm = digests_only.run(&tensors);
+    let terms = Terms::new(Criterion::Noise);
+    let result = judged(&arm, &arm, &terms);
+    assert_eq!(result.verdict, Verdict::Bitwise);
+    assert_passes(&result, Check::Gradients);
+    assert_passes(&result, Check::Update);
+
+    let other = Trainer { gradient: [1.0, 1.0, 2.0], ..digests_only.clone() }.run(&tensors);
+    assert_error(&judged(&arm, &other, &terms), "none was measured");
+    assert_first_finding(&bitwise(&arm, &other), Check::Gradients, "at step 3");
+    let other = Trainer { update: [1.0, 1.0, 2.0], ..digests_only }.run(&tensors);
+    assert_first_finding(&bitwise(&arm, &other), Check::Update, "after step 3");
+}
+
+#[test]
+fn a_command_that_does_not_repeat_itself_is_refused() {
+    let tensors = Tensors::new();
+    let wandering = Trainer { gradient: [1.000_001; 3], ..honest() };
+    let error = try_judging(&honest(), &shadow_of(&wandering, &tensors), &honest()).unwrap_err();
+    assert!(error.to_string().contains("the baseline's command does not repeat itself"), "{error}");
+
+    let repeats = |first: &Trainer| {
+        attached::check_repeats(&first.run(&tensors), &wandering.run(&tensors), true)
+    };
+    assert!(repeats(&honest()).unwrap_err().to_string().contains("--keep-kernels"));
+    let allowed = Trainer { observed: json!({"controls": []}), ..honest() };
+    assert!(repeats(&allowed).is_ok());
+    assert!(
+        repeats(&Trainer { batch: "other", ..allowed })
+            .unwrap_err()
+            .to_string()
+            .contains("another batch")
+    );
+}

@@ -1,0 +1,116 @@
+"""Loops that real people write: the honest ones pass, and the others fail for the right reason."""
+
+import shutil
+
+import pytest
+from conftest import ROOT
+
+HABITS = "python habits.py"
+TWO_RANKS = "torchrun --nproc-per-node 2 habits.py"
+
+
+def first_finding(pair):
+    return pair["findings"][0]["check"], pair["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    ("baseline", "candidate"),
+    [
+        ("clip-by-hand compiled-step", "accumulate nested"),
+        (
+            "clip-each-part accumulate decay-by-hand",
+            "clip-each-part accumulate decay-by-hand nested",
+        ),
+        ("half", "accumulate"),
+    ],
+)
+def test_an_honest_habit_passes(folder, baseline, candidate):
+    commands = f"{HABITS} {baseline}", f"{HABITS} {candidate}"
+    pair = folder.compare(0, *commands, "--require", "gradients,update")
+    assert pair["coverage"]["update"]["sensitivity"] < 0.1
+
+
+def test_what_is_done_after_the_optimizers_step_is_part_of_the_update(folder):
+    pair = folder.compare(1, f"{HABITS} no-decay", f"{HABITS} decay-by-hand")
+    assert first_finding(pair)[0] == "update"
+    assert pair["checks"]["gradients"] == "passed"
+
+
+def test_the_controls_make_two_ranks_train_as_one(folder):
+    pair = folder.compare(0, HABITS, TWO_RANKS, "--require", "inputs,replicas,repeat")
+    assert pair["candidate"]["observed"]["ranks"] == 2
+    assert len(pair["candidate"]["observed"]["controls"]) == 4
+
+
+@pytest.mark.parametrize(("switch", "check"), [("shuffle", "inputs"), ("dropout", "gradients")])
+def test_each_control_has_a_switch(folder, switch, check):
+    # Without the control, each draws differently from the generator that a nested build has used.
+    folder.write(
+        "later.py",
+        "import habits, torch\nbuild = habits.build_loader\n"
+        "habits.build_loader = lambda: (torch.rand(1), build())[1]\nhabits.train()",
+    )
+    pair = folder.compare(1, HABITS, "python later.py", f"--keep-{switch}", "--steps", "1")
+    assert first_finding(pair)[0] == check
+    assert f"no_{switch}" not in pair["baseline"]["observed"]["controls"]
+
+
+def test_other_starting_weights_offer_a_flag_that_works(folder):
+    commands = HABITS, f"{HABITS} other-start", "--steps", "2"
+    check, message = first_finding(folder.compare(1, *commands))
+    assert check == "inputs"
+    assert "--share-weights" in message
+    assert folder.compare(0, *commands, "--share-weights")["verdict"] == "bitwise"
+
+
+def test_a_saved_comparison_runs_and_is_judged_again_from_its_records(folder):
+    commands = HABITS, f"{HABITS} accumulate no-decay"
+    folder.run(folder.binary, "compare", *commands, "--save", "checks/mine.toml", "-k", "no pair")
+    first = folder.parity(1, "run", "checks/mine.toml", "--records", "--disk", "0")
+    assert first["coverage"]["gradients"]["steps"] == 1
+    assert any("kept for 1 step of 6" in note for note in first["notes"])
+    assert folder.parity(1, "judge") == first
+
+
+RECORDED = """
+model.preset = "llama-tiny"
+data = { seq_len = 16, global_batch = 4 }
+train = { steps = 4, lr = 3e-3 }
+
+[trainer.mine]
+command = ["torchrun", "--nproc-per-node={ranks}", "--master-port={port}", "muon.py"]
+
+[[pair]]
+trainer = "mine"
+precision = "bf16"
+baseline = "single"
+candidate = { layout = "single", microbatches = 2, env = { LATE_DECAY = "%s" } }
+require = ["gradients", "update"]
+"""
+MUON = """
+import os, torch, trainer
+
+class Muon(torch.optim.Muon):
+    def __init__(self, weights, **_):
+        super().__init__([it for it in weights if it.dim() == 2])
+
+    def step(self):
+        self.steps = getattr(self, "steps", 0) + 1
+        if self.steps == 3:
+            self.param_groups[0]["weight_decay"] = float(os.environ.get("LATE_DECAY", 0.1))
+        super().step()
+
+torch.optim.AdamW = Muon
+trainer.main()
+"""
+
+
+@pytest.mark.parametrize(("decay", "code"), [("0.1", 0), ("30", 1)])
+def test_the_explicit_recorder_has_a_shadow_run_too(folder, decay, code):
+    for name in ("trainer.py", "parity_record.py"):
+        shutil.copy(ROOT / "scenarios/pytorch" / name, folder.path)
+    folder.write("muon.py", MUON)
+    folder.write("parity.toml", RECORDED % decay)
+    pair = folder.parity(code, "run", "--device", "cpu")
+    assert pair["coverage"]["gradients"]["steps"] == 4
+    assert [(it["check"], it["step"]) for it in pair["findings"]] == [("update", 3)] * code
