@@ -157,7 +157,7 @@ def compare(binary: Path, trial: Trial) -> tuple[int, Json | str]:
     with tempfile.TemporaryDirectory() as folder:
         for script in [*RELEASED.glob("*.py"), TRAINER]:
             shutil.copy(script, folder)
-        command = [binary, "compare", *trial.commands, "--json"]
+        command = [str(binary), "compare", *trial.commands, "--json"]
         run = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     return run.returncode, json.loads(run.stdout)["pairs"][0] if run.stdout else run.stderr
 

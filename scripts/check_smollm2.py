@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Holds parity's fsdp2 and tp3 to transformers' loss on a real model, SmolLM2-135M-Instruct."""
+"""Holds parity's fsdp2 and tp3 to transformers' loss on a real model, SmolLM2-135M-Instruct,
+and the example trainer to the built-in engine.
+"""
 
 import argparse
 import json
@@ -14,12 +16,14 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
+from harness import ROOT
 from reference_trainer import Settings, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 SETTINGS = Settings(steps=3, seq_len=64, global_batch=2, lr=1e-4)
 TOLERANCE = 1e-3
+TRAINER = ROOT / "scenarios/pytorch/trainer.py"
 
 TEXT = """\
 The ferry to the island ran twice a day, and Marit had kept its accounts for nineteen years. Every
@@ -79,14 +83,25 @@ lr = {SETTINGS.lr}
 baseline = "fsdp2"
 candidate = "tp3"
 precision = "fp32"
+
+[trainer.pytorch]
+command = [
+    {json.dumps(sys.executable)}, "-m", "torch.distributed.run", "--nproc-per-node={{ranks}}",
+    "--master-port={{port}}", {json.dumps(str(TRAINER))}, "{{settings}}",
+]
+
+[[pair]]
+baseline = "single"
+candidate = {{ trainer = "pytorch", layout = "single" }}
+precision = "fp32"
 """,
         encoding="utf-8",
     )
     return scenario
 
 
-def run_parity(binary: str, model: Path, device: str) -> dict[str, Any]:
-    """Runs the scenario and returns its one pair."""
+def run_parity(binary: str, model: Path, device: str) -> list[dict[str, Any]]:
+    """Runs the scenario and returns its pairs."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         scenario = write_scenario(folder, model)
@@ -97,8 +112,8 @@ def run_parity(binary: str, model: Path, device: str) -> dict[str, Any]:
     # 1 is a failed pair, whose losses are still worth showing.
     if done.returncode not in (0, 1):
         sys.exit(f"{binary} could not run the scenario: exit code {done.returncode}")
-    pair: dict[str, Any] = json.loads(done.stdout)["pairs"][0]
-    return pair
+    pairs: list[dict[str, Any]] = json.loads(done.stdout)["pairs"]
+    return pairs
 
 
 def reference_loss(model: Path) -> list[float]:
@@ -116,7 +131,7 @@ def failures(pair: dict[str, Any], expected: list[float]) -> list[str]:
             found.append(f"{arm['layout']} ran {len(losses)} steps of {len(expected)}")
         for step, (loss, truth) in enumerate(zip(losses, expected, strict=False), start=1):
             gap = abs(loss - truth)
-            line = f"{arm['layout']} step {step}: {loss:.6f} against {truth:.6f}, gap {gap:.1e}"
+            line = f"{arm['name']} step {step}: {loss:.6f} against {truth:.6f}, gap {gap:.1e}"
             print(line)
             if not gap <= TOLERANCE:  # Written so that NaN fails.
                 found.append(f"{line} exceeds {TOLERANCE}")
@@ -144,7 +159,9 @@ def main() -> int:
 
     transformers.logging.disable_progress_bar()
     model = args.model or download()
-    found = failures(run_parity(args.parity, model, args.device), reference_loss(model))
+    pairs = run_parity(args.parity, model, args.device)
+    expected = reference_loss(model)
+    found = [failure for pair in pairs for failure in failures(pair, expected)]
     for failure in found:
         print(f"FAILED: {failure}", file=sys.stderr)
     return 1 if found else 0

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
@@ -37,7 +38,7 @@ def uncompiled(function: Function) -> Function:
     def call(*args: object, **kwargs: object) -> object:
         return function(*args, **kwargs)
 
-    disabled: Function = torch._disable_dynamo(call)
+    disabled: Function = _disable_dynamo(call)
     return disabled
 
 

@@ -3,6 +3,7 @@
 import gc
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +77,8 @@ class Model:
 def _outermost_modules(called: nn.Module | None) -> list[nn.Module]:
     """No optimizer knows its model, and no module its parent, so every live object is looked at."""
     # `isinstance` would wake proxies and lazy modules.
-    found = (it for it in [*gc.get_objects(), called] if issubclass(type(it), nn.Module))
+    live: list[Any] = [*gc.get_objects(), called]
+    found = (it for it in live if issubclass(type(it), nn.Module))
     modules = {id(it): it for it in found if "_modules" in vars(it)}
     children = {id(child) for module in modules.values() for child in module.children()}
     return [module for key, module in modules.items() if key not in children]

@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -31,7 +32,7 @@ from .slots import Slot
 # How long a script gets to clean up after its last step.
 EXIT_SECONDS = 20.0
 # How long rank 0 waits for the others, when the script has ended by itself.
-LATE_RANK_SECONDS = 120.0
+LATE_RANK_SECONDS = 30.0
 
 
 @dataclass
@@ -266,6 +267,8 @@ class AttachedRun:
         self._progress = None
         if may_stop and self._ledger.step.step >= self._steps:
             self._finish(math.inf)
+            # A launcher may end every rank as soon as one of them has ended.
+            meeting.collect(self._signs, "written", range(1), math.inf)
             self._stop()
 
     def script_ends(self) -> None:
@@ -274,7 +277,9 @@ class AttachedRun:
             return
         if self._progress is not None and self._progress.updates:
             self._end_step(may_stop=False)
-        self._finish(LATE_RANK_SECONDS)
+        # This rank may be ending in failure, and its own last words are then what matters.
+        with suppress(TimeoutError):
+            self._finish(LATE_RANK_SECONDS)
 
     def _finish(self, patience: float) -> None:
         self._is_over = True
@@ -283,8 +288,6 @@ class AttachedRun:
             steps = steps[:-1]
         meeting.post(self._signs, "report", self._rank, (self.report, steps))
         if self._rank > 0:
-            # A launcher may end every rank as soon as one of them has ended.
-            meeting.collect(self._signs, "written", range(1), patience)
             return
         posted = meeting.collect(self._signs, "report", range(self._ranks), patience)
         folder = RecordFolder(self._out)

@@ -68,7 +68,7 @@ class Shadow:
     @torch.no_grad()
     def replace_gradient(self, slot: Slot, scale: float = 1.0) -> Tensor | None:
         """Returns the leader's gradient, if it has one. `scale` is this run's loss scale."""
-        whole = self._gradients and self._gradients.get(slot.name)
+        whole = None if self._gradients is None else self._gradients.get(slot.name)
         if whole is None:
             return None
         if self._orders.perturbation is not None:

@@ -22,7 +22,7 @@ def seen(*args, **kwargs):
 
 
 def test_digests_are_those_of_the_first_release():
-    released = runpy.run_path(ROOT / "fixtures/release-0.1.0/recorder/parity_record.py")
+    released = runpy.run_path(f"{ROOT}/fixtures/release-0.1.0/recorder/parity_record.py")
     generator = torch.Generator().manual_seed(0)
     weight = torch.randn(digests.PIECE + 7, generator=generator)
     weight[3] = -0.0

@@ -19,6 +19,7 @@ use parity_schema::result::Check;
 
 pub use self::collectives::collectives_due;
 pub(crate) use self::curves::printed_share;
+pub(crate) use self::update::norm_error;
 use crate::case::Case;
 use crate::findings::Findings;
 use crate::{JudgeError, Standard, attached, steps};

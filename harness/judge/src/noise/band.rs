@@ -8,13 +8,16 @@ use serde::{Deserialize, Serialize};
 use crate::precision;
 
 /// The band is this many times the honest gap: a few runs are few samples of a long-tailed drift.
-const FACTOR: f64 = 8.0;
+pub(super) const FACTOR: f64 = 8.0;
 /// Gaps grow in bursts, and two runs seldom have theirs at the same step.
 const LOOKAHEAD_STEPS: i64 = 10;
 /// Nothing has been amplified before the first update, so later steps widen step 1 at most this much.
 const FIRST_STEP_WIDENING: f64 = 4.0;
 /// How far a flipped token moves a run varies more than rounding does.
 const FLIP_WIDENING: f64 = 2.0;
+
+/// A norm's own error is known at the probes, and is much the same between them.
+const NORM_ERROR_FACTOR: f64 = 2.0;
 
 /// How far two honest curves may be apart, step by step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,6 +106,22 @@ impl Band {
             width.loss = width.loss.max(wide.loss);
             let norms = width.grad_norm.zip(wide.grad_norm);
             width.grad_norm = norms.map(|(own, wide)| own.max(FLIP_WIDENING * wide));
+        }
+        self
+    }
+
+    /// With the loss allowed this `width`, but at most `most` times what it was.
+    pub(super) fn with_loss_width(mut self, width: f64, most: f64) -> Self {
+        for own in &mut self.widths {
+            own.loss = width.min(most * own.loss).max(own.loss);
+        }
+        self
+    }
+
+    /// Allows for norms that are summed with this relative error, which no perturbation shows.
+    pub(crate) fn with_norm_error(mut self, error: f64) -> Self {
+        for norm in self.widths.iter_mut().filter_map(|width| width.grad_norm.as_mut()) {
+            *norm += NORM_ERROR_FACTOR * error;
         }
         self
     }

@@ -13,6 +13,7 @@ use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
+use super::band::FACTOR as CURVE_FACTOR;
 use super::{Band, Noise, NoiseError, ProbeNoise, RerunError, Rounding, Width, norm_gap};
 use crate::attached::{self, Repetition};
 use crate::case::Side;
@@ -23,8 +24,6 @@ use crate::{JudgeError, Subject};
 /// More than two clipping factors differ by, and enough to flip roundings inside an optimizer that
 /// computes in bf16, as Muon does.
 const LEAST_GRADIENT_PERTURBATION: f64 = 1.0 / (1 << 16) as f64;
-/// A curve may be off by this many times its noise, which is one sample at each step.
-const CURVE_FACTOR: f64 = 8.0;
 /// Losses that are this many times apart are not the same quantity, as a sum and a mean are not.
 const OTHER_SCALE: f64 = 1.5;
 

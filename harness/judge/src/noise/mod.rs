@@ -7,6 +7,7 @@ mod flips;
 mod from_reference;
 mod from_shadow;
 mod from_variants;
+mod own;
 mod rounding;
 mod vetting;
 
@@ -21,11 +22,12 @@ pub use self::from_reference::{Look, Reference, Replayer};
 pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
+pub use self::own::is_near_miss;
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
 pub use self::vetting::repeats_candidate;
 use crate::standard::WAYS_TO_NOISE;
-use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, precision, steps};
+use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, checks, precision, steps};
 
 /// Why a run that the judge asked for could not be made.
 pub type RerunError = Box<dyn std::error::Error + Send + Sync>;
@@ -211,10 +213,13 @@ pub fn measure_noise(
         precision,
         coarsest: precision::coarser(precision, reductions),
     };
-    match source {
+    let mut noise = match source {
         NoiseSource::Variants(variants) => from_variants::given(&pair, variants),
         NoiseSource::Baseline(rerun) => from_variants::by_rerunning(&pair, rerun),
         NoiseSource::Shadow(shadow) => from_shadow::measure(baseline, evidence.candidate, shadow),
         NoiseSource::Reference(reference) => from_reference::measure(&pair, reference),
-    }
+    }?;
+    let summing = checks::norm_error(baseline)? + checks::norm_error(evidence.candidate)?;
+    noise.band = noise.band.with_norm_error(summing);
+    Ok(noise)
 }

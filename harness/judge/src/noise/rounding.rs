@@ -127,6 +127,16 @@ impl Rounding {
         Ok(rounding)
     }
 
+    /// With `other`'s bounds where those are wider, but at most `most` times its own.
+    pub(crate) fn widened_to(mut self, other: &Self, most: f64) -> Self {
+        for (name, error) in &mut self.errors {
+            let Some(theirs) = other.errors.get(name) else { continue };
+            let wide = other.factor * theirs.max(other.least) / self.factor;
+            *error = wide.min(most * error.max(self.least)).max(*error);
+        }
+        self
+    }
+
     /// That of the median tensor.
     pub(crate) fn usual_bound(&self) -> f64 {
         self.factor * self.least

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use parity_judge::{
     ArmPlan, BaselineRerun, Criterion, Evidence, Noise, NoiseError, NoiseSource, PairPlan,
-    Perturbation, Reference, Replayer, RerunError, Terms, measure_noise,
+    Perturbation, Reference, Replayer, RerunError, Terms, is_near_miss, measure_noise,
 };
 use parity_schema::arm::Precision::{self, Bf16, Fp32, Fp64};
 use parity_schema::judged::JudgedPair;
@@ -222,4 +222,45 @@ fn a_baseline_is_run_again_twice_from_moved_weights_and_once_more_finely() {
     assert_eq!(*rerun.asked.borrow(), asked);
     let wrong = rerun.tensors.arm(&[("w", &[1.1, 0.0])]);
     assert_first_finding(&judged(&baseline, &wrong, &noise), Check::Gradients, "explains 5.0e-2");
+}
+
+#[test]
+fn a_trainers_own_rounding_widens_a_bound_fourfold_at_most() {
+    let tensors = Tensors::new();
+    let trainer = |error: f32| {
+        let mut arm = tensors.arm(&[("w", &[1.0, error])]);
+        arm.measured.curve.loss = shifted(error.into()).into();
+        arm
+    };
+    let baseline = trainer(0.0);
+    // The variant allows 8e-6 in the loss, and 4e-5 in the gradient.
+    let variant = trainer(1e-6).measured;
+    let with_own = |candidate: &ArmRecord, fp64: &ArmRecord| {
+        let noise =
+            measured(&baseline, candidate, Fp32, NoiseSource::Variants(&[&variant])).unwrap();
+        let is_near = is_near_miss(&judged(&baseline, candidate, &noise));
+        let noise = noise.with_own(&candidate.measured, &fp64.measured).unwrap();
+        (is_near, judged(&baseline, candidate, &noise).passed)
+    };
+    assert_eq!(with_own(&trainer(3e-5), &baseline), (true, true));
+    // Its step in fp64 is as far off, so that is no rounding.
+    assert_eq!(with_own(&trainer(3e-5), &trainer(3e-5)), (true, false));
+    assert_eq!(with_own(&trainer(2e-4), &baseline), (false, false));
+}
+
+#[test]
+fn a_norm_may_be_off_by_what_its_own_sum_is_and_by_no_more() {
+    let tensors = Tensors::new();
+    let trainer = |gradient: f32, norm: f64, loss: f64| {
+        let values = vec![gradient; 1 << 16];
+        let mut arm = tensors.arm(&[("w", &values)]);
+        arm.measured.curve.loss = shifted(loss).into();
+        arm.measured.curve.grad_norm = vec![Some(256.0 * norm); 3];
+        arm
+    };
+    let baseline = trainer(1.0, 1.0, 0.0);
+    let variant = trainer(1.000_002, 1.0, 1e-6).measured;
+    assert_passes(&among(&baseline, &trainer(1.0, 1.000_05, 0.0), &variant), Check::GradNorm);
+    let scaled = among(&baseline, &trainer(1.000_05, 1.000_05, 0.0), &variant);
+    assert_first_finding(&scaled, Check::GradNorm, "the gradient norm is");
 }

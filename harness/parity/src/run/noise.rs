@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parity_engine::{Job, TransportKind};
 use parity_judge::{
-    BaselineRerun, Criterion, Evidence, Look, Noise, NoiseError, NoiseSource, Perturbation,
-    Reference, Replayer, RerunError, attached, measure_noise,
+    BaselineRerun, Criterion, Evidence, Look, Noise, NoiseError, NoiseSource, PairPlan,
+    Perturbation, Reference, Replayer, RerunError, attached, decide, is_near_miss, measure_noise,
 };
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::layout::Layout;
@@ -18,7 +18,7 @@ use super::pair::{PairRun, TrainedArm};
 use super::shadow::Shadow;
 use crate::arms::{ArmRunner, Orders, Run, Variation};
 use crate::plan::EngineInputs;
-use crate::scenario::Arm;
+use crate::scenario::{Arm, Kind};
 use crate::{Error, Result};
 
 /// What events and errors call these runs.
@@ -36,6 +36,7 @@ impl PairRun<'_> {
         &self,
         evidence: &Evidence,
         baseline: Option<&TrainedArm>,
+        candidate: &TrainedArm,
         shadow: Option<Orders>,
     ) -> Result<Option<MeasuredNoise>> {
         let (Criterion::Noise, Some(plan), Some(baseline)) =
@@ -67,17 +68,67 @@ impl PairRun<'_> {
                 measured => measured?,
             };
             Some(noise.with_note("noise was measured from the pair's `noise` arms"))
-        } else if let Some(inputs) = self.scenario.engine_inputs() {
-            let baseline = &*baseline.runner;
-            let engine = EngineReference { pair: self, inputs, baseline, runs: RefCell::default() };
-            let noise = measure_noise(evidence, plan, NoiseSource::Reference(&engine))?;
-            runs = engine.runs.into_inner();
-            Some(noise)
         } else {
-            let rerun = RerunBaseline { pair: self, baseline: baseline.runner.arm() };
-            Some(measure_noise(evidence, plan, NoiseSource::Baseline(&rerun))?)
+            Some(self.noise_without_shadow(evidence, plan, [baseline, candidate], &mut runs)?)
         };
         Ok(noise.map(|noise| MeasuredNoise { noise, _runs: runs }))
+    }
+
+    /// Two trainers need not train as the engine does, so their own reruns come first.
+    fn noise_without_shadow(
+        &self,
+        evidence: &Evidence,
+        plan: &PairPlan,
+        arms: [&TrainedArm; 2],
+        runs: &mut Vec<Arc<Run>>,
+    ) -> Result<Noise> {
+        let baseline = &*arms[0].runner;
+        let by_rerunning = || {
+            let rerun = RerunBaseline { pair: self, baseline: baseline.arm() };
+            measure_noise(evidence, plan, NoiseSource::Baseline(&rerun))
+        };
+        let Some(inputs) = self.scenario.engine_inputs() else { return Ok(by_rerunning()?) };
+        let is_trainer = |arm: &&TrainedArm| matches!(arm.runner.arm().kind, Kind::Trainer { .. });
+        if arms.iter().all(is_trainer) {
+            match by_rerunning() {
+                // The baseline does not start from the seed that it is given.
+                Err(NoiseError::NoneSeen { .. }) => {}
+                measured => return Ok(measured?),
+            }
+        }
+        let engine = EngineReference { pair: self, inputs, baseline, runs: RefCell::default() };
+        let noise = measure_noise(evidence, plan, NoiseSource::Reference(&engine))?;
+        runs.extend(engine.runs.into_inner());
+        let is_fp32 = |arm: &&TrainedArm| arm.runner.arm().strategy.precision == Precision::Fp32;
+        match arms.into_iter().find(is_trainer) {
+            Some(trainer) if arms.iter().all(is_fp32) => {
+                self.add_own_noise(evidence, noise, trainer)
+            }
+            _ => Ok(noise),
+        }
+    }
+
+    /// Runs the trainer's first step in fp64, if its own rounding could be why the pair fails.
+    fn add_own_noise(
+        &self,
+        evidence: &Evidence,
+        noise: Noise,
+        trainer: &TrainedArm,
+    ) -> Result<Noise> {
+        let mut trial = *evidence;
+        trial.noise = Some(&noise);
+        trial.goldens = None;
+        if !is_near_miss(&decide(&trial, self.heading())) {
+            return Ok(noise);
+        }
+        let rerun = RerunBaseline { pair: self, baseline: trainer.runner.arm() };
+        match rerun.train_first_step(Precision::Fp64) {
+            Ok(fine) => Ok(noise.with_own(&trainer.record.measured, &fine)?),
+            Err(_) => Ok(noise.with_note(
+                "the pair fails narrowly, and the trainer may only round more than the built-in \
+                 engine does; it has no fp64 to measure that by, so compare it with itself",
+            )),
+        }
     }
 }
 

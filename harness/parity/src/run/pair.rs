@@ -42,6 +42,13 @@ pub(super) struct TrainedArm<'a> {
     pub(super) other_runs: Vec<Arc<Run>>,
 }
 
+impl TrainedArm<'_> {
+    /// Whether the Python package records it, and can be told what a run is for.
+    pub(super) fn takes_orders(&self) -> bool {
+        self.runner.takes_orders() && self.record.observed.recording.is_some()
+    }
+}
+
 impl<'a> PairRun<'a> {
     pub(super) fn new(
         session: &'a Session,
@@ -133,7 +140,7 @@ impl<'a> PairRun<'a> {
         let mut evidence = Evidence::new(baseline_record, &candidate.record, &self.planned.terms);
         evidence.setup = setup.as_ref();
         evidence.goldens = goldens.as_ref();
-        let measured = self.measure_noise(&evidence, baseline.as_ref(), shadow)?;
+        let measured = self.measure_noise(&evidence, baseline.as_ref(), &candidate, shadow)?;
         evidence.noise = measured.as_ref().map(|measured| &measured.noise);
         self.pair.arms().try_for_each(|arm| self.runner(arm).check_unchanged(self.session))?;
 

@@ -86,14 +86,11 @@ impl PairRun<'_> {
         if attached::check_readable(&evidence).is_err() {
             return Ok(None);
         }
-        let is_rerunnable =
-            |arm: &TrainedArm| arm.runner.takes_orders() && recording(arm).is_some();
-        let can_follow = is_rerunnable(baseline)
-            && is_rerunnable(candidate)
-            && [&*baseline, candidate]
-                .iter()
-                .all(|arm| recording(arm).is_some_and(|it| it.can_follow))
-            && self.pair.noise.is_empty();
+        let is_writable = |arm: &TrainedArm| {
+            arm.takes_orders() && recording(arm).is_some_and(|recording| recording.can_follow)
+        };
+        let can_follow =
+            is_writable(baseline) && is_writable(candidate) && self.pair.noise.is_empty();
         if !can_follow {
             for arm in [baseline, candidate].into_iter().filter(|arm| arm.runner.arm().is_attached)
             {

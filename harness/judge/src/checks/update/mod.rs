@@ -20,13 +20,13 @@ use parity_spec::{SpecError, TensorSet};
 pub(super) use self::shadowed::check as check_shadowed;
 use super::probes::due_steps;
 use super::tensors::WeightsSeen;
-use crate::Standard;
 use crate::adamw::{AUDIT_SENSITIVITY, FP32_ROUNDOFF};
 use crate::case::{Case, Side};
 use crate::comparison::first_difference;
 use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
 use crate::tensors::global_norm;
+use crate::{Standard, attached};
 
 /// An exact norm is still rounded in its squares, its root, and the gradients' way to a file.
 const EXACT_NORM_ROUNDINGS: f64 = 8.0;
@@ -141,6 +141,24 @@ fn norm_roundings(tensors: &TensorSet) -> f64 {
     let shapes = tensors.names().filter_map(|name| tensors.shape(name));
     let longest = shapes.map(|shape| shape.iter().product()).fold(LEAST_SUM_LENGTH, usize::max);
     SUMMED_NORM_DEVIATIONS * (longest as f64).sqrt()
+}
+
+/// How far the norms that a trainer reports are from those of its own gradients, as far as summing
+/// in fp32 explains that. On a real model it is more than their noise.
+pub(crate) fn norm_error(arm: &ArmRecord) -> Result<f64, SpecError> {
+    let mut largest = 0.0_f64;
+    if arm.observed.exact_norm || attached::recording(arm).is_some() {
+        return Ok(largest);
+    }
+    for (&step, probe) in &arm.measured.probes {
+        let Some((_, Some(reported))) = arm.measured.curve.at(step) else { continue };
+        let gradients = TensorSet::open(&probe.gradients)?;
+        let error = (reported / global_norm(&gradients)? - 1.0).abs();
+        if error <= norm_roundings(&gradients) * FP32_ROUNDOFF {
+            largest = largest.max(error);
+        }
+    }
+    Ok(largest)
 }
 
 /// Holds the norm that an arm reports to its own gradients.

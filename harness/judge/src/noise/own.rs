@@ -1,0 +1,50 @@
+//! A trainer's own rounding, where the reference's is too small for it.
+//!
+//! In fp32 the built-in engine rounds far less than PyTorch does on a real model, above all in the
+//! sum over the vocabulary. That error hardly moves with the weights, so no perturbation shows it,
+//! and the trainer's own step in fp64 does. An arm cannot vouch for itself, and so this widens a
+//! bound only by a small factor.
+
+use parity_schema::arm::Precision;
+use parity_schema::record::Record;
+use parity_schema::result::{Check, PairResult};
+use parity_spec::SpecError;
+
+use super::band::FACTOR;
+use super::{Noise, Rounding};
+use crate::Subject;
+
+/// Far below what rounding to any coarser format would need.
+const MOST_WIDENING: f64 = 4.0;
+
+/// Whether a pair has failed so narrowly that [`Noise::with_own`] could make it pass.
+pub fn is_near_miss(result: &PairResult) -> bool {
+    let noisy = [Check::Gradients, Check::GradNorm, Check::Loss];
+    let is_of_noise = result.findings.iter().all(|finding| noisy.contains(&finding.check));
+    let curves = result.band.iter().flat_map(|it| [it.loss_used, it.grad_norm_used.unwrap_or(0.0)]);
+    let tensors = result.gradients.iter().filter(|it| !it.passed).map(|it| it.gap / it.bound);
+    let is_near = curves.chain(tensors).all(|used| used <= MOST_WIDENING);
+    !result.findings.is_empty() && is_of_noise && is_near
+}
+
+impl Noise {
+    /// Allows for how far a trainer's first step in fp32 is from the same step in fp64.
+    pub fn with_own(mut self, fp32: &Record, fp64: &Record) -> Result<Self, SpecError> {
+        let losses = fp32.curve.at(1).zip(fp64.curve.at(1));
+        let loss_error = losses.map_or(0.0, |((own, _), (fine, _))| (own - fine).abs());
+        if !loss_error.is_normal() {
+            return Ok(self);
+        }
+        self.band = self.band.with_loss_width(FACTOR * loss_error, MOST_WIDENING);
+        if let Some((own, fine)) = fp32.probes.get(&1).zip(fp64.probes.get(&1)) {
+            let own = Rounding::against_finer(own, fine, Precision::Fp32)?;
+            for probe in self.probes.iter_mut().filter(|it| it.subject == Subject::Gradients) {
+                probe.rounding = probe.rounding.take().map(|it| it.widened_to(&own, MOST_WIDENING));
+            }
+        }
+        Ok(self.with_note(&format!(
+            "the trainer's own first step in fp64 was used to measure its rounding, which has \
+             widened the bounds by up to {MOST_WIDENING} times"
+        )))
+    }
+}
