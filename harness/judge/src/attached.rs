@@ -5,14 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use parity_schema::record::ArmRecord;
 use parity_schema::recording::Recording;
-use parity_schema::words::listed;
+use parity_schema::words::{listed, named_steps};
 
 use crate::case::Side;
 use crate::comparison::{curve_bits, first_difference};
+use crate::noise::norm_gap;
 use crate::{Evidence, JudgeError, steps};
 
-/// A norm that was clipped by hand is within this share of its limit, even in bf16.
-const HAND_CLIP_SLACK: f64 = 1e-2;
+/// Clipping by hand leaves less than this share of the gap between two arms' norms.
+const HAND_CLIP_SHARE: f64 = 0.5;
+/// The second update is the first that an optimizer's moments go into.
+const LEAST_TRAINED_STEPS: usize = 2;
 
 /// Present if the arm's script knew nothing of being recorded.
 pub(crate) fn recording(arm: &ArmRecord) -> Option<&Recording> {
@@ -110,17 +113,67 @@ pub(crate) fn check_repetition(
     }
 }
 
-/// Whether one arm calls a known clipping function, and the other's norms keep under the same limit
-/// without one. Its gradients can then be seen only after clipping.
+/// Whether the arms' gradients were read at different points, and agree far better where their
+/// optimizers get them. One arm then clips by hand, and can be seen only after that.
 pub fn clips_by_hand(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
-    let limit = |arm| recording(arm)?.steps.iter().find_map(|step| step.clip_norm);
-    let (limit, other) = match (limit(baseline), limit(candidate)) {
-        (Some(limit), None) => (limit, candidate),
-        (None, Some(limit)) => (limit, baseline),
-        _ => return false,
+    let (Some(one), Some(other)) = (recording(baseline), recording(candidate)) else {
+        return false;
     };
-    let largest = other.measured.curve.grad_norm.iter().flatten().copied().fold(0.0, f64::max);
-    recording(other).is_some() && (largest / limit - 1.0).abs() <= HAND_CLIP_SLACK
+    let mut as_read = 0.0;
+    let mut as_used = 0.0;
+    for (due, seen) in one.steps.iter().zip(&other.steps) {
+        let norm = |arm: &ArmRecord| arm.measured.curve.at(due.step)?.1;
+        let norms = norm(baseline).zip(norm(candidate)).zip(due.used_norm.zip(seen.used_norm));
+        if let Some((read, used)) = norms.filter(|_| due.reads_early != seen.reads_early) {
+            as_read += norm_gap(read.0, read.1);
+            as_used += norm_gap(used.0, used.1);
+        }
+    }
+    as_used < HAND_CLIP_SHARE * as_read
+}
+
+/// The steps at which an arm's loss scaler found gradients that were not finite, and made no update.
+pub fn skipped_steps(arm: &ArmRecord) -> Vec<i64> {
+    let scaled = recording(arm).into_iter().flat_map(|it| &it.steps).filter(|it| it.has_scaler);
+    let has_no_norm = |step: &i64| matches!(arm.measured.curve.at(*step), Some((_, None)));
+    scaled.map(|recorded| recorded.step).filter(has_no_norm).collect()
+}
+
+/// Fails unless the candidate trained for some steps, and still did at the end. A scaler would hide
+/// gradients that are never finite.
+pub(crate) fn check_trains(candidate: &ArmRecord) -> Result<(), JudgeError> {
+    let skipped = skipped_steps(candidate);
+    let steps = &candidate.measured.curve.steps;
+    let ends_skipping = steps.iter().rev().take(2).all(|step| skipped.contains(step));
+    let trained = steps.len() - skipped.len();
+    if skipped.is_empty() || (trained >= LEAST_TRAINED_STEPS && !ends_skipping) {
+        return Ok(());
+    }
+    Err(JudgeError::NothingToCompare(format!(
+        "the candidate's loss scaler skipped {} of {}, for gradients that were not finite; compare \
+         more steps, so that its scale can settle, or else look for a NaN",
+        named_steps(&skipped),
+        steps.len()
+    )))
+}
+
+/// Settings that differ between the arms, and that the run may not have shown.
+pub(crate) fn other_settings(baseline: &ArmRecord, candidate: &ArmRecord) -> Vec<String> {
+    let (Some(due), Some(seen)) = (recording(baseline), recording(candidate)) else {
+        return Vec::new();
+    };
+    let mut notes = Vec::new();
+    if due.drop_rates != seen.drop_rates {
+        notes.push(format!(
+            "the candidate's dropout rates are {:?}, and the baseline's {:?}; both were set to 0",
+            seen.drop_rates, due.drop_rates
+        ));
+    }
+    let limit = |recording: &Recording| recording.steps.iter().find_map(|step| step.clip_norm);
+    if let Some((due, seen)) = limit(due).zip(limit(seen)).filter(|(due, seen)| due != seen) {
+        notes.push(format!("the candidate clips to a norm of {seen}, and the baseline to {due}"));
+    }
+    notes
 }
 
 /// The baseline's names for those of the candidate's weights that it names otherwise. They are

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use parity_schema::record::Probe;
 use parity_spec::{SpecError, Table, TensorSet};
+use rayon::prelude::*;
 
 /// The bits of an fp32 value that bf16 does not have.
 const BELOW_BF16: u32 = 0xffff;
@@ -54,11 +55,16 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
 
 /// The L2 norm of all the tensors together.
 pub(crate) fn global_norm(tensors: &TensorSet) -> Result<f64, SpecError> {
-    let mut squares = 0.0;
-    for name in tensors.names() {
-        squares += square_sum(&tensors.read(name)?.values);
-    }
-    Ok(squares.sqrt())
+    let squares = for_each(tensors.names(), |name| Ok(square_sum(&tensors.read(name)?.values)))?;
+    Ok(squares.iter().fold(0.0, |sum, (_, square)| sum + square).sqrt())
+}
+
+/// Each name with what `work` makes of it, in their order. Every core takes some.
+pub(crate) fn for_each<'a, T: Send>(
+    names: impl IntoIterator<Item = &'a str>,
+    work: impl Fn(&str) -> Result<T, SpecError> + Sync,
+) -> Result<Vec<(&'a str, T)>, SpecError> {
+    Vec::from_iter(names).into_par_iter().map(|name| Ok((name, work(name)?))).collect()
 }
 
 impl Distance {

@@ -66,11 +66,16 @@ def _remove_dropout() -> None:
     wrap(nn.functional, "scaled_dot_product_attention", _attend)
 
 
-def zero_drop_rates(modules: Iterable[nn.Module]) -> None:
+def zero_drop_rates(modules: Iterable[nn.Module]) -> set[float]:
+    """Returns the rates that they had."""
+    rates = set()
     for module in modules:
         for name, value in list(vars(module).items()):
-            if isinstance(value, float) and 0 < value < 1 and DROP_RATE.search(name):
+            is_rate = DROP_RATE.search(name) or (name == "p" and "Drop" in type(module).__name__)
+            if isinstance(value, float) and 0 < value < 1 and is_rate:
+                rates.add(value)
                 setattr(module, name, 0.0)
+    return rates
 
 
 def _remove_shuffling() -> None:

@@ -6,6 +6,7 @@ module, since that would split a compiled graph.
 
 import atexit
 import functools
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -108,7 +109,7 @@ class Passes:
 
         @functools.wraps(compiled)
         def entry(*args: object, **kwargs: object) -> object:
-            if torch.compiler.is_dynamo_compiling() or self._run.is_updating:
+            if torch.compiler.is_dynamo_compiling():
                 return compiled(*args, **kwargs)
             return self._enter(entry, compiled, args, kwargs)
 
@@ -244,9 +245,13 @@ class Updates:
             self._gradients_are_ready(optimizer)
             return args, kwargs
 
-        # Lightning runs forward and backward in here.
+        calls = itertools.count()
+
+        # Lightning runs forward and backward in here, and L-BFGS does so several times.
         @functools.wraps(closure)
         def watched() -> object:
+            if next(calls) > 0:
+                return closure()
             self._run.is_updating = False
             self._is_in_closure = True
             loss = closure()
@@ -262,12 +267,16 @@ class Updates:
     def _gradients_are_ready(self, optimizer: Optimizer) -> None:
         self._run.is_updating = True
         if not self._run.has_gradients():
+            self._run.update_without_backward()
             return
         # A fused optimizer is handed gradients that are still scaled.
         scale = getattr(optimizer, "grad_scale", None)
         scale = float(scale) if isinstance(scale, Tensor) else 1.0
         if self._run.engine is None and not self._is_in_scaler:
             self._run.before_update(self._slots(optimizer), scale, has_scaler=False)
+            # There is no scaler here to skip the step, and optimizers pass over such weights.
+            for weight in held_by([optimizer]) if self._run.is_skipped_by_leader() else ():
+                weight.grad = None
         self._run.use_gradients(optimizer, scale)
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:

@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from . import digests
+from .layouts import local
 from .orders import Orders
 from .reports import RankReport, StepReport, replicas_of
 from .shadow import Shadow
@@ -26,6 +28,7 @@ class Ledger:
         self.steps: list[StepReport] = []
         # The tensors that a lower rank has too, and reports.
         self.not_owned: set[str] = set()
+        self._start: list[tuple[Slot, Tensor]] = []
         # Of the weights that have not changed since the start.
         self._unmoved: dict[str, int] = {}
         self._gradients = StepWriter(out, GRADIENTS, 1, rank)
@@ -37,17 +40,33 @@ class Ledger:
     def step(self) -> StepReport:
         return self.steps[-1]
 
-    def is_kept(self) -> bool:
-        return self.step.step <= self._orders.kept_steps
-
     def begin(self) -> None:
         self.steps.append(StepReport(len(self.steps) + 1))
+        self.step.is_kept = self.step.step <= self._orders.kept_steps
         self._gradients = StepWriter(self._out, GRADIENTS, self.step.step, self._rank)
         self._mark = 0
 
+    def copy_start(self, slots: list[Slot]) -> None:
+        """Call before the first forward pass, when not every rank can be asked for its part yet."""
+        for slot in slots:
+            is_built = not torch.nn.parameter.is_lazy(slot.parameter)
+            if slot.is_trained() and slot.unread_weight is None and is_built:
+                self._start.append((slot, local(slot.weight()).to("cpu", copy=True)))
+
     @torch.no_grad()
     def read_start(self, slots: list[Slot]) -> None:
-        """Call before the first update."""
+        """Call before the first update. A script may have changed its weights since their copy."""
+        parts = [(local(slot.weight()).data, copy) for slot, copy in self._start]
+        self._start = []
+        changed = [(part, copy) for part, copy in parts if not torch.equal(part.cpu(), copy)]
+        latest = [(part, part.clone()) for part, _ in changed]
+        for part, copy in changed:
+            part.copy_(copy)
+        self._read_start(slots)
+        for part, copy in latest:
+            part.copy_(copy)
+
+    def _read_start(self, slots: list[Slot]) -> None:
         writer = StepWriter(self._out, WEIGHTS, 1, self._rank)
         self._report.starting_replicas = replicas_of(slots)
         for slot in slots:
@@ -98,7 +117,7 @@ class Ledger:
             whole = whole.float() / scale
         checksum = digests.checksum(slot.name, whole)
         self.step.gradients[slot.name] = (checksum, digests.square_sum(whole))
-        if self.is_kept():
+        if self.step.is_kept:
             self._gradients.add(slot.name, whole)
 
     def forget_unused_gradients(self) -> bool:
@@ -113,8 +132,6 @@ class Ledger:
 
     @torch.no_grad()
     def read_used_gradients(self, slots: Iterable[Slot], scale: float) -> None:
-        if not self.is_kept():
-            return
         for slot in filter(_has_gradient, slots):
             whole = slot.read(slot.used_gradient())
             if slot.name not in self.not_owned:
@@ -142,7 +159,7 @@ class Ledger:
             self.step.updated.append(checksum)
             if self._unmoved.get(slot.name) != checksum:
                 self._unmoved.pop(slot.name, None)
-            if self.is_kept() and (slot.is_trained() or slot.name not in self._unmoved):
+            if self.step.is_kept and (slot.is_trained() or slot.name not in self._unmoved):
                 writer.add(slot.name, whole)
         writer.flush()
 

@@ -1,7 +1,9 @@
 """What a run turns out to be: its wrappers, its versions, and the dtypes that it computes in."""
 
+import math
 import platform
 import sys
+from collections import Counter
 from collections.abc import Iterable
 
 import torch
@@ -30,6 +32,8 @@ WRAPPER_NAMES = {
     "LightningModule": "Lightning",
     "PeftModel": "PEFT",
 }
+# A dtype that fewer of the weights have may be an accident.
+LEAST_MEANT_SHARE = 0.1
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -43,13 +47,17 @@ def describe(modules: Iterable[nn.Module], slots: list[Slot], report: RankReport
         report.wrappers |= {name for cls, name in WRAPPER_NAMES.items() if cls in classes}
         if cast := _cast_by_wrapper(module, classes):
             report.saw_dtype("compute", cast)
+    elements = Counter[torch.dtype]()
     for slot in slots:
-        if slot.unread_weight is None:
-            report.saw_dtype("compute", slot.parameter.dtype)
+        if slot.unread_weight is None and not nn.parameter.is_lazy(slot.parameter):
+            elements[slot.parameter.dtype] += math.prod(slot.shape())
         if slot.unread_weight is None and slot.is_trained():
             report.saw_dtype("weights", slot.weight().dtype)
         if is_distributed(slot.parameter):
             report.wrappers.add(f"DTensor over {tuple(slot.parameter.device_mesh.shape)}")
+    for dtype, count in elements.items():
+        is_meant = count >= LEAST_MEANT_SHARE * elements.total()
+        report.saw_dtype("compute" if is_meant else "activations", dtype)
 
 
 def _cast_by_wrapper(module: nn.Module, classes: set[str]) -> object:

@@ -37,6 +37,8 @@ class Orders:
     after_clipping: bool = False
     # By step: after how many backward passes this command clips gradients that are not yet final.
     early_clips: dict[int, list[int]] = field(default_factory=dict)
+    # Those that the leader's loss scaler skipped.
+    skipped_steps: tuple[int, ...] = ()
     # What the other arm calls those of this one's tensors that it names otherwise.
     names: dict[str, str] = field(default_factory=dict)
 
@@ -50,5 +52,6 @@ class Orders:
             perturbation=raw["perturbation"] and Perturbation(**raw["perturbation"]),
             after_clipping=raw["after_clipping"],
             early_clips={int(step): passes for step, passes in raw["early_clips"].items()},
+            skipped_steps=tuple(raw["skipped_steps"]),
             names=raw["names"],
         )

@@ -29,6 +29,10 @@ class StepReport:
     clip_norm: float | None = None
     early_clips: list[int] = field(default_factory=list)
     has_scaler: bool = False
+    # Whether its gradients were read where they are clipped, and not at the optimizer.
+    reads_early: bool = False
+    # Whether its whole tensors are on disk.
+    is_kept: bool = False
     # The norm that the trainer itself reports, which is then held to its gradients.
     grad_norm: float | None = None
     # Of each gradient: its checksum, and the sum of its squares.
@@ -51,6 +55,8 @@ class RankReport:
     dtypes: dict[str, set[str]] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     controls: list[str] = field(default_factory=list)
+    # What the control has set to 0.
+    drop_rates: set[float] = field(default_factory=set)
     unread: Obstacles = field(default_factory=dict)
     unwritten: Obstacles = field(default_factory=dict)
 
@@ -102,7 +108,7 @@ class RecordFolder:
         line = {"step": step, "loss": _for_json(loss), "grad_norm": _for_json(norm)}
         if by_rank[0].has_scaler and not math.isfinite(norm):
             # The scaler has skipped this step, as it is meant to.
-            del line["grad_norm"]
+            line["grad_norm"] = None
         self._metrics.append(json.dumps(line) + "\n")
 
         rows = {row: length for report in by_rank for row, length in report.batch.rows.items()}
@@ -122,6 +128,7 @@ class RecordFolder:
         self._observed.append({"step": step, "rates": [*map(_for_json, rates)], "tokens": tokens})
 
         used = {name: norm for report in by_rank for name, norm in report.used_norms.items()}
+        is_kept = by_rank[0].is_kept
         self._recorded.append(
             {
                 "step": step,
@@ -130,22 +137,21 @@ class RecordFolder:
                 "early_clips": sorted({at for report in by_rank for at in report.early_clips}),
                 "has_scaler": by_rank[0].has_scaler,
                 "gradients": digests.added(bits for bits, _ in gradients) if gradients else None,
-                "used_norms": {name: _for_json(norm) for name, norm in used.items()},
+                "reads_early": by_rank[0].reads_early,
+                "used_norm": _for_json(math.hypot(*used.values())) if used else None,
+                "used_norms": {name: _for_json(it) for name, it in used.items() if is_kept},
             }
         )
 
     def write(self, by_rank: list[RankReport]) -> None:
         weights = {name: it for report in by_rank for name, it in report.starting_digests.items()}
-        all_digests = {"weights": weights, "batches": self._batches, "updated": self._updated}
-        self._write("digests.json", {key: all_digests[key] for key in self._digest_keys()})
+        updated = {"updated": self._updated} if self._updated else {}
+        self._write("digests.json", {"weights": weights, "batches": self._batches, **updated})
         self._write("replicas.json", self._drift)
         self._write("observed.json", _observed(by_rank) | {"steps": self._observed})
         self._write("recording.json", _recording(by_rank) | {"steps": self._recorded})
         # Last, so that a folder with a curve is whole.
         self._replace("metrics.jsonl", "".join(self._metrics))
-
-    def _digest_keys(self) -> list[str]:
-        return ["weights", "batches"] + (["updated"] if self._updated else [])
 
     def _write(self, name: str, value: object) -> None:
         self._replace(name, json.dumps(value))
@@ -188,6 +194,7 @@ def _recording(by_rank: list[RankReport]) -> dict[str, Any]:
         "is_attached": by_rank[0].is_attached,
         "can_follow": all(report.can_follow for report in by_rank),
         "tensors": tensors,
+        "drop_rates": sorted({rate for report in by_rank for rate in report.drop_rates}),
         "unequal_at_start": list(_unequal_copies(it.starting_replicas for it in by_rank)),
         "unread": joined([report.unread for report in by_rank]),
         "unwritten": joined([report.unwritten for report in by_rank]),

@@ -33,6 +33,7 @@ from .slots import Slot
 EXIT_SECONDS = 20.0
 # How long rank 0 waits for the others, when the script has ended by itself.
 LATE_RANK_SECONDS = 30.0
+MOST_IDLE_UPDATES = 16
 
 
 @dataclass
@@ -58,6 +59,7 @@ class AttachedRun:
         self.loss_scale = 1.0
         # Set by a framework that makes the whole update in one call, and tells of it itself.
         self.engine: adapters.Engine | None = None
+        # Inside an optimizer's step. One that evaluates the model again there is left to it.
         self.is_updating = False
 
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -70,9 +72,10 @@ class AttachedRun:
         self._rank = 0
         self._ranks = 1
         self._has_met = False
+        self._idle_updates = 0
         self._is_over = False
         self._is_stopping = False
-        # What step 1 shows of where a step ends.
+        # What earlier steps show of where a step ends.
         self._updates_per_step: int | None = None
         self._weights_after_update: Replicas = {}
         self._has_late_changes = False
@@ -93,7 +96,8 @@ class AttachedRun:
 
     def is_training(self) -> bool:
         """Whether a forward pass could be part of a step."""
-        return (bool(self._optimizers) and not self._is_over) or self._is_stopping
+        is_ready = bool(self._optimizers) and not self.is_updating
+        return (is_ready and not self._is_over) or self._is_stopping
 
     def forward(self, entry: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
         if self._is_stopping:
@@ -120,7 +124,7 @@ class AttachedRun:
         return id(called) not in known and any(id(it) in known for it in called.modules())
 
     def backward(self, output: Tensor, is_loss: bool) -> None:
-        if not self._optimizers or self._is_over:
+        if not self._optimizers or self._is_over or self.is_updating:
             return
         ledger, progress = self._begin_step(None)
         if ledger.forget_unused_gradients():
@@ -142,7 +146,6 @@ class AttachedRun:
         return self._slots
 
     def has_gradients(self) -> bool:
-        """A framework may step its optimizer once on zeros, to build its state."""
         return self._progress is not None and self._progress.backward_passes > 0
 
     def clip(self, slots: list[Slot], max_norm: float | None) -> bool | None:
@@ -155,7 +158,17 @@ class AttachedRun:
         if self._orders.after_clipping or self._progress.backward_passes in early:
             return None
         self._meet()
+        self._ledger.step.reads_early |= bool(slots)
         return self._ledger.read_gradients(slots, 1.0)
+
+    def is_skipped_by_leader(self) -> bool:
+        return self._ledger is not None and self._ledger.step.step in self._orders.skipped_steps
+
+    def update_without_backward(self) -> None:
+        """A framework may do that once or twice, to build its optimizer's state."""
+        self._idle_updates += self._ledger is not None and not self._has_met
+        if self._idle_updates > MOST_IDLE_UPDATES:
+            self.refuse("its optimizer steps, and it never calls `backward`")
 
     def before_update(self, slots: list[Slot], scale: float, has_scaler: bool) -> bool | None:
         """Reads the gradients that no clipping has. Returns as `clip` does."""
@@ -195,11 +208,16 @@ class AttachedRun:
             # No forward pass can be seen, so the next step has to start here.
             self._end_step()
             self._begin_step(None)
-        elif step == 1:
-            self._weights_after_update = replicas_of(self._slots)
-        elif step == self._steps and self._has_stepped_all() and not self._has_late_changes:
+        elif self._has_late_changes:
+            return
+        elif 1 < step == self._steps and self._has_stepped_all():
             # The next forward pass may never come, or not on every stage of a pipeline.
             self._end_step()
+        else:
+            self._weights_after_update = self._trained_replicas()
+
+    def _trained_replicas(self) -> Replicas:
+        return replicas_of(slot for slot in self._slots if slot.is_trained())
 
     def _has_stepped_all(self) -> bool:
         due = self._updates_per_step or len(self._live_optimizers())
@@ -218,6 +236,8 @@ class AttachedRun:
             if ledger.shadow.writes() and self._model is not None:
                 adapters.prepare_for_writing(self._model)
                 ledger.shadow.begin(ledger.step.step, self._slots)
+            if ledger.step.step == 1 and not self._orders.follows:
+                ledger.copy_start(self._slots)
         return ledger, self._progress
 
     def _find_model(self, called: nn.Module | None) -> Ledger:
@@ -237,7 +257,7 @@ class AttachedRun:
                 self._by_handle.setdefault(id(handle), []).append(slot)
         modules = [module for _, module in self._model.modules]
         if self._orders.controls.no_dropout:
-            controls.zero_drop_rates(modules)
+            self.report.drop_rates |= controls.zero_drop_rates(modules)
         observe.describe(modules, self._slots, self.report)
         return Ledger(self._orders, self._out, self._rank, self.report)
 
@@ -260,9 +280,10 @@ class AttachedRun:
     def _end_step(self, may_stop: bool = True) -> None:
         if self._ledger is None or self._progress is None:
             return
-        if self._ledger.step.step == 1 and self.engine is None:
-            self._updates_per_step = self._progress.updates
-            self._has_late_changes = self._weights_after_update != replicas_of(self._slots)
+        self._updates_per_step = self._progress.updates
+        if self._weights_after_update and self._weights_after_update != self._trained_replicas():
+            self._has_late_changes = True
+        self._weights_after_update = {}
         self._ledger.end(self._slots, has_copies=self._ranks > 1)
         self._progress = None
         if may_stop and self._ledger.step.step >= self._steps:

@@ -12,6 +12,9 @@ from .reports import RankReport
 from .slots import Slot
 from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepReader
 
+# Drawing costs more than all else, so the noise repeats. No row's length divides this prime.
+NOISE_PERIOD = 65_537
+
 
 class Shadow:
     """With no leader and no perturbation in its orders, it does nothing."""
@@ -21,7 +24,7 @@ class Shadow:
         self._report = report
         self._step = 1
         self._gradients: StepReader | None = None
-        self._unperturbed: list[tuple[Slot, Tensor]] = []
+        self._shifts: list[tuple[Slot, Tensor]] = []
 
     def writes(self) -> bool:
         return self._orders.leader is not None or self._orders.perturbation is not None
@@ -31,7 +34,7 @@ class Shadow:
         """Call before the step's first forward."""
         self._step = step
         self._gradients = None
-        self._unperturbed = []
+        self._shifts = []
         slots = [slot for slot in slots if slot.unread_weight is None]
         leader = self._orders.leader
         is_followed = self._orders.follows and step <= self._orders.kept_steps
@@ -51,19 +54,25 @@ class Shadow:
 
     def _perturb(self, slot: Slot, size: float) -> None:
         """A frozen weight is moved once, and stays so."""
-        if slot.is_trained():
-            self._unperturbed.append((slot, local(slot.weight()).to("cpu", copy=True)))
-        elif self._step > 1 or not isinstance(slot.parameter, torch.nn.Parameter):
+        is_weight = isinstance(slot.parameter, torch.nn.Parameter)
+        if not slot.is_trained() and (self._step > 1 or not is_weight):
             return
+        before = local(slot.weight()).clone()
         whole = self._noisy(slot.read_weight(), size, f"weight {slot.name}")
         self._write(slot, "weights", slot.write_weight, whole)
+        if slot.is_trained():
+            self._shifts.append((slot, (local(slot.weight()) - before).cpu()))
 
     @torch.no_grad()
     def before_update(self) -> None:
-        """Takes the perturbation out, so that the update starts where the leader's did."""
-        for slot, part in self._unperturbed:
-            local(slot.weight()).data.copy_(part)
-        self._unperturbed = []
+        """Takes the perturbation out, so that the update starts where the leader's did.
+
+        It is subtracted, since the script may have changed the weights too.
+        """
+        for slot, shift in self._shifts:
+            part = local(slot.weight()).data
+            part -= shift.to(part.device)
+        self._shifts = []
 
     @torch.no_grad()
     def replace_gradient(self, slot: Slot, scale: float = 1.0) -> Tensor | None:
@@ -71,6 +80,7 @@ class Shadow:
         whole = None if self._gradients is None else self._gradients.get(slot.name)
         if whole is None:
             return None
+        whole = whole.to(slot.weight().device)
         if self._orders.perturbation is not None:
             size = self._orders.perturbation.gradients
             whole = self._noisy(whole, size, f"gradient {slot.name}")
@@ -80,9 +90,11 @@ class Shadow:
     def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
         """Drawn for the whole tensor, so that every rank and every layout gets the same."""
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._step} {what}".encode()))
-        noise = torch.randn(whole.shape, generator=generator, device="cpu", dtype=torch.float32)
-        values = _widened(whole).cpu()
-        return values + values * size * noise
+        count = max(1, min(whole.numel(), NOISE_PERIOD))
+        drawn = torch.randn(count, generator=generator, device="cpu", dtype=torch.float32)
+        noise = drawn.to(whole.device).repeat(whole.numel() // count + 1)[: whole.numel()]
+        values = _widened(whole)
+        return torch.addcmul(values, values, noise.view(whole.shape), value=size)
 
     def _write(
         self, slot: Slot, part: str, write: Callable[[Tensor], None], whole: Tensor | None

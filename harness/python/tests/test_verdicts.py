@@ -21,7 +21,7 @@ def first_finding(pair):
             "clip-each-part accumulate decay-by-hand",
             "clip-each-part accumulate decay-by-hand nested",
         ),
-        ("half", "accumulate"),
+        ("half", "accumulate decay-first"),
     ],
 )
 def test_an_honest_habit_passes(folder, baseline, candidate):
@@ -30,10 +30,20 @@ def test_an_honest_habit_passes(folder, baseline, candidate):
     assert pair["coverage"]["update"]["sensitivity"] < 0.1
 
 
-def test_what_is_done_after_the_optimizers_step_is_part_of_the_update(folder):
-    pair = folder.compare(1, f"{HABITS} no-decay", f"{HABITS} decay-by-hand")
+@pytest.mark.parametrize("commands", [("no-decay", "decay-by-hand"), ("decay-first", "no-decay")])
+def test_what_is_done_around_the_optimizers_step_is_part_of_the_update(folder, commands):
+    pair = folder.compare(1, *(f"{HABITS} {habit}" for habit in commands))
     assert first_finding(pair)[0] == "update"
     assert pair["checks"]["gradients"] == "passed"
+
+
+def test_a_baseline_with_no_scaler_skips_the_steps_that_the_candidates_does(folder):
+    scaler = "functools.partial(torch.amp.GradScaler, init_scale=2.0**22)"
+    folder.write(
+        "high.py", f"import functools, torch, train\ntorch.amp.GradScaler = {scaler}\ntrain.main()"
+    )
+    pair = folder.compare(0, "python train.py", "python high.py --precision fp16", "--steps", "10")
+    assert 2 <= pair["coverage"]["update"]["steps"] < 10
 
 
 def test_the_controls_make_two_ranks_train_as_one(folder):

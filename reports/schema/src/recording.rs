@@ -20,6 +20,8 @@ pub struct Recording {
     pub tensors: Vec<RecordedTensor>,
     /// Weights that looked like copies, and differed between ranks before the first update.
     pub unequal_at_start: Vec<String>,
+    /// The distinct rates of dropout that its modules had, before they were set to 0.
+    pub drop_rates: Vec<f64>,
     /// What could not be read.
     pub unread: Obstacles,
     /// What a shadow run could not write.
@@ -69,6 +71,11 @@ pub struct RecordedStep {
     pub has_scaler: bool,
     /// A digest of all the gradients, before clipping.
     pub gradients: Option<String>,
+    /// Whether they were read where they are clipped, and not at the optimizer.
+    pub reads_early: bool,
+    /// Their norm as the optimizer used them.
+    #[serde(with = "float")]
+    pub used_norm: Option<f64>,
     /// The norm of each gradient as the optimizer used it, where whole tensors were kept.
     #[serde(with = "float")]
     pub used_norms: BTreeMap<String, f64>,

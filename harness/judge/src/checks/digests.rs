@@ -25,7 +25,11 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
     let unread = unread_words(case);
     let mut gradient_steps = 0;
     let mut update_steps = 0;
-    for &step in &case.candidate.measured.curve.steps {
+    let skipped = attached::skipped_steps(case.candidate);
+    let is_skipped_by_both = |step: &i64| {
+        skipped.contains(step) && attached::skipped_steps(case.baseline).contains(step)
+    };
+    for &step in case.candidate.measured.curve.steps.iter().filter(|it| !is_skipped_by_both(it)) {
         if let Some((due, seen)) =
             gradients(case.baseline, step).zip(gradients(case.candidate, step))
             && unread.is_none()

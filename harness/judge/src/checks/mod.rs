@@ -41,11 +41,15 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     // After the gradients, which say whether batches that look different are so.
     inputs::check(case, findings)?;
     accumulation::check(case, findings);
+    for note in attached::other_settings(case.baseline, case.candidate) {
+        findings.note(note);
+    }
     // A failure stands on however little was seen.
     if findings.has_failure() {
         return Ok(());
     }
     steps::check_enough(case)?;
+    attached::check_trains(case.candidate)?;
     check_sight(case, findings)
 }
 

@@ -4,7 +4,7 @@
 //! candidate's are held to. Then it takes the candidate's gradients, and so is its update. A second
 //! shadow, with rounding noise on all that it takes, gives the bounds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use parity_schema::float;
@@ -18,7 +18,7 @@ use super::{Band, Noise, NoiseError, ProbeNoise, RerunError, Rounding, Width, no
 use crate::attached::{self, Repetition};
 use crate::case::Side;
 use crate::format::Format;
-use crate::tensors::{Distance, absolute_gap, median};
+use crate::tensors::{Distance, absolute_gap, for_each, median};
 use crate::{JudgeError, Subject};
 
 /// More than two clipping factors differ by, and enough to flip roundings inside an optimizer that
@@ -169,13 +169,6 @@ fn used_norms(arm: &ArmRecord, step: i64) -> BTreeMap<String, f64> {
     recorded.map(|recorded| recorded.used_norms.clone()).unwrap_or_default()
 }
 
-/// Whether a loss scaler found the step's gradients not finite, which leaves it no norm.
-fn has_overflowed(arm: &ArmRecord, step: i64) -> bool {
-    let recorded = arm.observed.recording.as_ref().and_then(|recording| recording.at(step));
-    recorded.is_some_and(|it| it.has_scaler)
-        && matches!(arm.measured.curve.at(step), Some((_, None)))
-}
-
 /// One sample may be small by chance, so no step is taken to be quieter than a tensor's usual.
 fn pool(errors: &mut Errors) {
     let mut by_tensor: BTreeMap<String, Vec<f64>> = BTreeMap::new();
@@ -199,9 +192,8 @@ impl Runs<'_> {
     }
 
     fn overflowed_steps(&self) -> Vec<i64> {
-        let arms = || [self.candidate, &self.shadow].into_iter().chain(&self.perturbed);
-        let steps = self.shadow.measured.curve.steps.iter().copied();
-        steps.filter(|&step| arms().any(|arm| has_overflowed(arm, step))).collect()
+        let arms = [self.candidate, &self.shadow].into_iter().chain(&self.perturbed);
+        Vec::from_iter(BTreeSet::from_iter(arms.flat_map(attached::skipped_steps)))
     }
 
     /// How far the perturbed runs are from the shadow, in the tensors that `files` gives.
@@ -216,8 +208,11 @@ impl Runs<'_> {
             let of_step = errors.entry(step).or_default();
             for run in &self.perturbed {
                 let moved = TensorSet::open(files(run, step))?;
-                for name in plain.names().filter(|name| moved.shape(name) == plain.shape(name)) {
-                    let gap = absolute_gap(&plain.read(name)?.values, &moved.read(name)?.values);
+                let names = plain.names().filter(|name| moved.shape(name) == plain.shape(name));
+                let gap = |name: &str| {
+                    Ok(absolute_gap(&plain.read(name)?.values, &moved.read(name)?.values))
+                };
+                for (name, gap) in for_each(names, gap)? {
                     let error = of_step.entry(name.to_owned()).or_insert(0.0);
                     if gap.is_finite() {
                         *error = error.max(gap);
@@ -256,14 +251,11 @@ impl Runs<'_> {
             let Some(rounding) = rounding else { continue };
             let due = TensorSet::open(gradient_files(&self.shadow, *step))?;
             let seen = TensorSet::open(gradient_files(self.candidate, *step))?;
-            for name in due.names() {
-                if Distance::of(name, &due, &seen)?
-                    .is_some_and(|it| !rounding.hold(name, &it).holds)
-                {
-                    count += 1;
-                    break;
-                }
-            }
+            let distances = for_each(due.names(), |name| Distance::of(name, &due, &seen))?;
+            let is_outlier = |(name, distance): &(&str, Option<Distance>)| {
+                distance.is_some_and(|distance| !rounding.hold(name, &distance).holds)
+            };
+            count += usize::from(distances.iter().any(is_outlier));
         }
         Ok(count)
     }

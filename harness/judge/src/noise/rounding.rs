@@ -8,7 +8,7 @@ use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use crate::tensors::{Distance, median, square_sum};
+use crate::tensors::{Distance, for_each, median, square_sum};
 use crate::{Subject, precision};
 
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
@@ -113,12 +113,10 @@ impl Rounding {
         floor: f64,
         factor: f64,
     ) -> Result<Self, SpecError> {
-        let mut norms = BTreeMap::new();
-        for name in gradients.names() {
-            norms.insert(name, square_sum(&gradients.read(name)?.values).sqrt());
-        }
+        let norm = |name: &str| Ok(square_sum(&gradients.read(name)?.values).sqrt());
+        let norms = for_each(gradients.names(), norm)?;
         let mut rounding = Self { factor, ..Self::default() };
-        rounding.set_global_norm(norms.values().map(|norm| norm * norm).sum::<f64>().sqrt());
+        rounding.set_global_norm(norms.iter().map(|(_, norm)| norm * norm).sum::<f64>().sqrt());
         for (name, norm) in norms {
             let error = moved.get(name).filter(|_| norm > rounding.negligible_norm);
             rounding.errors.insert(name.to_owned(), error.map_or(0.0, |error| error / norm));

@@ -325,3 +325,34 @@ fn a_command_that_does_not_repeat_itself_is_refused() {
             .contains("another batch")
     );
 }
+
+#[test]
+fn a_scaler_that_skips_to_the_end_is_no_pass_even_in_both_arms() {
+    let scaled = Trainer { step: json!({"has_scaler": true}), kept_steps: 0, ..honest() };
+    let mut arm = scaled.run(&Tensors::new());
+    arm.measured.probes.clear();
+    let mut with_norms = |norms: [Option<f64>; 3]| {
+        arm.measured.curve.grad_norm = norms.into();
+        judged(&arm, &arm, &Terms::new(Criterion::Noise))
+    };
+    let settled = with_norms([None, Some(1.0), Some(1.0)]);
+    assert_passes(&settled, Check::Update);
+    assert_eq!(settled.coverage[&Check::Update].steps, 2);
+    assert_error(&with_norms([Some(1.0), None, None]), "loss scaler skipped");
+    assert_error(&with_norms([None; 3]), "loss scaler skipped");
+}
+
+#[test]
+fn other_rates_fail_where_the_update_is_too_small_to_show_them() {
+    let tiny = Trainer { update: [1e-6; 3], ..honest() };
+    let result = between(&tiny, &Trainer { rates: [0.25; 3], ..tiny.clone() });
+    assert_first_finding(&result, Check::Update, "at step 1 the learning rate is 2.500e-1");
+    // Two optimizers may mean other things by a rate.
+    assert_passes(&against_honest(&Trainer { rates: [0.25; 3], ..honest() }), Check::Update);
+}
+
+#[test]
+fn dropout_rates_that_the_control_has_hidden_get_a_note() {
+    let result = against_honest(&Trainer { recording: json!({"drop_rates": [0.9]}), ..honest() });
+    assert!(result.notes.iter().any(|note| note.contains("dropout rates are [0.9]")));
+}

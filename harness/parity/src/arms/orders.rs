@@ -23,6 +23,8 @@ pub(crate) struct Orders {
     pub(crate) after_clipping: bool,
     /// By step: after how many backward passes the command clips gradients that are not yet final.
     pub(crate) early_clips: BTreeMap<i64, Vec<u64>>,
+    /// Those that the leader's loss scaler skipped.
+    pub(crate) skipped_steps: Vec<i64>,
     /// New names for some of its tensors.
     pub(crate) names: BTreeMap<String, String>,
 }

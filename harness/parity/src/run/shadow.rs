@@ -110,6 +110,7 @@ impl PairRun<'_> {
             follows: true,
             after_clipping,
             early_clips: early_clips(baseline),
+            skipped_steps: attached::skipped_steps(&candidate.record),
             ..Orders::default()
         }))
     }

@@ -16,7 +16,7 @@ use super::probes::Trained;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::noise::TensorBound;
-use crate::tensors::{Distance, global_norm, sort_backward};
+use crate::tensors::{Distance, for_each, global_norm, sort_backward};
 use crate::{Comparison, Standard, Subject, attached};
 
 /// One wrong gradient spoils all that backward meets after it, and the first few say where.
@@ -117,8 +117,8 @@ fn compare<'a>(
     let mut outliers = Vec::new();
     let mut unmatched = Vec::new();
     let mut nonzero = 0;
-    for name in names {
-        let Some(distance) = Distance::of(name, &baseline, &candidate)? else {
+    for (name, distance) in for_each(names, |name| Distance::of(name, &baseline, &candidate))? {
+        let Some(distance) = distance else {
             unmatched.push(name);
             continue;
         };

@@ -12,12 +12,13 @@ use parity_spec::{SpecError, TensorSet};
 
 use super::norm_roundings;
 use crate::adamw::FP32_ROUNDOFF;
+use crate::attached;
 use crate::case::Case;
 use crate::coverage::{BLIND, Seen, widest};
 use crate::findings::{Findings, Symptom};
 use crate::format::Format;
 use crate::noise::{Shadowed, UpdateNoise, norm_gap};
-use crate::tensors::{Distance, absolute_gap, median, sort_backward, square_sum};
+use crate::tensors::{Distance, absolute_gap, for_each, median, sort_backward, square_sum};
 
 /// An update, or a gradient's norm, may be off by this many times what the perturbation does to it.
 const NOISE_FACTOR: f64 = 8.0;
@@ -29,6 +30,8 @@ const WEIGHT_ROUNDINGS: f64 = 2.0;
 const CLIP_EPSILON: f64 = 1e-6;
 /// Rates that are further apart than this are not one rate, computed in two ways.
 const RATE_TOLERANCE: f64 = 1e-5;
+/// An update that is held to this has no room for another rate.
+const SHARP_BOUND: f64 = 1e-3;
 
 pub(in crate::checks) fn check(
     case: &Case,
@@ -40,6 +43,8 @@ pub(in crate::checks) fn check(
     let mut seen = Seen::default();
     let mut missing = Vec::new();
     let mut blind = BTreeSet::new();
+    let mut sharp_steps = Vec::new();
+    let skipped = attached::skipped_steps(case.candidate);
     // Two clipping factors honestly differ, and an optimizer remembers that.
     let mut clip_gap = 0.0_f64;
     for update in &shadow.updates {
@@ -53,8 +58,12 @@ pub(in crate::checks) fn check(
         clip_gap = clip_gap.max(used.honest_gap);
         let mut changes = compare(case, update, &weights, &after, clip_gap)?;
         findings.differs |= changes.iter().any(|change| change.gap != 0.0);
-        if let Some(bound) = widest(changes.iter().filter_map(Change::bound)) {
+        let bound = widest(changes.iter().filter_map(Change::bound));
+        if let Some(bound) = bound.filter(|_| !skipped.contains(&step)) {
             seen.add(bound);
+        }
+        if bound.is_some_and(|bound| bound <= SHARP_BOUND) {
+            sharp_steps.push(step);
         }
         let is_blind = |change: &&Change| change.bound().is_some_and(|bound| bound >= BLIND);
         blind.extend(changes.iter().filter(is_blind).map(|change| change.name.clone()));
@@ -70,7 +79,7 @@ pub(in crate::checks) fn check(
         }
         weights.later.push(after);
     }
-    check_later_rates(case, shadow, findings);
+    check_rates(case, &sharp_steps, findings);
 
     let mut unseen = Vec::new();
     if !blind.is_empty() {
@@ -182,16 +191,16 @@ fn compare(
     let replayed = TensorSet::open(&update.replay.weights)?;
     let last_digit = Format::seen(case.baseline, |dtypes| &dtypes.weights).row().epsilon;
     let names: BTreeSet<&str> = replayed.names().chain(after.names()).collect();
-    let mut changes = Vec::new();
-    for name in names {
+    let in_baseline = &case.baseline.measured.digests.weights;
+    let changes = for_each(names, |name| {
         let before = weights.holding(name);
         let or_before = |set| if TensorSet::shape(set, name).is_some() { set } else { before };
         let (due, seen) = (or_before(&replayed), or_before(after));
         // The gradients' check reports a tensor that one arm lacks, or has in another shape.
-        let is_in_both = case.baseline.measured.digests.weights.contains_key(name);
+        let is_in_both = in_baseline.contains_key(name);
         let shape = before.shape(name);
         if !is_in_both || shape.is_none() || due.shape(name) != shape || seen.shape(name) != shape {
-            continue;
+            return Ok(None);
         }
         let before = before.read(name)?.values;
         let due = due.read(name)?.values;
@@ -199,20 +208,25 @@ fn compare(
         let change = |after: &[f32]| -> Vec<f32> {
             after.iter().zip(&before).map(|(after, before)| after - before).collect()
         };
-        let distance = Distance::between(&change(&due), &change(&seen));
-        let largest = before.iter().fold(0.0_f32, |largest, value| largest.max(value.abs()));
+        let due_change = change(&due);
+        let distance = Distance::between(&due_change, &change(&seen));
         // In a coarse format, one element that rounds the other way is all of a small tensor's gap.
-        let rounding = (f64::from(f32::EPSILON) * square_sum(&before).sqrt())
-            .max(last_digit * f64::from(largest));
+        // Only one that the update moves by half of its last digit can.
+        let one_flip = (last_digit * largest(&before)).min(largest(&due_change));
+        let rounding = (f64::from(f32::EPSILON) * square_sum(&before).sqrt()).max(one_flip);
         let allowed = NOISE_FACTOR * update.errors.get(name).copied().unwrap_or(0.0)
             + (CHANGE_TOLERANCE + 2.0 * clip_gap) * distance.baseline.norm
             + WEIGHT_ROUNDINGS * rounding;
         let is_bf16 = |values: &[f32]| values.iter().all(|&it| Format::Bf16.round(it) == it);
         let is_rounded = is_bf16(&seen) && !is_bf16(&due);
         let gap = absolute_gap(&due, &seen);
-        changes.push(Change { name: name.to_owned(), distance, gap, allowed, is_rounded });
-    }
-    Ok(changes)
+        Ok(Some(Change { name: name.to_owned(), distance, gap, allowed, is_rounded }))
+    })?;
+    Ok(changes.into_iter().filter_map(|(_, change)| change).collect())
+}
+
+fn largest(values: &[f32]) -> f64 {
+    values.iter().fold(0.0_f32, |largest, value| largest.max(value.abs())).into()
 }
 
 fn rates(arm: &ArmRecord, step: i64) -> Vec<f64> {
@@ -237,11 +251,14 @@ fn other_rates(case: &Case, step: i64) -> Option<String> {
     })
 }
 
-/// Rates that agreed while whole tensors were kept must go on agreeing.
-fn check_later_rates(case: &Case, shadow: &Shadowed, findings: &mut Findings) {
+/// Other rates are a finding, unless a sharp step has shown that they come to the same update.
+fn check_rates(case: &Case, sharp_steps: &[i64], findings: &mut Findings) {
+    if findings.has_failed(Check::Update) {
+        return;
+    }
     let steps = case.candidate.measured.curve.steps.iter();
     let parted = steps.filter_map(|&step| Some((step, other_rates(case, step)?))).next();
-    if let Some((step, words)) = parted.filter(|(step, _)| *step > shadow.updates.len() as i64) {
+    if let Some((step, words)) = parted.filter(|(step, _)| !sharp_steps.contains(step)) {
         findings.fail(Symptom::Update, Some(step), None, format!("at step {step} {words}"));
     }
 }
