@@ -105,7 +105,11 @@ class RecordFolder:
         if norm is None:
             norm = math.sqrt(sum(squares for _, squares in gradients))
         loss = statistics.mean(report.loss for report in by_rank if report.loss is not None)
-        line = {"step": step, "loss": _for_json(loss), "grad_norm": _for_json(norm)}
+        line: dict[str, object] = {
+            "step": step,
+            "loss": _for_json(loss),
+            "grad_norm": _for_json(norm),
+        }
         if by_rank[0].has_scaler and not math.isfinite(norm):
             # The scaler has skipped this step, as it is meant to.
             line["grad_norm"] = None
