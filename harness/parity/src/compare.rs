@@ -104,6 +104,9 @@ impl Comparison {
         let mut pair = Table::new();
         pair.insert("baseline".into(), arms.remove(0));
         pair.insert("candidate".into(), arms.into());
+        if self.commands.len() == 2 {
+            pair.insert("name".into(), "baseline vs candidate".into());
+        }
         if let Some(expect) = &self.expect {
             pair.insert("expect".into(), expectation(expect)?);
         }

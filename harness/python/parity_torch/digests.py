@@ -10,7 +10,7 @@ from .tensor_files import memory_of
 
 # Elements hashed at once, which bounds the size of the 64-bit temporaries.
 PIECE = 1 << 20
-CHECKSUM_WIDTH = 1024
+TABLE_WIDTH = 1024
 
 
 def _signed(value: int) -> int:
@@ -57,26 +57,34 @@ def of_weight(weight: Tensor) -> str:
     return added(int(_sum_rows(values[at : at + PIECE], at)) for at in starts)
 
 
+def _as_table(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole rows of a vector, and what is left over."""
+    end = len(values) - len(values) % TABLE_WIDTH
+    return values[:end].view(-1, TABLE_WIDTH), values[end:]
+
+
+def _widened_vector(tensor: Tensor) -> Tensor:
+    values = tensor.detach().reshape(-1).contiguous()
+    return values if values.dtype == torch.float64 else values.float()
+
+
 def checksum(name: str, tensor: Tensor) -> int:
     """Tells equal bits from others, at the speed of memory and on the tensor's own device.
 
     The bits are laid out as a table, and the sums of its rows and of its columns are hashed.
     """
-    values = tensor.detach().reshape(-1)
-    if values.dtype != torch.float64:
-        values = values.float()
-    words = values.contiguous().view(torch.int32)
-    end = len(words) - len(words) % CHECKSUM_WIDTH
-    sums = [words[end:].long()]
-    for piece in words[:end].split(PIECE):
-        table = piece.view(-1, CHECKSUM_WIDTH).long()
-        sums += [table.sum(0), table.sum(1)]
-    hashed = torch.cat(sums).cpu()
+    values = _widened_vector(tensor)
+    # Two elements are read as one word, which must be aligned.
+    table, rest = _as_table(values.clone() if values.storage_offset() % 2 else values)
+    words = table.view(torch.int64)
+    hashed = torch.cat([words.sum(0), words.sum(1), rest.view(torch.int32).long()]).cpu()
     digest = hashlib.sha256(name.encode())
     digest.update(memory_of(hashed))
     return int.from_bytes(digest.digest()[:8], "little")
 
 
 def square_sum(tensor: Tensor) -> float:
-    pieces = tensor.detach().reshape(-1).split(PIECE)
-    return float(torch.stack([piece.double().square().sum() for piece in pieces]).sum())
+    """Only short rows are summed in the tensor's own precision, so the error does not grow."""
+    table, rest = _as_table(_widened_vector(tensor))
+    norms = torch.cat([torch.linalg.vector_norm(table, dim=1), rest])
+    return float(norms.double().square().sum())

@@ -28,6 +28,8 @@ class Ledger:
         self.steps: list[StepReport] = []
         # The tensors that a lower rank has too, and reports.
         self.not_owned: set[str] = set()
+        self._kept_steps = orders.kept_steps
+        self._equal_gradients = orders.equal_gradients
         self._start: list[tuple[Slot, Tensor]] = []
         # Of the weights that have not changed since the start.
         self._unmoved: dict[str, int] = {}
@@ -42,7 +44,7 @@ class Ledger:
 
     def begin(self) -> None:
         self.steps.append(StepReport(len(self.steps) + 1))
-        self.step.is_kept = self.step.step <= self._orders.kept_steps
+        self.step.is_kept = self.step.step <= self._kept_steps
         self._gradients = StepWriter(self._out, GRADIENTS, self.step.step, self._rank)
         self._mark = 0
 
@@ -116,7 +118,14 @@ class Ledger:
         if scale != 1:
             whole = whole.float() / scale
         checksum = digests.checksum(slot.name, whole)
-        self.step.gradients[slot.name] = (checksum, digests.square_sum(whole))
+        squares = digests.square_sum(whole)
+        self.step.gradients[slot.name] = (checksum, squares)
+        # The first that is not zero decides. It is the earliest layer's, which depends on all.
+        if squares != 0 and self._equal_gradients:
+            if self._equal_gradients.get(slot.name) == checksum:
+                self._kept_steps = 0
+                self.step.is_kept = False
+            self._equal_gradients = {}
         if self.step.is_kept:
             self._gradients.add(slot.name, whole)
 

@@ -28,6 +28,8 @@ class Orders:
     controls: Controls = Controls()
     # How many steps, from the first, keep whole gradients and the weights that they lead to.
     kept_steps: int = 0
+    # The baseline's checksums at step 1. A run that has them too is likely to need no tensors.
+    equal_gradients: dict[str, int] = field(default_factory=dict)
     # A record folder, whose starting weights take the place of this run's own.
     leader: Path | None = None
     # Whether to take the leader's weights and gradients at every kept step too.
@@ -47,6 +49,7 @@ class Orders:
         return cls(
             controls=Controls(**raw["controls"]),
             kept_steps=raw["kept_steps"],
+            equal_gradients=raw["equal_gradients"],
             leader=raw["leader"] and Path(raw["leader"]),
             follows=raw["follows"],
             perturbation=raw["perturbation"] and Perturbation(**raw["perturbation"]),

@@ -132,7 +132,8 @@ class RecordFolder:
         self._observed.append({"step": step, "rates": [*map(_for_json, rates)], "tokens": tokens})
 
         used = {name: norm for report in by_rank for name, norm in report.used_norms.items()}
-        is_kept = by_rank[0].is_kept
+        is_kept = all(report.is_kept for report in by_rank)
+        checksums = {name: it[0] for report in by_rank for name, it in report.gradients.items()}
         self._recorded.append(
             {
                 "step": step,
@@ -141,6 +142,8 @@ class RecordFolder:
                 "early_clips": sorted({at for report in by_rank for at in report.early_clips}),
                 "has_scaler": by_rank[0].has_scaler,
                 "gradients": digests.added(bits for bits, _ in gradients) if gradients else None,
+                "checksums": checksums if step == 1 else {},
+                "is_kept": is_kept,
                 "reads_early": by_rank[0].reads_early,
                 "used_norm": _for_json(math.hypot(*used.values())) if used else None,
                 "used_norms": {name: _for_json(it) for name, it in used.items() if is_kept},

@@ -22,11 +22,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import adapters, controls, meeting, observe
-from .layouts import Layout
+from .layouts import Layout, local
 from .ledger import Ledger
 from .model import Model, adopt_strays
 from .orders import Orders
-from .reports import RankReport, RecordFolder, Replicas, replicas_of
+from .reports import RankReport, RecordFolder
 from .slots import Slot
 
 # How long a script gets to clean up after its last step.
@@ -34,6 +34,8 @@ EXIT_SECONDS = 20.0
 # How long rank 0 waits for the others, when the script has ended by itself.
 LATE_RANK_SECONDS = 30.0
 MOST_IDLE_UPDATES = 16
+# Of each tensor, to see whether it changes between steps.
+SAMPLE_SIZE = 4096
 
 
 @dataclass
@@ -77,7 +79,7 @@ class AttachedRun:
         self._is_stopping = False
         # What earlier steps show of where a step ends.
         self._updates_per_step: int | None = None
-        self._weights_after_update: Replicas = {}
+        self._weights_after_update: Tensor | None = None
         self._has_late_changes = False
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -214,10 +216,14 @@ class AttachedRun:
             # The next forward pass may never come, or not on every stage of a pipeline.
             self._end_step()
         else:
-            self._weights_after_update = self._trained_replicas()
+            self._weights_after_update = self._sample_weights()
 
-    def _trained_replicas(self) -> Replicas:
-        return replicas_of(slot for slot in self._slots if slot.is_trained())
+    def _sample_weights(self) -> Tensor | None:
+        """Enough of this rank's weights to show a decay, or a broadcast."""
+        trained = (it for it in self._slots if it.is_trained() and it.unread_weight is None)
+        parts = [local(slot.weight()).reshape(-1) for slot in trained]
+        samples = [part[:: len(part) // SAMPLE_SIZE + 1].to("cpu", torch.float64) for part in parts]
+        return torch.cat(samples) if samples else None
 
     def _has_stepped_all(self) -> bool:
         due = self._updates_per_step or len(self._live_optimizers())
@@ -281,9 +287,9 @@ class AttachedRun:
         if self._ledger is None or self._progress is None:
             return
         self._updates_per_step = self._progress.updates
-        if self._weights_after_update and self._weights_after_update != self._trained_replicas():
-            self._has_late_changes = True
-        self._weights_after_update = {}
+        earlier, self._weights_after_update = self._weights_after_update, None
+        if earlier is not None and (now := self._sample_weights()) is not None:
+            self._has_late_changes = not torch.equal(earlier, now)
         self._ledger.end(self._slots, has_copies=self._ranks > 1)
         self._progress = None
         if may_stop and self._ledger.step.step >= self._steps:

@@ -16,8 +16,8 @@ UPDATED = "updated"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LENGTH = struct.Struct("<Q")
-# Tensors wait in memory until a file of this size can be written.
-PART_BYTES = 256 << 20
+# For about a hundred tensors.
+HEADER_ROOM = 16 << 10
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -27,24 +27,54 @@ def memory_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
+class _File:
+    """Tensors go to disk as they come, and their header into room that is left before them."""
+
+    def __init__(self, path: Path, room: int) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = path.open("wb")
+        self._file.seek(HEADER_LENGTH.size + room)
+        self._room = room
+        self._entries: list[str] = []
+        self._used = len("{}")
+        self._end = 0
+
+    def add(self, name: str, tensor: Tensor) -> bool:
+        """Returns whether the header had room for it."""
+        entry = _header_entry(name, tensor, self._end)
+        if self._used + len(entry) + 1 > self._room:
+            return False
+        packed = tensor.detach().cpu().contiguous()
+        self._file.write(memory_of(packed))
+        self._entries.append(entry)
+        self._used += len(entry) + 1
+        self._end += tensor.nbytes
+        return True
+
+    def close(self) -> None:
+        header = "{" + ",".join(self._entries) + "}"
+        self._file.seek(0)
+        self._file.write(HEADER_LENGTH.pack(self._room) + header.ljust(self._room).encode())
+        self._file.close()
+
+
+def _header_entry(name: str, tensor: Tensor, start: int) -> str:
+    offsets = [start, start + tensor.nbytes]
+    entry = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": [*tensor.shape], "data_offsets": offsets}
+    return f"{json.dumps(name)}:{json.dumps(entry)}"
+
+
+def _room_for(tensors: dict[str, Tensor]) -> int:
+    """For their header, wherever each lies in the file. It keeps what follows aligned."""
+    length = sum(len(_header_entry(name, it, 1 << 60)) + 1 for name, it in tensors.items())
+    return (length // 8 + 2) * 8
+
+
 def save(tensors: dict[str, Tensor], path: Path) -> None:
-    # Wider types come first, so that each tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())
-    header = {}
-    end = 0
-    for name, tensor in ordered:
-        offsets = [end, end + tensor.nbytes]
-        dtype = DTYPE_NAMES[tensor.dtype]
-        header[name] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": offsets}
-        end = offsets[1]
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(HEADER_LENGTH.pack(len(text)) + text)
-        for _, tensor in ordered:
-            packed = tensor.detach().cpu().contiguous()
-            file.write(memory_of(packed))
+    file = _File(path, _room_for(tensors))
+    for name, tensor in tensors.items():
+        file.add(name, tensor)
+    file.close()
 
 
 class StepWriter:
@@ -52,22 +82,21 @@ class StepWriter:
 
     def __init__(self, out: Path, kind: str, step: int, rank: int) -> None:
         self._stem = out / kind / f"step-{step}.rank{rank}"
-        self._waiting: dict[str, Tensor] = {}
-        self._waiting_bytes = 0
+        self._file: _File | None = None
         self._parts: list[Path] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
-        self._waiting[name] = tensor.detach().to("cpu", copy=True)
-        self._waiting_bytes += tensor.nbytes
-        if self._waiting_bytes >= PART_BYTES:
-            self.flush()
+        if self._file is not None and self._file.add(name, tensor):
+            return
+        self.flush()
+        self._parts.append(Path(f"{self._stem}.part{len(self._parts)}.safetensors"))
+        self._file = _File(self._parts[-1], max(HEADER_ROOM, _room_for({name: tensor})))
+        self._file.add(name, tensor)
 
     def flush(self) -> None:
-        if self._waiting:
-            self._parts.append(Path(f"{self._stem}.part{len(self._parts)}.safetensors"))
-            save(self._waiting, self._parts[-1])
-        self._waiting = {}
-        self._waiting_bytes = 0
+        if self._file is not None:
+            self._file.close()
+        self._file = None
 
     def mark(self) -> int:
         """A point that `rewind` can go back to."""

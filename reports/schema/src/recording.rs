@@ -71,6 +71,10 @@ pub struct RecordedStep {
     pub has_scaler: bool,
     /// A digest of all the gradients, before clipping.
     pub gradients: Option<String>,
+    /// At step 1, a checksum of each.
+    pub checksums: BTreeMap<String, u64>,
+    /// Whether every rank of an attached run kept its whole tensors.
+    pub is_kept: bool,
     /// Whether they were read where they are clipped, and not at the optimizer.
     pub reads_early: bool,
     /// Their norm as the optimizer used them.

@@ -12,8 +12,13 @@ pub(crate) struct Orders {
     /// What the run is for, in words that follow its arm's name.
     #[serde(skip)]
     pub(crate) purpose: Option<&'static str>,
+    /// Ends an attached run after this step, in place of its last.
+    #[serde(skip)]
+    pub(crate) last_step: Option<usize>,
     /// How many steps, from the first, keep whole gradients and the weights that they lead to.
     pub(crate) kept_steps: usize,
+    /// The baseline's checksums at step 1. A run that has them too keeps no tensors after all.
+    pub(crate) equal_gradients: BTreeMap<String, u64>,
     /// A record folder, whose starting weights take the place of the run's own.
     pub(crate) leader: Option<PathBuf>,
     /// Whether to take the leader's weights and gradients at every kept step too.

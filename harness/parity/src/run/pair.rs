@@ -1,7 +1,6 @@
 //! One pair, from its arms to its verdict. This gathers the evidence, and the judge does the rest.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -15,7 +14,7 @@ use crate::arms::{self, ArmRunner, Attempt, Orders, Run, Variation};
 use crate::plan::{EngineInputs, PlannedPair, PlannedScenario};
 use crate::records::{PairToStore, StoredArm};
 use crate::scenario::{Arm, Pair};
-use crate::{Error, Result, goldens};
+use crate::{Result, goldens};
 
 pub(super) struct PairRun<'a> {
     pub(super) session: &'a Session<'a>,
@@ -36,10 +35,12 @@ pub(super) struct TrainedArm<'a> {
     pub(super) orders: Orders,
     /// Whether that run was made for this pair, and serves no other.
     pub(super) is_pairs_own: bool,
+    /// Whether it took the place of a first run, which it was held to.
+    pub(super) has_run_twice: bool,
     /// Present if records are kept.
     stored: Option<StoredArm>,
     /// Its other runs, some of whose tensors the record has too.
-    pub(super) other_runs: Vec<Arc<Run>>,
+    other_runs: Vec<Arc<Run>>,
 }
 
 impl TrainedArm<'_> {
@@ -145,6 +146,9 @@ impl<'a> PairRun<'a> {
         self.pair.arms().try_for_each(|arm| self.runner(arm).check_unchanged(self.session))?;
 
         let mut result = decide(&evidence, heading.clone());
+        if result.verdict == Verdict::Diverged {
+            self.check_failure_repeats(&result, &candidate)?;
+        }
         result.seconds = started.elapsed().as_secs_f64();
         if let Some(candidate) = &candidate.stored {
             let baseline = baseline.as_ref().and_then(|arm| arm.stored.as_ref());
@@ -182,45 +186,28 @@ impl<'a> PairRun<'a> {
                 attempt = Attempt::Twin;
             }
         }
-        let start = baseline.as_ref().map(|baseline| self.shared_start(baseline, notes));
+        let orders = baseline.as_ref().map(|baseline| self.first_orders(baseline, notes));
         let candidate =
-            self.train_arm(&self.pair.candidate, attempt, start.transpose()?.flatten())?;
+            self.train_arm(&self.pair.candidate, attempt, orders.transpose()?.flatten())?;
         self.add_to_result(&candidate, candidate_result, notes)?;
         Ok((baseline, candidate))
     }
 
-    /// The record folder whose starting weights the candidate is to load, if it is to.
-    fn shared_start(
-        &self,
-        baseline: &TrainedArm,
-        notes: &mut Vec<String>,
-    ) -> Result<Option<PathBuf>> {
-        let trainer = self.scenario.scenario.trainer_of(&self.pair.candidate);
-        if !trainer.and_then(|trainer| trainer.attach).is_some_and(|it| it.shares_weights) {
-            return Ok(None);
-        }
-        notes.push("the candidate was given the baseline's starting weights".into());
-        let folder = baseline.run.folder.clone();
-        folder
-            .map(Some)
-            .ok_or(Error::bad_input("`share_weights` needs a baseline with `attach = true`"))
-    }
-
-    /// With a `leader`, it starts from the weights in that record folder.
+    /// With `orders`, the run is this pair's own.
     fn train_arm<'r>(
         &'r self,
         arm: &'r Arm,
         attempt: Attempt,
-        leader: Option<PathBuf>,
+        orders: Option<Orders>,
     ) -> Result<TrainedArm<'r>> {
         let runner = self.runner(arm);
-        let orders = Orders { leader, ..Orders::default() };
-        let is_pairs_own = orders.leader.is_some();
-        let run = if is_pairs_own {
-            self.run_to_order(&*runner, &orders)?
-        } else {
-            self.run_arm(&*runner, Variation { attempt, ..Variation::default() })?
+        let run = match &orders {
+            Some(orders) => self.run_to_order(&*runner, orders)?,
+            None => self.run_arm(&*runner, Variation { attempt, ..Variation::default() })?,
         };
+        let is_pairs_own = orders.is_some();
+        let orders =
+            Orders { leader: orders.and_then(|orders| orders.leader), ..Orders::default() };
         Ok(TrainedArm {
             runner,
             record: run.record.clone(),
@@ -228,6 +215,7 @@ impl<'a> PairRun<'a> {
             attempt,
             orders,
             is_pairs_own,
+            has_run_twice: false,
             stored: None,
             other_runs: Vec::new(),
         })

@@ -1,7 +1,8 @@
 //! The further runs of arms that the Python package records.
 //!
-//! An attached arm's first run keeps only digests, which is all that two equal runs need. If they
-//! differ, the candidate is run again for its whole tensors, and the baseline in its shadow.
+//! An attached baseline's own run keeps only digests, which is all that two equal runs need. The
+//! candidate keeps whole tensors if its first gradient differs, and is run again for them if the
+//! arms part later. Then the baseline is run in its shadow.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -10,12 +11,13 @@ use std::sync::Arc;
 use parity_judge::{
     Criterion, Evidence, NoiseError, RerunError, ShadowPerturbation, Shadowing, attached,
 };
-use parity_schema::record::ArmRecord;
+use parity_schema::record::{ArmRecord, Record};
 use parity_schema::recording::Recording;
+use parity_schema::result::PairResult;
 
 use super::pair::{PairRun, TrainedArm};
-use crate::Result;
 use crate::arms::{ArmRunner, Orders, Run};
+use crate::{Error, Result};
 
 /// Tensors are stored in fp32 at most.
 const ELEMENT_BYTES: u64 = 4;
@@ -67,6 +69,54 @@ impl PairRun<'_> {
         run.map(Arc::new).map_err(|error| error.in_run(&run_name))
     }
 
+    /// What an attached candidate is told at its first run, if that depends on the baseline.
+    pub(super) fn first_orders(
+        &self,
+        baseline: &TrainedArm,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<Orders>> {
+        let trainer = self.scenario.scenario.trainer_of(&self.pair.candidate);
+        let Some(attach) = trainer.and_then(|trainer| trainer.attach) else { return Ok(None) };
+        let Some(due) = recording(baseline).filter(|recording| recording.is_attached) else {
+            let refusal = Error::bad_input("`share_weights` needs a baseline with `attach = true`");
+            return if attach.shares_weights { Err(refusal) } else { Ok(None) };
+        };
+        let mut orders = Orders::default();
+        if attach.shares_weights {
+            notes.push("the candidate was given the baseline's starting weights".into());
+            orders.leader = baseline.run.folder.clone();
+        }
+        if self.planned.terms.criterion == Criterion::Noise && self.pair.noise.is_empty() {
+            orders.kept_steps = kept_steps(due, self.session.options.disk_bytes);
+            orders.equal_gradients = due.at(1).map(|it| it.checksums.clone()).unwrap_or_default();
+        }
+        Ok(Some(orders))
+    }
+
+    /// Fails if an attached candidate, run again as far as its first finding, gives something else.
+    /// That finding would then be of chance.
+    pub(super) fn check_failure_repeats(
+        &self,
+        result: &PairResult,
+        candidate: &TrainedArm,
+    ) -> Result<()> {
+        if !candidate.runner.arm().is_attached || candidate.has_run_twice {
+            return Ok(());
+        }
+        let step = result.findings.first().and_then(|finding| finding.step).unwrap_or(1);
+        // A run's last step ends a little sooner than its others do.
+        let last_step = (step as usize + 1).min(candidate.record.measured.curve.steps.len());
+        let orders = Orders {
+            purpose: Some("again, to see that it repeats"),
+            last_step: Some(last_step),
+            ..candidate.orders.clone()
+        };
+        let again = self.run_to_order(&*candidate.runner, &orders)?;
+        let mut first = candidate.record.clone();
+        first.restrict(0, &(1..=step));
+        Ok(attached::check_repeats(&first, &again.record, true).map_err(NoiseError::from)?)
+    }
+
     /// Runs again whichever arm has too little for the pair's standard. Returns the orders for the
     /// baseline's shadow runs, if it is to have any.
     pub(super) fn keep_tensors<'r>(
@@ -102,10 +152,12 @@ impl PairRun<'_> {
 
         let after_clipping = attached::clips_by_hand(&baseline.record, &candidate.record);
         let names = attached::renaming(&baseline.record, &candidate.record);
-        let orders = Orders { after_clipping, names, ..candidate.orders.clone() };
-        let kept_steps = self.run_for_tensors(candidate, orders)?;
+        if candidate.record.updated.is_empty() || after_clipping || !names.is_empty() {
+            let orders = Orders { after_clipping, names, ..candidate.orders.clone() };
+            self.run_for_tensors(candidate, orders)?;
+        }
         Ok(Some(Orders {
-            kept_steps,
+            kept_steps: candidate.record.updated.len(),
             leader: candidate.run.folder.clone(),
             follows: true,
             after_clipping,
@@ -115,22 +167,24 @@ impl PairRun<'_> {
         }))
     }
 
-    /// Makes the new run the arm's own. Returns how many steps it has kept.
-    fn run_for_tensors(&self, arm: &mut TrainedArm, mut orders: Orders) -> Result<usize> {
+    /// Makes the new run the arm's own.
+    fn run_for_tensors(&self, arm: &mut TrainedArm, mut orders: Orders) -> Result<()> {
         let budget = self.session.options.disk_bytes;
         orders.purpose = Some("again, for its tensors");
         orders.kept_steps = recording(arm).map_or(1, |recording| kept_steps(recording, budget));
+        // Its first run may have filled the budget already.
+        arm.run = Arc::new(Run::default());
         let run = self.run_to_order(&*arm.runner, &orders)?;
         let reads_alike = !orders.after_clipping && orders.names.is_empty();
         attached::check_repeats(&arm.record, &run.record, reads_alike).map_err(NoiseError::from)?;
         let first = std::mem::replace(&mut arm.record, run.record.clone());
         if reads_alike && attached::are_identical(&first, &arm.record) {
-            arm.record.repeat = Some(first.measured);
+            arm.record.repeat = Some(Record { probes: BTreeMap::new(), ..first.measured });
         }
-        let first_run = std::mem::replace(&mut arm.run, run);
-        arm.other_runs.push(first_run);
+        arm.run = run;
+        arm.has_run_twice = true;
         arm.is_pairs_own = true;
-        Ok(orders.kept_steps)
+        Ok(())
     }
 }
 

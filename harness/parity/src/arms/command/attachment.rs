@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use parity_import::recorded::{Files, Imported};
 use parity_process::{WaitError, log_tail};
+use parity_schema::record::ArmRecord;
 use parity_schema::record_folder::METRICS;
 use parity_spec::read_text;
 use serde_json::{Value, json};
@@ -39,6 +40,17 @@ pub(super) struct Places<'a> {
     pub(super) scratch: &'a Path,
     pub(super) record: &'a Path,
     pub(super) output: &'a Path,
+}
+
+/// Leaves the tensors of only those steps that every rank kept.
+pub(super) fn drop_partial_steps(arm: &mut ArmRecord) {
+    let recorded = arm.observed.recording.iter().flat_map(|recording| &recording.steps);
+    let kept: Vec<i64> = recorded.take_while(|it| it.is_kept).map(|it| it.step).collect();
+    arm.updated.retain(|step, _| kept.contains(step));
+    for (_, probe) in arm.measured.probes.iter_mut().filter(|(step, _)| !kept.contains(step)) {
+        probe.gradients.clear();
+    }
+    arm.observed.probe_steps = Some(kept);
 }
 
 impl Attachment {

@@ -84,7 +84,8 @@ impl ArmRunner for CommandRunner<'_> {
     }
 
     fn run_to_order(&self, session: &Session, orders: &Orders) -> Result<Run> {
-        self.train(session, Variation::default(), Some(orders))
+        let variation = Variation { steps: orders.last_step, ..Variation::default() };
+        self.train(session, variation, Some(orders))
     }
 
     fn origin(&self) -> Origin {
@@ -346,7 +347,7 @@ impl CommandRunner<'_> {
         let mut run = Run::imported(imported, self.arm, steps);
         if self.trainer.attach.is_some() {
             run.source = None;
-            run.record.observed.probe_steps = Some(run.record.updated.keys().copied().collect());
+            attachment::drop_partial_steps(&mut run.record);
         }
         run.folder = Some(record);
         run.scratch = Some(scratch);
