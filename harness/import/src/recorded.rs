@@ -201,10 +201,8 @@ impl Imported {
         record.digests = read_json(&folder.join(DIGESTS))?.unwrap_or_default();
         record.replicas = read_json(&folder.join(REPLICAS))?;
         if let Some(first) = record.probes.get(&1) {
-            let weights = TensorSet::open(&first.weights)?;
-            for name in weights.names() {
-                let digest = digest::of_floats(0, &weights.read(name)?.values);
-                record.digests.weights.insert(name.to_owned(), digest::hex(digest));
+            for (name, digest) in TensorSet::open(&first.weights)?.digests()? {
+                record.digests.weights.insert(name, digest::hex(digest));
             }
         }
         for (rank, files) in numbered(&folder.join(TRACES), "rank-", &[".json", ".json.gz"])? {

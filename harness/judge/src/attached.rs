@@ -31,6 +31,12 @@ pub fn are_identical(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
         && parting(baseline, candidate, true).is_none()
 }
 
+/// Whether the verdict is known with no further run: the arms are equal, or cannot be judged.
+pub fn is_settled(evidence: &Evidence) -> bool {
+    evidence.baseline.is_some_and(|baseline| are_identical(baseline, evidence.candidate))
+        || check_readable(evidence).is_err()
+}
+
 /// The first step at which two runs have other bits, and in what.
 fn parting(one: &ArmRecord, other: &ArmRecord, has_gradients: bool) -> Option<(i64, &'static str)> {
     one.measured.curve.steps.iter().find_map(|&step| {
@@ -196,7 +202,7 @@ pub fn renaming(baseline: &ArmRecord, candidate: &ArmRecord) -> BTreeMap<String,
 }
 
 /// Fails if the records are too short, or an attached arm's trained weights could not all be read.
-pub fn check_readable(evidence: &Evidence) -> Result<(), JudgeError> {
+pub(crate) fn check_readable(evidence: &Evidence) -> Result<(), JudgeError> {
     steps::check_length(evidence)?;
     let baseline = evidence.baseline.map(|arm| (Side::Baseline, arm));
     for (side, arm) in baseline.into_iter().chain([(Side::Candidate, evidence.candidate)]) {

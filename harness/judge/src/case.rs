@@ -57,6 +57,14 @@ impl<'a> Case<'a> {
     pub(crate) fn arms(&self) -> [(Side, &'a ArmRecord); 2] {
         [(Side::Candidate, self.candidate), (Side::Baseline, self.baseline)]
     }
+
+    /// As [`Self::arms`], each followed by the other arm.
+    pub(crate) fn arms_with_others(&self) -> [(Side, &'a ArmRecord, &'a ArmRecord); 2] {
+        [
+            (Side::Candidate, self.candidate, self.baseline),
+            (Side::Baseline, self.baseline, self.candidate),
+        ]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

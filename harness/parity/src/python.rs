@@ -37,6 +37,7 @@ pub const PYTHON_PACKAGE: &[(&str, &str)] = carried![
     "parity_torch/shadow.py",
     "parity_torch/slots.py",
     "parity_torch/tensor_files.py",
+    "parity_torch/vectors.py",
 ];
 
 /// Starts the package in each Python process that has its folder on the path.

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .tensor_files import memory_of
+from .vectors import as_table, as_vector
 
 # Elements hashed at once, which bounds the size of the 64-bit temporaries.
 PIECE = 1 << 20
-TABLE_WIDTH = 1024
 
 
 def _signed(value: int) -> int:
@@ -57,34 +57,16 @@ def of_weight(weight: Tensor) -> str:
     return added(int(_sum_rows(values[at : at + PIECE], at)) for at in starts)
 
 
-def _as_table(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole rows of a vector, and what is left over."""
-    end = len(values) - len(values) % TABLE_WIDTH
-    return values[:end].view(-1, TABLE_WIDTH), values[end:]
-
-
-def _widened_vector(tensor: Tensor) -> Tensor:
-    values = tensor.detach().reshape(-1).contiguous()
-    return values if values.dtype == torch.float64 else values.float()
-
-
 def checksum(name: str, tensor: Tensor) -> int:
     """Tells equal bits from others, at the speed of memory and on the tensor's own device.
 
     The bits are laid out as a table, and the sums of its rows and of its columns are hashed.
     """
-    values = _widened_vector(tensor)
+    values = as_vector(tensor)
     # Two elements are read as one word, which must be aligned.
-    table, rest = _as_table(values.clone() if values.storage_offset() % 2 else values)
+    table, rest = as_table(values.clone() if values.storage_offset() % 2 else values)
     words = table.view(torch.int64)
     hashed = torch.cat([words.sum(0), words.sum(1), rest.view(torch.int32).long()]).cpu()
     digest = hashlib.sha256(name.encode())
     digest.update(memory_of(hashed))
     return int.from_bytes(digest.digest()[:8], "little")
-
-
-def square_sum(tensor: Tensor) -> float:
-    """Only short rows are summed in the tensor's own precision, so the error does not grow."""
-    table, rest = _as_table(_widened_vector(tensor))
-    norms = torch.cat([torch.linalg.vector_norm(table, dim=1), rest])
-    return float(norms.double().square().sum())

@@ -13,7 +13,8 @@ from .orders import Orders
 from .reports import RankReport, StepReport, replicas_of
 from .shadow import Shadow
 from .slots import Slot
-from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepWriter
+from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, Spool, StepWriter
+from .vectors import norm, square_sum
 
 
 class Ledger:
@@ -33,7 +34,8 @@ class Ledger:
         self._start: list[tuple[Slot, Tensor]] = []
         # Of the weights that have not changed since the start.
         self._unmoved: dict[str, int] = {}
-        self._gradients = StepWriter(out, GRADIENTS, 1, rank)
+        self.spool = Spool()
+        self._gradients = self._writer(GRADIENTS, 1)
         # The gradients that have been read and not yet used, and where their files start.
         self._unused: set[str] = set()
         self._mark = 0
@@ -42,10 +44,19 @@ class Ledger:
     def step(self) -> StepReport:
         return self.steps[-1]
 
+    def _writer(self, kind: str, step: int) -> StepWriter:
+        return StepWriter(self.spool, self._out, kind, step, self._rank)
+
+    def _keep(self, kind: str, writer: StepWriter, name: str, whole: Tensor) -> None:
+        if self._orders.reference is None:
+            writer.add(name, whole)
+        else:
+            self.shadow.measure(kind, name, whole, self.step)
+
     def begin(self) -> None:
         self.steps.append(StepReport(len(self.steps) + 1))
         self.step.is_kept = self.step.step <= self._kept_steps
-        self._gradients = StepWriter(self._out, GRADIENTS, self.step.step, self._rank)
+        self._gradients = self._writer(GRADIENTS, self.step.step)
         self._mark = 0
 
     def copy_start(self, slots: list[Slot]) -> None:
@@ -69,7 +80,7 @@ class Ledger:
             part.copy_(copy)
 
     def _read_start(self, slots: list[Slot]) -> None:
-        writer = StepWriter(self._out, WEIGHTS, 1, self._rank)
+        writer = self._writer(WEIGHTS, 1)
         self._report.starting_replicas = replicas_of(slots)
         for slot in slots:
             if slot.is_trained():
@@ -104,7 +115,7 @@ class Ledger:
             self._read_gradient(slot, scale)
             theirs = self.shadow.replace_gradient(slot, scale)
             if theirs is not None:
-                are_finite = are_finite is not False and bool(theirs.isfinite().all())
+                are_finite = are_finite is not False and math.isfinite(norm(theirs))
         return are_finite
 
     def _read_gradient(self, slot: Slot, scale: float) -> None:
@@ -118,7 +129,7 @@ class Ledger:
         if scale != 1:
             whole = whole.float() / scale
         checksum = digests.checksum(slot.name, whole)
-        squares = digests.square_sum(whole)
+        squares = square_sum(whole)
         self.step.gradients[slot.name] = (checksum, squares)
         # The first that is not zero decides. It is the earliest layer's, which depends on all.
         if squares != 0 and self._equal_gradients:
@@ -127,7 +138,7 @@ class Ledger:
                 self.step.is_kept = False
             self._equal_gradients = {}
         if self.step.is_kept:
-            self._gradients.add(slot.name, whole)
+            self._keep(GRADIENTS, self._gradients, slot.name, whole)
 
     def forget_unused_gradients(self) -> bool:
         """For when another backward pass adds to them. Returns whether there were any."""
@@ -144,7 +155,7 @@ class Ledger:
         for slot in filter(_has_gradient, slots):
             whole = slot.read(slot.used_gradient())
             if slot.name not in self.not_owned:
-                self.step.used_norms[slot.name] = math.sqrt(digests.square_sum(whole)) / scale
+                self.step.used_norms[slot.name] = norm(whole) / scale
 
     def mark_used(self, slots: Iterable[Slot]) -> None:
         self._unused -= {slot.name for slot in slots}
@@ -155,7 +166,7 @@ class Ledger:
     def end(self, slots: list[Slot], has_copies: bool) -> None:
         self._gradients.flush()
         self._unused = set()
-        writer = StepWriter(self._out, UPDATED, self.step.step, self._rank)
+        writer = self._writer(UPDATED, self.step.step)
         if has_copies:
             self.step.replicas = replicas_of(slots)
         for slot in slots:
@@ -169,7 +180,7 @@ class Ledger:
             if self._unmoved.get(slot.name) != checksum:
                 self._unmoved.pop(slot.name, None)
             if self.step.is_kept and (slot.is_trained() or slot.name not in self._unmoved):
-                writer.add(slot.name, whole)
+                self._keep(UPDATED, writer, slot.name, whole)
         writer.flush()
 
 

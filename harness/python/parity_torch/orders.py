@@ -35,6 +35,8 @@ class Orders:
     # Whether to take the leader's weights and gradients at every kept step too.
     follows: bool = False
     perturbation: Perturbation | None = None
+    # A record folder. The run keeps its distances from the tensors there, in place of its own.
+    reference: Path | None = None
     # Whether gradients are read as the optimizer gets them, since one arm clips by hand.
     after_clipping: bool = False
     # By step: after how many backward passes this command clips gradients that are not yet final.
@@ -53,6 +55,7 @@ class Orders:
             leader=raw["leader"] and Path(raw["leader"]),
             follows=raw["follows"],
             perturbation=raw["perturbation"] and Perturbation(**raw["perturbation"]),
+            reference=raw["reference"] and Path(raw["reference"]),
             after_clipping=raw["after_clipping"],
             early_clips={int(step): passes for step, passes in raw["early_clips"].items()},
             skipped_steps=tuple(raw["skipped_steps"]),

@@ -114,6 +114,8 @@ class Recorder:
             self._copies[UPDATED] = {slot.name: slot.weight() for slot in moving}
         for kind, tensors in self._copies.items():
             self._keep(kind, tensors, taken)
+        if self._settings.orders.reference is not None:
+            by_rank = _from_all_ranks(self._step)
         if self._step.step == 1:
             self._describe(slots)
         if self._step.step == 1 or self._shadow.writes():
@@ -167,7 +169,10 @@ class Recorder:
             # Another's tensors can be written back only if `export` leaves them as they are.
             self._report.can_follow = _are_same(mine, exported)
         is_due = step in self._settings.probe_steps or self._is_kept()
-        if exported and is_due:
+        if self._settings.orders.reference is not None and self._is_kept() and kind != WEIGHTS:
+            for name, whole in exported.items():
+                self._shadow.measure(kind, name, whole, self._step)
+        elif exported and is_due:
             stage = f".rank{self._rank}" if self._rank else ""
             save(exported, self._settings.out / kind / f"step-{step}{stage}.safetensors")
 

@@ -11,6 +11,7 @@ from typing import Any
 from . import digests
 from .batches import Batch
 from .slots import Slot
+from .tensor_files import GRADIENTS, UPDATED
 
 # By part ("weights" or "gradients") and by tensor: the reason.
 Obstacles = dict[str, dict[str, str]]
@@ -39,6 +40,8 @@ class StepReport:
     gradients: dict[str, tuple[int, float]] = field(default_factory=dict)
     used_norms: dict[str, float] = field(default_factory=dict)
     updated: list[int] = field(default_factory=list)
+    # By kind and by tensor, the L2 distance from a reference run's.
+    distances: dict[str, dict[str, float]] = field(default_factory=dict)
     replicas: Replicas = field(default_factory=dict)
 
 
@@ -83,6 +86,11 @@ def _unequal_copies(by_rank: Iterable[Replicas]) -> dict[str, list[int]]:
 
 def _for_json(value: float) -> float | str:
     return value if math.isfinite(value) else str(value)
+
+
+def _distances(by_rank: list[StepReport], kind: str) -> dict[str, float | str]:
+    each = (report.distances.get(kind, {}) for report in by_rank)
+    return {name: _for_json(gap) for distances in each for name, gap in distances.items()}
 
 
 class RecordFolder:
@@ -147,6 +155,8 @@ class RecordFolder:
                 "reads_early": by_rank[0].reads_early,
                 "used_norm": _for_json(math.hypot(*used.values())) if used else None,
                 "used_norms": {name: _for_json(it) for name, it in used.items() if is_kept},
+                "gradient_distances": _distances(by_rank, GRADIENTS),
+                "updated_distances": _distances(by_rank, UPDATED),
             }
         )
 

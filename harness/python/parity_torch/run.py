@@ -310,7 +310,10 @@ class AttachedRun:
 
     def _finish(self, patience: float) -> None:
         self._is_over = True
-        steps = self._ledger.steps if self._ledger else []
+        steps = []
+        if self._ledger is not None:
+            self._ledger.spool.wait()
+            steps = self._ledger.steps
         if self._progress is not None:
             steps = steps[:-1]
         meeting.post(self._signs, "report", self._rank, (self.report, steps))

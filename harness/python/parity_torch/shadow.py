@@ -8,9 +8,10 @@ from torch import Tensor
 
 from .layouts import local
 from .orders import Orders
-from .reports import RankReport
+from .reports import RankReport, StepReport
 from .slots import Slot
 from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepReader
+from .vectors import as_table, as_vector, norm, widened
 
 # Drawing costs more than all else, so the noise repeats. No row's length divides this prime.
 NOISE_PERIOD = 65_537
@@ -24,6 +25,9 @@ class Shadow:
         self._report = report
         self._step = 1
         self._gradients: StepReader | None = None
+        # By kind, the tensors that this step's are measured against.
+        self._references: dict[str, StepReader] = {}
+        # What takes the perturbation out of each weight again.
         self._shifts: list[tuple[Slot, Tensor]] = []
 
     def writes(self) -> bool:
@@ -40,6 +44,8 @@ class Shadow:
         is_followed = self._orders.follows and step <= self._orders.kept_steps
         if leader is not None and is_followed:
             self._gradients = StepReader(leader, GRADIENTS, step)
+        if (reference := self._orders.reference) is not None:
+            self._references = {it: StepReader(reference, it, step) for it in (GRADIENTS, UPDATED)}
         if leader is not None and (step == 1 or is_followed):
             start = StepReader(leader, WEIGHTS, 1)
             latest = StepReader(leader, UPDATED, step - 1)
@@ -57,21 +63,22 @@ class Shadow:
         is_weight = isinstance(slot.parameter, torch.nn.Parameter)
         if not slot.is_trained() and (self._step > 1 or not is_weight):
             return
-        before = local(slot.weight()).clone()
+        shift = local(slot.weight()).clone()
         whole = self._noisy(slot.read_weight(), size, f"weight {slot.name}")
         self._write(slot, "weights", slot.write_weight, whole)
         if slot.is_trained():
-            self._shifts.append((slot, (local(slot.weight()) - before).cpu()))
+            shift -= local(slot.weight())
+            self._shifts.append((slot, shift.cpu()))
 
     @torch.no_grad()
     def before_update(self) -> None:
         """Takes the perturbation out, so that the update starts where the leader's did.
 
-        It is subtracted, since the script may have changed the weights too.
+        The weights are not written again, since the script may have changed them too.
         """
         for slot, shift in self._shifts:
             part = local(slot.weight()).data
-            part -= shift.to(part.device)
+            part += shift.to(part.device)
         self._shifts = []
 
     @torch.no_grad()
@@ -84,17 +91,28 @@ class Shadow:
         if self._orders.perturbation is not None:
             size = self._orders.perturbation.gradients
             whole = self._noisy(whole, size, f"gradient {slot.name}")
-        self._write(slot, "gradients", slot.write_gradient, _widened(whole) * scale)
+        scaled = whole if scale == 1 else widened(whole) * scale
+        self._write(slot, "gradients", slot.write_gradient, scaled)
         return whole
+
+    def measure(self, kind: str, name: str, whole: Tensor, step: StepReport) -> None:
+        """Reports how far a gradient, or a new weight, is from the reference's."""
+        theirs = self._references[kind].get(name)
+        if theirs is not None and theirs.shape == whole.shape:
+            gap = widened(theirs.to(whole.device)).sub_(whole)
+            step.distances.setdefault(kind, {})[name] = norm(gap)
 
     def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
         """Drawn for the whole tensor, so that every rank and every layout gets the same."""
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._step} {what}".encode()))
         count = max(1, min(whole.numel(), NOISE_PERIOD))
         drawn = torch.randn(count, generator=generator, device="cpu", dtype=torch.float32)
-        noise = drawn.to(whole.device).repeat(whole.numel() // count + 1)[: whole.numel()]
-        values = _widened(whole)
-        return torch.addcmul(values, values, noise.view(whole.shape), value=size)
+        noise = drawn.to(whole.device)
+        values = as_vector(whole)
+        noisy = torch.empty_like(values)
+        for part, out in zip(as_table(values, count), as_table(noisy, count), strict=True):
+            torch.addcmul(part, part, noise[: part.shape[-1]], value=size, out=out)
+        return noisy.view(whole.shape)
 
     def _write(
         self, slot: Slot, part: str, write: Callable[[Tensor], None], whole: Tensor | None
@@ -106,7 +124,3 @@ class Shadow:
             write(whole)
         except RuntimeError as error:
             self._report.unwritten.setdefault(part, {})[slot.name] = str(error).splitlines()[0]
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == torch.float64 else tensor.float()

@@ -2,8 +2,11 @@
 
 import ctypes
 import json
+import os
 import struct
 from pathlib import Path
+from queue import Queue
+from threading import Thread
 from typing import NamedTuple
 
 import torch
@@ -16,8 +19,11 @@ UPDATED = "updated"
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LENGTH = struct.Struct("<Q")
-# For about a hundred tensors.
-HEADER_ROOM = 16 << 10
+ALIGNMENT = 8
+# A file is full at this size. The threads and the queue each hold so many files in memory.
+FILE_BYTES = 16 << 20
+MOST_THREADS = 8
+MOST_WAITING_FILES = 8
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -27,76 +33,86 @@ def memory_of(tensor: Tensor) -> memoryview:
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
-class _File:
-    """Tensors go to disk as they come, and their header into room that is left before them."""
-
-    def __init__(self, path: Path, room: int) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = path.open("wb")
-        self._file.seek(HEADER_LENGTH.size + room)
-        self._room = room
-        self._entries: list[str] = []
-        self._used = len("{}")
-        self._end = 0
-
-    def add(self, name: str, tensor: Tensor) -> bool:
-        """Returns whether the header had room for it."""
-        entry = _header_entry(name, tensor, self._end)
-        if self._used + len(entry) + 1 > self._room:
-            return False
-        packed = tensor.detach().cpu().contiguous()
-        self._file.write(memory_of(packed))
-        self._entries.append(entry)
-        self._used += len(entry) + 1
-        self._end += tensor.nbytes
-        return True
-
-    def close(self) -> None:
-        header = "{" + ",".join(self._entries) + "}"
-        self._file.seek(0)
-        self._file.write(HEADER_LENGTH.pack(self._room) + header.ljust(self._room).encode())
-        self._file.close()
-
-
-def _header_entry(name: str, tensor: Tensor, start: int) -> str:
-    offsets = [start, start + tensor.nbytes]
-    entry = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": [*tensor.shape], "data_offsets": offsets}
-    return f"{json.dumps(name)}:{json.dumps(entry)}"
-
-
-def _room_for(tensors: dict[str, Tensor]) -> int:
-    """For their header, wherever each lies in the file. It keeps what follows aligned."""
-    length = sum(len(_header_entry(name, it, 1 << 60)) + 1 for name, it in tensors.items())
-    return (length // 8 + 2) * 8
-
-
 def save(tensors: dict[str, Tensor], path: Path) -> None:
-    file = _File(path, _room_for(tensors))
+    entries = {}
+    end = 0
     for name, tensor in tensors.items():
-        file.add(name, tensor)
-    file.close()
+        offsets = [end, end + tensor.nbytes]
+        dtype = DTYPE_NAMES[tensor.dtype]
+        entries[name] = {"dtype": dtype, "shape": [*tensor.shape], "data_offsets": offsets}
+        end += tensor.nbytes
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % ALIGNMENT)
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.write(HEADER_LENGTH.pack(len(header)) + header)
+        for tensor in tensors.values():
+            packed = tensor.detach().cpu().contiguous()
+            file.write(memory_of(packed))
+
+
+class Spool:
+    """Saves files on other threads, while the run goes on.
+
+    An executor would refuse the last step's files, which may come as Python exits.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: Queue[tuple[dict[str, Tensor], Path]] = Queue(MOST_WAITING_FILES)
+        self._threads: list[Thread] = []
+        self._failure: Exception | None = None
+
+    def save(self, tensors: dict[str, Tensor], path: Path) -> None:
+        """Nothing may change these tensors afterwards."""
+        while len(self._threads) < min(MOST_THREADS, os.cpu_count() or 1):
+            self._threads.append(Thread(target=self._work, daemon=True))
+            self._threads[-1].start()
+        self._waiting.put((tensors, path))
+
+    def wait(self) -> None:
+        """Until every file is written. Raises what kept one from being so."""
+        self._waiting.join()
+        if self._failure is not None:
+            raise self._failure
+
+    def _work(self) -> None:
+        while True:
+            try:
+                save(*self._waiting.get())
+            except Exception as failure:
+                self._failure = failure
+            finally:
+                self._waiting.task_done()
 
 
 class StepWriter:
     """One rank's tensors of one kind and step, in as many files as they take."""
 
-    def __init__(self, out: Path, kind: str, step: int, rank: int) -> None:
+    def __init__(self, spool: Spool, out: Path, kind: str, step: int, rank: int) -> None:
+        self._spool = spool
         self._stem = out / kind / f"step-{step}.rank{rank}"
-        self._file: _File | None = None
+        self._unsaved: dict[str, Tensor] = {}
+        self._unsaved_bytes = 0
         self._parts: list[Path] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
-        if self._file is not None and self._file.add(name, tensor):
-            return
-        self.flush()
-        self._parts.append(Path(f"{self._stem}.part{len(self._parts)}.safetensors"))
-        self._file = _File(self._parts[-1], max(HEADER_ROOM, _room_for({name: tensor})))
-        self._file.add(name, tensor)
+        self._unsaved[name] = tensor.detach().to("cpu", copy=True)
+        self._unsaved_bytes += tensor.nbytes
+        if self._unsaved_bytes >= FILE_BYTES:
+            self._spool.save(*self._next_file())
 
     def flush(self) -> None:
-        if self._file is not None:
-            self._file.close()
-        self._file = None
+        """The spool may still have earlier files to write."""
+        if self._unsaved:
+            save(*self._next_file())
+
+    def _next_file(self) -> tuple[dict[str, Tensor], Path]:
+        tensors = self._unsaved
+        self._unsaved = {}
+        self._unsaved_bytes = 0
+        self._parts.append(Path(f"{self._stem}.part{len(self._parts)}.safetensors"))
+        return tensors, self._parts[-1]
 
     def mark(self) -> int:
         """A point that `rewind` can go back to."""
@@ -105,6 +121,7 @@ class StepWriter:
 
     def rewind(self, mark: int) -> None:
         self.flush()
+        self._spool.wait()
         for part in self._parts[mark:]:
             part.unlink()
         del self._parts[mark:]

@@ -11,7 +11,7 @@ from parity_torch.batches import Batch
 from parity_torch.layouts import Flat
 from parity_torch.model import Model, adopt_strays
 from parity_torch.slots import Slot
-from parity_torch.tensor_files import StepReader, StepWriter
+from parity_torch.tensor_files import Spool, StepReader, StepWriter
 from torch import nn
 
 
@@ -57,7 +57,7 @@ def test_an_earlier_stages_output_is_no_batch():
 
 def test_tensor_files_are_safetensors_and_can_be_rewound(tmp_path):
     tensors = {"a": torch.randn(3, 5).T.bfloat16(), "b": torch.tensor(2.0), "c": torch.ones(0, 2)}
-    writer = StepWriter(tmp_path, "grads", 1, 0)
+    writer = StepWriter(Spool(), tmp_path, "grads", 1, 0)
     for name, tensor in tensors.items():
         writer.add(name, tensor)
     mark = writer.mark()

@@ -5,14 +5,18 @@ use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
+use rayon::prelude::*;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 
-use crate::SpecError;
 use crate::text::open_file;
+use crate::{SpecError, digest};
 
 const MAX_HEADER_BYTES: u64 = 100 << 20;
+/// A few pieces of this many elements fit a core's cache.
+const PIECE_ELEMENTS: usize = 1 << 14;
 
 /// A whole tensor in main memory.
 #[derive(Clone, Debug, PartialEq)]
@@ -86,19 +90,56 @@ impl TensorSet {
     pub fn read(&self, name: &str) -> Result<HostTensor, SpecError> {
         self.check_dtype(name)?;
         let entry = self.entry(name)?;
-        let values = match entry.info.dtype {
-            Dtype::F64 => entry.elements::<f64>()?.into_iter().map(|value| value as f32).collect(),
-            Dtype::BF16 => entry.elements()?.into_iter().map(bf16::to_f32).collect(),
-            Dtype::F16 => entry.elements()?.into_iter().map(f16::to_f32).collect(),
-            _ => entry.elements()?,
-        };
+        let values = entry.open()?.floats(entry.count())?;
         Ok(HostTensor { shape: entry.info.shape.clone(), values })
+    }
+
+    /// Gives `take` the tensor of that name in each set, converted as by [`Self::read`], a short
+    /// piece at a time and in order. They must have one shape.
+    pub fn read_pieces<const N: usize>(
+        sets: [&Self; N],
+        name: &str,
+        mut take: impl FnMut([&[f32]; N]),
+    ) -> Result<(), SpecError> {
+        let mut readers = Vec::new();
+        let mut count = 0;
+        for set in sets {
+            set.check_dtype(name)?;
+            let entry = set.entry(name)?;
+            if set.shape(name) != sets[0].shape(name) {
+                let problem = format!("`{name}` has another shape than it is compared with");
+                return Err(SpecError::new(&entry.path, problem));
+            }
+            count = entry.count();
+            readers.push(entry.open()?);
+        }
+        for start in (0..count).step_by(PIECE_ELEMENTS) {
+            let length = PIECE_ELEMENTS.min(count - start);
+            let pieces = readers.iter_mut().map(|reader| reader.floats(length));
+            let pieces: Vec<Vec<f32>> = pieces.collect::<Result<_, _>>()?;
+            take(std::array::from_fn(|index| &pieces[index][..]));
+        }
+        Ok(())
+    }
+
+    /// The [digest](crate::digest) of each tensor, by its name. Every core takes some.
+    pub fn digests(&self) -> Result<BTreeMap<String, u64>, SpecError> {
+        let digest_of = |name: &String| {
+            let mut sum = 0_u64;
+            let mut start = 0;
+            Self::read_pieces([self], name, |[values]| {
+                sum = sum.wrapping_add(digest::of_floats(start, values));
+                start += values.len();
+            })?;
+            Ok((name.clone(), sum))
+        };
+        self.entries.par_iter().map(|(name, _)| digest_of(name)).collect()
     }
 
     /// `None` unless the tensor is stored as f64.
     pub fn read_f64(&self, name: &str) -> Result<Option<Vec<f64>>, SpecError> {
         let entry = self.entry(name)?;
-        (entry.info.dtype == Dtype::F64).then(|| entry.elements()).transpose()
+        (entry.info.dtype == Dtype::F64).then(|| entry.open()?.elements(entry.count())).transpose()
     }
 
     fn entry(&self, name: &str) -> Result<&Entry, SpecError> {
@@ -111,18 +152,42 @@ impl TensorSet {
 
 impl Entry {
     fn bytes(&self) -> Result<Vec<u8>, SpecError> {
-        self.elements()
+        let (start, end) = self.info.data_offsets;
+        self.open()?.elements(end - start)
     }
 
-    fn elements<T: bytemuck::Pod>(&self) -> Result<Vec<T>, SpecError> {
-        let (start, end) = self.info.data_offsets;
-        let mut elements = vec![T::zeroed(); (end - start) / size_of::<T>()];
-        let mut read = || {
-            let mut file = File::open(&self.path)?;
-            file.seek(SeekFrom::Start(self.data_start + start as u64))?;
-            file.read_exact(bytemuck::cast_slice_mut(&mut elements))
-        };
-        read().map_err(SpecError::reading(&self.path))?;
+    fn count(&self) -> usize {
+        self.info.shape.iter().product()
+    }
+
+    fn open(&self) -> Result<Reader<'_>, SpecError> {
+        let start = self.data_start + self.info.data_offsets.0 as u64;
+        let mut file = File::open(&self.path).map_err(SpecError::reading(&self.path))?;
+        file.seek(SeekFrom::Start(start)).map_err(SpecError::reading(&self.path))?;
+        Ok(Reader { entry: self, file })
+    }
+}
+
+/// Goes through one tensor, from its start.
+struct Reader<'a> {
+    entry: &'a Entry,
+    file: File,
+}
+
+impl Reader<'_> {
+    fn floats(&mut self, count: usize) -> Result<Vec<f32>, SpecError> {
+        Ok(match self.entry.info.dtype {
+            Dtype::F64 => self.elements::<f64>(count)?.iter().map(|&value| value as f32).collect(),
+            Dtype::BF16 => self.elements::<bf16>(count)?.to_f32_vec(),
+            Dtype::F16 => self.elements::<f16>(count)?.to_f32_vec(),
+            _ => self.elements(count)?,
+        })
+    }
+
+    fn elements<T: bytemuck::Pod>(&mut self, count: usize) -> Result<Vec<T>, SpecError> {
+        let mut elements = bytemuck::zeroed_vec(count);
+        let bytes = bytemuck::cast_slice_mut(&mut elements);
+        self.file.read_exact(bytes).map_err(SpecError::reading(&self.entry.path))?;
         Ok(elements)
     }
 }

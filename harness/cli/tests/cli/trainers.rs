@@ -214,3 +214,18 @@ fn a_resumed_run_keeps_no_pair_whose_settings_have_changed() {
         assert_eq!(sandbox.parity("run --resume", 1).stderr.contains("(kept)"), is_kept, "{to}");
     }
 }
+
+#[test]
+fn an_abort_as_python_exits_is_no_failure_if_the_record_is_whole() {
+    let ending = |last_words: &str, steps: usize, code: i32| {
+        let trainer = trainer_pair("mine", "command = ['sh', 'train.sh', '{out}']");
+        let sandbox = Sandbox::with(&format!("train.steps = {steps}\n{trainer}"));
+        let script = format!("sh metrics.sh \"$1\" 2.5 2.25\necho '{last_words}' >&2\nexit 1");
+        sandbox.write("train.sh", script);
+        sandbox.result("run", code)["pairs"][0].clone()
+    };
+    let abort = "terminate called without an active exception";
+    assert_has(&ending(abort, 2, 0)["notes"].to_string(), "aborted after its last step");
+    assert_has(&ending(abort, 3, 3)["reason"].to_string(), abort);
+    assert_has(&ending("out of memory", 2, 3)["reason"].to_string(), "out of memory");
+}

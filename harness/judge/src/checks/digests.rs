@@ -25,10 +25,8 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
     let unread = unread_words(case);
     let mut gradient_steps = 0;
     let mut update_steps = 0;
-    let skipped = attached::skipped_steps(case.candidate);
-    let is_skipped_by_both = |step: &i64| {
-        skipped.contains(step) && attached::skipped_steps(case.baseline).contains(step)
-    };
+    let skipped = case.arms().map(|(_, arm)| attached::skipped_steps(arm));
+    let is_skipped_by_both = |step: &i64| skipped.iter().all(|steps| steps.contains(step));
     for &step in case.candidate.measured.curve.steps.iter().filter(|it| !is_skipped_by_both(it)) {
         if let Some((due, seen)) =
             gradients(case.baseline, step).zip(gradients(case.candidate, step))

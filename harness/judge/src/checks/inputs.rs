@@ -62,9 +62,7 @@ fn rounded_start(case: &Case, names: &[&String]) -> Result<Option<(Side, Format)
     let start = |arm: &ArmRecord| {
         TensorSet::open(arm.measured.probes.get(&1).map_or(&[], |probe| &probe.weights))
     };
-    'arms: for ((side, own), (_, other)) in
-        case.arms().into_iter().zip(case.arms().into_iter().rev())
-    {
+    'arms: for (side, own, other) in case.arms_with_others() {
         let format = Format::chosen(own);
         let (own, other) = (start(own)?, start(other)?);
         for name in names {
@@ -136,7 +134,7 @@ fn claim(case: &Case, has_weights: bool, doubtful: &[i64], findings: &mut Findin
     if has_batches && !without_batch.is_empty() {
         missing.push(format!("the digest of a batch at {}", named_steps(&without_batch)));
     }
-    for ((side, own), (_, other)) in case.arms().into_iter().zip(case.arms().into_iter().rev()) {
+    for (side, own, other) in case.arms_with_others() {
         let own = &own.measured.digests.weights;
         let names = other.measured.digests.weights.keys();
         let lacked: Vec<String> = names.filter(|name| !own.contains_key(*name)).cloned().collect();

@@ -8,17 +8,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use parity_schema::float;
-use parity_schema::record::{ArmRecord, Curve, Probe};
+use parity_schema::record::{ArmRecord, Curve, Probe, Record};
+use parity_schema::recording::RecordedStep;
 use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
 use super::band::FACTOR as CURVE_FACTOR;
+use super::from_variants::bound;
 use super::{Band, Noise, NoiseError, ProbeNoise, RerunError, Rounding, Width, norm_gap};
 use crate::attached::{self, Repetition};
 use crate::case::Side;
 use crate::format::Format;
-use crate::tensors::{Distance, absolute_gap, for_each, median};
+use crate::tensors::{Distance, for_each, median};
 use crate::{JudgeError, Subject};
 
 /// More than two clipping factors differ by, and enough to flip roundings inside an optimizer that
@@ -29,7 +31,9 @@ const OTHER_SCALE: f64 = 1.5;
 
 /// A baseline that can be run in the candidate's shadow.
 pub trait Shadowing {
-    /// The tensors of the record must last until the verdict.
+    /// The tensors of the record must last until the verdict. The run with no perturbation is asked
+    /// for first. In the steps that they follow, the others record their
+    /// [distances](RecordedStep::gradient_distances) from it, and need keep no tensors.
     fn follow(&self, perturbation: Option<ShadowPerturbation>) -> Result<ArmRecord, RerunError>;
 
     /// Whether the shadow reads its gradients at the same point as the baseline's own run did.
@@ -119,11 +123,15 @@ pub(super) fn measure(
     let gradients_hold = outliers == 0 && !probes.is_empty();
     let shadowed = Shadowed {
         curve: runs.curve(),
-        updates: runs.updates()?,
+        updates: runs.updates(),
         has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
         own_gradients: runs.own_gradients(),
     };
-    let notes = runs.notes();
+    let mut notes = runs.notes();
+    let mut free = runs.free_probes();
+    let variants: Vec<&Record> = runs.perturbed.iter().map(|run| &run.measured).collect();
+    notes.extend(bound(&mut free, &runs.shadow.measured, &variants, format.precision())?);
+    probes.extend(free);
     Ok(Noise { band: runs.band(), probes, notes, is_vouched: false, shadow: Some(shadowed) })
 }
 
@@ -164,9 +172,12 @@ fn updated_files(arm: &ArmRecord, step: i64) -> &[PathBuf] {
     arm.updated.get(&step).map_or(&[], Vec::as_slice)
 }
 
+fn recorded(arm: &ArmRecord, step: i64) -> Option<&RecordedStep> {
+    arm.observed.recording.as_ref()?.at(step)
+}
+
 fn used_norms(arm: &ArmRecord, step: i64) -> BTreeMap<String, f64> {
-    let recorded = arm.observed.recording.as_ref().and_then(|recording| recording.at(step));
-    recorded.map(|recorded| recorded.used_norms.clone()).unwrap_or_default()
+    recorded(arm, step).map(|recorded| recorded.used_norms.clone()).unwrap_or_default()
 }
 
 /// One sample may be small by chance, so no step is taken to be quieter than a tensor's usual.
@@ -196,32 +207,25 @@ impl Runs<'_> {
         Vec::from_iter(BTreeSet::from_iter(arms.flat_map(attached::skipped_steps)))
     }
 
-    /// How far the perturbed runs are from the shadow, in the tensors that `files` gives.
+    /// The largest of the perturbed runs' `distances` from the shadow.
     fn errors(
         &self,
         steps: &[i64],
-        files: fn(&ArmRecord, i64) -> &[PathBuf],
-    ) -> Result<Errors, SpecError> {
+        distances: fn(&RecordedStep) -> &BTreeMap<String, f64>,
+    ) -> Errors {
         let mut errors = Errors::new();
         for &step in steps {
-            let plain = TensorSet::open(files(&self.shadow, step))?;
             let of_step = errors.entry(step).or_default();
-            for run in &self.perturbed {
-                let moved = TensorSet::open(files(run, step))?;
-                let names = plain.names().filter(|name| moved.shape(name) == plain.shape(name));
-                let gap = |name: &str| {
-                    Ok(absolute_gap(&plain.read(name)?.values, &moved.read(name)?.values))
-                };
-                for (name, gap) in for_each(names, gap)? {
-                    let error = of_step.entry(name.to_owned()).or_insert(0.0);
-                    if gap.is_finite() {
-                        *error = error.max(gap);
-                    }
+            let recorded = self.perturbed.iter().filter_map(|run| recorded(run, step));
+            for (name, &gap) in recorded.flat_map(distances) {
+                let error = of_step.entry(name.clone()).or_insert(0.0);
+                if gap.is_finite() {
+                    *error = error.max(gap);
                 }
             }
         }
         pool(&mut errors);
-        Ok(errors)
+        errors
     }
 
     fn gradient_probes(&self) -> Result<Vec<ProbeNoise>, SpecError> {
@@ -230,7 +234,7 @@ impl Runs<'_> {
         steps.retain(|step| !overflowed.contains(step));
         let row = self.format.row();
         let mut probes = Vec::new();
-        for (step, errors) in self.errors(&steps, gradient_files)? {
+        for (step, errors) in self.errors(&steps, |it| &it.gradient_distances) {
             let gradients = gradient_files(&self.shadow, step).to_vec();
             let tensors = TensorSet::open(&gradients)?;
             let rounding = Rounding::of_shadow(&tensors, &errors, row.tensor_floor, row.factor)?;
@@ -243,6 +247,21 @@ impl Runs<'_> {
             });
         }
         Ok(probes)
+    }
+
+    /// Those that a trainer keeps past the steps that the shadow has followed, with no bounds yet.
+    fn free_probes(&self) -> Vec<ProbeNoise> {
+        let followed = self.kept_steps().len() as i64;
+        let mut probes = ProbeNoise::direct(&self.shadow.measured, &self.candidate.measured);
+        probes.retain(|probe| probe.step > followed);
+        for probe in &mut probes {
+            let files = probe.subject.files(&self.shadow.measured.probes[&probe.step]).to_vec();
+            probe.replay = Some(match probe.subject {
+                Subject::Gradients => Probe { gradients: files, ..Probe::default() },
+                Subject::Weights => Probe { weights: files, ..Probe::default() },
+            });
+        }
+        probes
     }
 
     fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> Result<usize, SpecError> {
@@ -260,9 +279,9 @@ impl Runs<'_> {
         Ok(count)
     }
 
-    fn updates(&self) -> Result<Vec<UpdateNoise>, SpecError> {
+    fn updates(&self) -> Vec<UpdateNoise> {
         let mut updates = Vec::new();
-        for (step, errors) in self.errors(&self.kept_steps(), updated_files)? {
+        for (step, errors) in self.errors(&self.kept_steps(), |it| &it.updated_distances) {
             let norms = used_norms(&self.shadow, step);
             let mut used_errors = BTreeMap::new();
             for (name, moved) in self.perturbed.iter().flat_map(|run| used_norms(run, step)) {
@@ -276,7 +295,7 @@ impl Runs<'_> {
             let replay = Probe { weights, ..Probe::default() };
             updates.push(UpdateNoise { step, replay, errors, used_norms: norms, used_errors });
         }
-        Ok(updates)
+        updates
     }
 
     fn own_gradients(&self) -> Vec<String> {
@@ -359,8 +378,8 @@ impl Runs<'_> {
             self.candidate.measured.curve.steps.len().min(self.shadow.measured.curve.steps.len());
         if kept < all {
             notes.push(format!(
-                "whole tensors were kept for {} of {all}, and later ones are judged by their curves \
-                 and rates alone; a larger --disk keeps more",
+                "whole tensors were kept for {} of {all}; after that the arms drift apart, and only \
+                 larger errors show. A larger --disk keeps more",
                 counted(kept, "step")
             ));
         }

@@ -8,7 +8,7 @@ use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use crate::tensors::{Distance, for_each, median, square_sum};
+use crate::tensors::{Distance, median, norms};
 use crate::{Subject, precision};
 
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
@@ -113,8 +113,7 @@ impl Rounding {
         floor: f64,
         factor: f64,
     ) -> Result<Self, SpecError> {
-        let norm = |name: &str| Ok(square_sum(&gradients.read(name)?.values).sqrt());
-        let norms = for_each(gradients.names(), norm)?;
+        let norms = norms(gradients)?;
         let mut rounding = Self { factor, ..Self::default() };
         rounding.set_global_norm(norms.iter().map(|(_, norm)| norm * norm).sum::<f64>().sqrt());
         for (name, norm) in norms {

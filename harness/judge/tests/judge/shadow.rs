@@ -114,7 +114,13 @@ impl Shadowing for Baseline<'_> {
         if let Some(index) = self.tie.filter(|_| size < 0.0) {
             trainer.gradient[index] *= 1.01;
         }
-        Ok(trainer.run(self.tensors))
+        let mut arm = trainer.run(self.tensors);
+        let steps = &mut arm.observed.recording.as_mut().unwrap().steps;
+        for (index, step) in steps.iter_mut().enumerate() {
+            let moved = f64::from(trainer.gradient[index] - self.trainer.gradient[index]).abs();
+            step.gradient_distances = [("a".into(), moved * 2.0_f64.sqrt())].into();
+        }
+        Ok(arm)
     }
 
     fn reads_alike(&self) -> bool {

@@ -24,6 +24,8 @@ pub(crate) struct Orders {
     /// Whether to take the leader's weights and gradients at every kept step too.
     pub(crate) follows: bool,
     pub(crate) perturbation: Option<ShadowPerturbation>,
+    /// A record folder. The run keeps its distances from the tensors there, in place of its own.
+    pub(crate) reference: Option<PathBuf>,
     /// Whether gradients are read as the optimizer gets them.
     pub(crate) after_clipping: bool,
     /// By step: after how many backward passes the command clips gradients that are not yet final.

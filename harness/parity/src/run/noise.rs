@@ -47,9 +47,7 @@ impl PairRun<'_> {
         let mut runs = Vec::new();
         let noise = if let Some(stored) = &self.planned.stored {
             stored.noise().cloned()
-        } else if attached::are_identical(&baseline.record, evidence.candidate)
-            || attached::check_readable(evidence).is_err()
-        {
+        } else if attached::is_settled(evidence) {
             None
         } else if let Some(orders) = shadow {
             let shadow = Shadow::new(self, &*baseline.runner, orders);

@@ -21,11 +21,10 @@ use crate::{Error, Result};
 
 /// Tensors are stored in fp32 at most.
 const ELEMENT_BYTES: u64 = 4;
-/// Of the whole model: the baseline's, and the candidate's in each of its two runs.
+/// Of the whole model: the baseline's, the candidate's, and that of the run which repeats a failure.
 const STARTING_COPIES: u64 = 3;
-/// Of the trained weights, at each step: gradients and new weights, in the candidate and in up to
-/// three shadows.
-const STEP_COPIES: u64 = 8;
+/// Of the trained weights, at each step: gradients and new weights, in the candidate and the shadow.
+const STEP_COPIES: u64 = 4;
 /// Each has a row in the result for every tensor.
 const MOST_KEPT_STEPS: u64 = 200;
 
@@ -50,7 +49,9 @@ impl Shadowing for Shadow<'_> {
             None => "in the candidate's shadow",
             Some(_) => "perturbed, to measure noise",
         };
-        let orders = Orders { purpose: Some(purpose), perturbation, ..self.orders.clone() };
+        let reference = self.runs.borrow().first().and_then(|plain| plain.folder.clone());
+        let orders =
+            Orders { purpose: Some(purpose), perturbation, reference, ..self.orders.clone() };
         let run = self.pair.run_to_order(self.baseline, &orders)?;
         self.runs.borrow_mut().push(run.clone());
         Ok(run.record.clone())
@@ -125,15 +126,11 @@ impl PairRun<'_> {
         candidate: &mut TrainedArm<'r>,
     ) -> Result<Option<Orders>> {
         let terms = &self.planned.terms;
+        let evidence = Evidence::new(Some(&baseline.record), &candidate.record, terms);
         if terms.criterion != Criterion::Noise
             || self.planned.stored.is_some()
-            || attached::are_identical(&baseline.record, &candidate.record)
+            || attached::is_settled(&evidence)
         {
-            return Ok(None);
-        }
-        let evidence = Evidence::new(Some(&baseline.record), &candidate.record, terms);
-        // The verdict says why, and no further run could change that.
-        if attached::check_readable(&evidence).is_err() {
             return Ok(None);
         }
         let is_writable = |arm: &TrainedArm| {

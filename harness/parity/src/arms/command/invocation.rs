@@ -4,12 +4,15 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-use parity_process::{Finished, Reach, Supervised, WaitError, log_tail};
+use parity_import::recorded::Imported;
+use parity_process::{Reach, Supervised, WaitError, log_tail};
 
 use crate::{Error, Options, Result, shell_line};
 
 /// Room for the end of a Python traceback.
 pub(super) const LINES_SHOWN: usize = 12;
+/// What a process prints when a thread outlives Python, and what torchrun then says of it.
+const ABORTS: [&str; 2] = ["terminate called without an active exception", "Signal 6 (SIGABRT)"];
 
 pub(super) struct Invocation {
     /// Never empty.
@@ -53,19 +56,55 @@ impl Invocation {
     }
 
     /// Runs it to its end.
-    pub(super) fn run(&self, log: &Path, options: &Options) -> Result<Finished> {
-        let line = shell_line(&self.words);
-        self.start(log, options)?.wait(self.timeout, &options.stop).map_err(|error| {
-            let advice = match error {
-                WaitError::TimedOut(_) => "; raise the trainer's `timeout`",
-                _ => "",
-            };
-            Error::Trainer(format!(
-                "`{line}` {error}{advice}; its output, in {}, ends:\n{}",
-                log.display(),
-                log_tail(log, LINES_SHOWN)
-            ))
-        })
+    pub(super) fn run(&self, log: &Path, options: &Options) -> Result<()> {
+        let ended = self.start(log, options)?.wait(self.timeout, &options.stop);
+        ended.map(drop).map_err(|failure| self.explain(&failure, log))
+    }
+
+    /// Runs a trainer that is to take `steps`, and then has its record `read`.
+    pub(super) fn train(
+        &self,
+        log: &Path,
+        options: &Options,
+        steps: Option<usize>,
+        read: impl FnOnce() -> Result<Imported>,
+    ) -> Result<Imported> {
+        let failure = match self.start(log, options)?.wait(self.timeout, &options.stop) {
+            Ok(finished) => {
+                let mut imported = read()?;
+                let observed = &mut imported.arm.observed;
+                observed.ranks = observed.ranks.or(finished.torchrun_ranks);
+                return Ok(imported);
+            }
+            Err(failure) => failure,
+        };
+        // Under load, a gloo process at times aborts as Python exits.
+        let tail = log_tail(log, usize::MAX);
+        if matches!(failure, WaitError::Failed(_))
+            && ABORTS.iter().any(|words| tail.contains(words))
+            && let Some(last) = steps
+            && let Ok(mut imported) = read()
+            && imported.arm.measured.curve.at(last as i64).is_some()
+        {
+            imported
+                .warnings
+                .push("it aborted after its last step, and its record is whole".into());
+            return Ok(imported);
+        }
+        Err(self.explain(&failure, log))
+    }
+
+    fn explain(&self, failure: &WaitError, log: &Path) -> Error {
+        let advice = match failure {
+            WaitError::TimedOut(_) => "; raise the trainer's `timeout`",
+            _ => "",
+        };
+        Error::Trainer(format!(
+            "`{}` {failure}{advice}; its output, in {}, ends:\n{}",
+            shell_line(&self.words),
+            log.display(),
+            log_tail(log, LINES_SHOWN)
+        ))
     }
 
     fn command(&self) -> Command {

@@ -296,13 +296,9 @@ impl CommandRunner<'_> {
         let named = outputs::named(self.trainer, placeholders, &command.cwd)?;
         let outputs = Outputs::watch(named, folder, session.out.opened)?;
         let log = folder.join(OUTPUT_LOG);
-        let finished = command.run(&log, self.options)?;
-
-        let imported = outputs.import(&log, self.arm.resume.is_some())?;
-        let mut run = Run::imported(imported, self.arm, steps);
-        let observed = &mut run.record.observed;
-        observed.ranks = observed.ranks.or(finished.torchrun_ranks);
-        Ok(run)
+        let read = || outputs.import(&log, self.arm.resume.is_some());
+        let imported = command.train(&log, self.options, steps, read)?;
+        Ok(Run::imported(imported, self.arm, steps))
     }
 
     /// For one that the Python package records, attached or by the trainer's own calls.
@@ -341,8 +337,9 @@ impl CommandRunner<'_> {
             attachment.import(ended.err())?
         } else {
             placeholders.give_orders(told, &record);
-            self.prepare(placeholders)?.run(&output, self.options)?;
-            Files { folder: Some(record.clone()), ..Files::default() }.import()?
+            let files = Files { folder: Some(record.clone()), ..Files::default() };
+            let read = || Ok(files.import()?);
+            self.prepare(placeholders)?.train(&output, self.options, steps, read)?
         };
         let mut run = Run::imported(imported, self.arm, steps);
         if self.trainer.attach.is_some() {

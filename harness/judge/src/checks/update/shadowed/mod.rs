@@ -3,6 +3,9 @@
 //! No rule of any optimizer is known here. With equal gradients and an equal history, two honest
 //! ones agree to fp32 rounding, whatever the model computes in.
 
+mod changes;
+mod used;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use parity_schema::record::ArmRecord;
@@ -10,24 +13,18 @@ use parity_schema::result::Check;
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
-use super::norm_roundings;
-use crate::adamw::FP32_ROUNDOFF;
+use self::changes::{Change, Weights, compare};
+use self::used::UsedGradients;
 use crate::attached;
 use crate::case::Case;
 use crate::coverage::{BLIND, Seen, widest};
 use crate::findings::{Findings, Symptom};
 use crate::format::Format;
-use crate::noise::{Shadowed, UpdateNoise, norm_gap};
-use crate::tensors::{Distance, absolute_gap, for_each, median, sort_backward, square_sum};
+use crate::noise::{Shadowed, norm_gap};
+use crate::tensors::{Distance, sort_backward};
 
 /// An update, or a gradient's norm, may be off by this many times what the perturbation does to it.
 const NOISE_FACTOR: f64 = 8.0;
-/// The share of a change that it may be off by besides: kernels round an optimizer's constants.
-const CHANGE_TOLERANCE: f64 = 1e-4;
-/// A weight is rounded in its decay and in its change.
-const WEIGHT_ROUNDINGS: f64 = 2.0;
-/// What one clipping function adds to the norm, and another may not.
-const CLIP_EPSILON: f64 = 1e-6;
 /// Rates that are further apart than this are not one rate, computed in two ways.
 const RATE_TOLERANCE: f64 = 1e-5;
 /// An update that is held to this has no room for another rate.
@@ -77,7 +74,7 @@ pub(in crate::checks) fn check(
         if findings.has_failed(Check::Update) {
             break;
         }
-        weights.later.push(after);
+        weights.advance_to(after);
     }
     check_rates(case, &sharp_steps, findings);
 
@@ -106,7 +103,7 @@ fn check_trained(case: &Case, findings: &mut Findings) -> bool {
         tensors.map(|tensor| (tensor.name.clone(), tensor.is_trained)).collect()
     };
     let mut has_failed = false;
-    for ((side, own), (_, other)) in case.arms().into_iter().zip(case.arms().into_iter().rev()) {
+    for (side, own, other) in case.arms_with_others() {
         let theirs = states(other);
         let is_frozen =
             |(name, is_trained): &(String, bool)| !is_trained && theirs.get(name) == Some(&true);
@@ -135,98 +132,6 @@ fn check_master_weights(case: &Case, findings: &mut Findings) -> bool {
         findings.fail(Symptom::State, Some(1), None, message);
     }
     seen != due
-}
-
-/// The candidate's weights as its steps so far have left them.
-struct Weights {
-    start: TensorSet,
-    later: Vec<TensorSet>,
-}
-
-impl Weights {
-    fn at_start(candidate: &ArmRecord) -> Result<Self, SpecError> {
-        let first = candidate.measured.probes.get(&1);
-        let start = TensorSet::open(first.map_or(&[], |probe| &probe.weights))?;
-        Ok(Self { start, later: Vec::new() })
-    }
-
-    fn holding(&self, name: &str) -> &TensorSet {
-        self.later.iter().rfind(|set| set.shape(name).is_some()).unwrap_or(&self.start)
-    }
-}
-
-/// One tensor's change in the candidate, against its change in the shadow.
-struct Change {
-    name: String,
-    distance: Distance,
-    /// In L2, as `allowed` is.
-    gap: f64,
-    allowed: f64,
-    /// Whether every new weight is a bf16 value, in the candidate alone.
-    is_rounded: bool,
-}
-
-impl Change {
-    /// A weight that is not finite never does.
-    fn holds(&self) -> bool {
-        self.gap <= self.allowed
-    }
-
-    /// As a share of the change. `None` where the shadow made none, and the candidate did.
-    fn bound(&self) -> Option<f64> {
-        match self.distance.baseline.norm {
-            0.0 => (self.gap == 0.0).then_some(0.0),
-            norm => Some(self.allowed / norm),
-        }
-    }
-}
-
-fn compare(
-    case: &Case,
-    update: &UpdateNoise,
-    weights: &Weights,
-    after: &TensorSet,
-    clip_gap: f64,
-) -> Result<Vec<Change>, SpecError> {
-    let replayed = TensorSet::open(&update.replay.weights)?;
-    let last_digit = Format::seen(case.baseline, |dtypes| &dtypes.weights).row().epsilon;
-    let names: BTreeSet<&str> = replayed.names().chain(after.names()).collect();
-    let in_baseline = &case.baseline.measured.digests.weights;
-    let changes = for_each(names, |name| {
-        let before = weights.holding(name);
-        let or_before = |set| if TensorSet::shape(set, name).is_some() { set } else { before };
-        let (due, seen) = (or_before(&replayed), or_before(after));
-        // The gradients' check reports a tensor that one arm lacks, or has in another shape.
-        let is_in_both = in_baseline.contains_key(name);
-        let shape = before.shape(name);
-        if !is_in_both || shape.is_none() || due.shape(name) != shape || seen.shape(name) != shape {
-            return Ok(None);
-        }
-        let before = before.read(name)?.values;
-        let due = due.read(name)?.values;
-        let seen = seen.read(name)?.values;
-        let change = |after: &[f32]| -> Vec<f32> {
-            after.iter().zip(&before).map(|(after, before)| after - before).collect()
-        };
-        let due_change = change(&due);
-        let distance = Distance::between(&due_change, &change(&seen));
-        // In a coarse format, one element that rounds the other way is all of a small tensor's gap.
-        // Only one that the update moves by half of its last digit can.
-        let one_flip = (last_digit * largest(&before)).min(largest(&due_change));
-        let rounding = (f64::from(f32::EPSILON) * square_sum(&before).sqrt()).max(one_flip);
-        let allowed = NOISE_FACTOR * update.errors.get(name).copied().unwrap_or(0.0)
-            + (CHANGE_TOLERANCE + 2.0 * clip_gap) * distance.baseline.norm
-            + WEIGHT_ROUNDINGS * rounding;
-        let is_bf16 = |values: &[f32]| values.iter().all(|&it| Format::Bf16.round(it) == it);
-        let is_rounded = is_bf16(&seen) && !is_bf16(&due);
-        let gap = absolute_gap(&due, &seen);
-        Ok(Some(Change { name: name.to_owned(), distance, gap, allowed, is_rounded }))
-    })?;
-    Ok(changes.into_iter().filter_map(|(_, change)| change).collect())
-}
-
-fn largest(values: &[f32]) -> f64 {
-    values.iter().fold(0.0_f32, |largest, value| largest.max(value.abs())).into()
 }
 
 fn rates(arm: &ArmRecord, step: i64) -> Vec<f64> {
@@ -294,52 +199,4 @@ fn report(case: &Case, step: i64, outliers: &[Change], findings: &mut Findings) 
         message += &format!("; {} are off in all", counted(outliers.len(), "tensor"));
     }
     findings.fail(Symptom::Update, Some(step), Some(&first.name), message);
-}
-
-/// What became of one step's gradients between where they were read and the optimizer.
-struct UsedGradients {
-    /// Each name, with its norm in the candidate over its norm in the shadow.
-    outliers: Vec<(String, f64)>,
-    compared: usize,
-    /// The usual gap among those that hold.
-    honest_gap: f64,
-}
-
-impl UsedGradients {
-    fn of(case: &Case, update: &UpdateNoise, tensors: &TensorSet) -> Self {
-        let recorded =
-            |arm: &'_ ArmRecord| arm.observed.recording.as_ref()?.at(update.step).cloned();
-        let own = recorded(case.candidate).unwrap_or_default();
-        let [one, other] = case.arms().map(|(_, arm)| Format::seen(arm, |it| &it.gradients));
-        let tolerance = norm_roundings(tensors) * FP32_ROUNDOFF
-            + 2.0 * one.max(other).row().epsilon
-            + own.clip_norm.map_or(0.0, |limit| 2.0 * CLIP_EPSILON / limit);
-        let mut outliers = Vec::new();
-        let mut honest = Vec::new();
-        for (name, &seen) in &own.used_norms {
-            let Some(&due) = update.used_norms.get(name) else { continue };
-            let noise = update.used_errors.get(name).copied().unwrap_or(0.0);
-            // The gradients' check reports those that are zero or not finite in one arm alone.
-            match norm_gap(due, seen) {
-                gap if gap <= tolerance + NOISE_FACTOR * noise => honest.push(gap),
-                gap if gap.is_finite() => outliers.push((name.clone(), seen / due)),
-                _ => {}
-            }
-        }
-        sort_backward(&mut outliers, None, |(name, _)| name);
-        Self { compared: outliers.len() + honest.len(), outliers, honest_gap: median(honest) }
-    }
-
-    fn report(&self, step: i64, findings: &mut Findings) {
-        let Some((first, factor)) = self.outliers.first() else { return };
-        let names: Vec<String> = self.outliers.iter().map(|(name, _)| name.clone()).collect();
-        let which =
-            if names.len() == self.compared { "every tensor".into() } else { listed(&names) };
-        let message = format!(
-            "at step {step}, from the same gradients, the candidate's optimizer gets {factor:.4} \
-             times what the baseline's gets for {first}: clipping, or whatever follows it, differs \
-             for {which}"
-        );
-        findings.fail(Symptom::Update, Some(step), Some(first), message);
-    }
 }

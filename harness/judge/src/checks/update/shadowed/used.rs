@@ -1,0 +1,65 @@
+//! The gradients that the candidate's optimizer got, against those that the shadow's got.
+
+use parity_schema::record::ArmRecord;
+use parity_schema::words::listed;
+use parity_spec::TensorSet;
+
+use super::NOISE_FACTOR;
+use crate::adamw::FP32_ROUNDOFF;
+use crate::case::Case;
+use crate::checks::update::norm_roundings;
+use crate::findings::{Findings, Symptom};
+use crate::format::Format;
+use crate::noise::{UpdateNoise, norm_gap};
+use crate::tensors::{median, sort_backward};
+
+/// What one clipping function adds to the norm, and another may not.
+const CLIP_EPSILON: f64 = 1e-6;
+
+/// What became of one step's gradients between where they were read and the optimizer.
+pub(super) struct UsedGradients {
+    /// Each name, with its norm in the candidate over its norm in the shadow.
+    pub(super) outliers: Vec<(String, f64)>,
+    compared: usize,
+    /// The usual gap among those that hold.
+    pub(super) honest_gap: f64,
+}
+
+impl UsedGradients {
+    pub(super) fn of(case: &Case, update: &UpdateNoise, tensors: &TensorSet) -> Self {
+        let recorded =
+            |arm: &'_ ArmRecord| arm.observed.recording.as_ref()?.at(update.step).cloned();
+        let own = recorded(case.candidate).unwrap_or_default();
+        let [one, other] = case.arms().map(|(_, arm)| Format::seen(arm, |it| &it.gradients));
+        let tolerance = norm_roundings(tensors) * FP32_ROUNDOFF
+            + 2.0 * one.max(other).row().epsilon
+            + own.clip_norm.map_or(0.0, |limit| 2.0 * CLIP_EPSILON / limit);
+        let mut outliers = Vec::new();
+        let mut honest = Vec::new();
+        for (name, &seen) in &own.used_norms {
+            let Some(&due) = update.used_norms.get(name) else { continue };
+            let noise = update.used_errors.get(name).copied().unwrap_or(0.0);
+            // The gradients' check reports those that are zero or not finite in one arm alone.
+            match norm_gap(due, seen) {
+                gap if gap <= tolerance + NOISE_FACTOR * noise => honest.push(gap),
+                gap if gap.is_finite() => outliers.push((name.clone(), seen / due)),
+                _ => {}
+            }
+        }
+        sort_backward(&mut outliers, None, |(name, _)| name);
+        Self { compared: outliers.len() + honest.len(), outliers, honest_gap: median(honest) }
+    }
+
+    pub(super) fn report(&self, step: i64, findings: &mut Findings) {
+        let Some((first, factor)) = self.outliers.first() else { return };
+        let names: Vec<String> = self.outliers.iter().map(|(name, _)| name.clone()).collect();
+        let which =
+            if names.len() == self.compared { "every tensor".into() } else { listed(&names) };
+        let message = format!(
+            "at step {step}, from the same gradients, the candidate's optimizer gets {factor:.4} \
+             times what the baseline's gets for {first}: clipping, or whatever follows it, differs \
+             for {which}"
+        );
+        findings.fail(Symptom::Update, Some(step), Some(first), message);
+    }
+}

@@ -1,0 +1,227 @@
+//! How far apart two tensors are. They are taken a piece at a time, so their size costs no memory.
+
+use parity_spec::{SpecError, TensorSet};
+
+/// The bits of an fp32 value that bf16 does not have.
+const BELOW_BF16: u32 = 0xffff;
+/// A sum is kept in this many parts, which a processor adds to side by side.
+const LANES: usize = 8;
+
+/// A candidate's tensor against a baseline's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Distance {
+    /// In L2, relative to the baseline. 0 for equal values, and infinite from a zero baseline.
+    pub(crate) gap: f64,
+    /// The factor that best maps the baseline onto the candidate.
+    pub(crate) scale: f64,
+    /// The gap that is left after that factor.
+    pub(crate) residual: f64,
+    pub(crate) baseline: Summary,
+    pub(crate) candidate: Summary,
+    /// The index of the element that differs, if just one does.
+    pub(crate) only_difference: Option<usize>,
+}
+
+/// One tensor alone.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Summary {
+    pub(crate) norm: f64,
+    /// Whether every element is a bf16 value.
+    pub(crate) is_bf16: bool,
+}
+
+pub(crate) fn is_bf16(values: &[f32]) -> bool {
+    values.iter().all(|value| value.to_bits() & BELOW_BF16 == 0)
+}
+
+/// Of `term`, over the pairs of elements of two slices of one length.
+fn sum(one: &[f32], other: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    let (one, one_rest) = one.as_chunks::<LANES>();
+    let (other, other_rest) = other.as_chunks::<LANES>();
+    let mut lanes = [0.0; LANES];
+    let mut add = |one: &[f32], other: &[f32]| {
+        for ((lane, &a), &b) in lanes.iter_mut().zip(one).zip(other) {
+            *lane += term(a.into(), b.into());
+        }
+    };
+    for (one, other) in one.iter().zip(other) {
+        add(one, other);
+    }
+    add(one_rest, other_rest);
+    lanes.iter().sum()
+}
+
+pub(crate) fn square_sum(values: &[f32]) -> f64 {
+    sum(values, values, |value, _| value * value)
+}
+
+/// The sum of the squares of their differences.
+pub(crate) fn gap_squares(one: &[f32], other: &[f32]) -> f64 {
+    sum(one, other, |a, b| (a - b).powi(2))
+}
+
+/// The multiple of a baseline that is nearest to a candidate, by least squares.
+#[derive(Clone, Copy, Default)]
+struct Fit {
+    baseline_squares: f64,
+    products: f64,
+    residual_squares: f64,
+}
+
+impl Fit {
+    fn of(baseline: &[f32], candidate: &[f32]) -> Self {
+        let baseline_squares = square_sum(baseline);
+        let products = sum(baseline, candidate, |b, c| b * c);
+        let scale = if baseline_squares == 0.0 { 0.0 } else { products / baseline_squares };
+        let residual_squares = sum(baseline, candidate, |b, c| (c - scale * b).powi(2));
+        Self { baseline_squares, products, residual_squares }
+    }
+
+    fn scale(self) -> f64 {
+        self.products / self.baseline_squares
+    }
+
+    /// One scale for both parts leaves what each left, and what their scales differ by. Nothing is
+    /// subtracted, so a residual stays accurate however small it is.
+    fn joined(self, other: Self) -> Self {
+        let baseline_squares = self.baseline_squares + other.baseline_squares;
+        let mut residual_squares = self.residual_squares + other.residual_squares;
+        if self.baseline_squares > 0.0 && other.baseline_squares > 0.0 {
+            let weight = self.baseline_squares * other.baseline_squares / baseline_squares;
+            residual_squares += weight * (self.scale() - other.scale()).powi(2);
+        }
+        Self { baseline_squares, products: self.products + other.products, residual_squares }
+    }
+}
+
+/// What a [`Distance`] is made of, for the pieces so far.
+#[derive(Default)]
+pub(crate) struct DistanceSums {
+    fit: Fit,
+    candidate_squares: f64,
+    gap_squares: f64,
+    is_baseline_finer: bool,
+    is_candidate_finer: bool,
+    elements: usize,
+    /// The indices of the first two elements that differ.
+    differences: Vec<usize>,
+}
+
+impl DistanceSums {
+    pub(crate) fn add(&mut self, baseline: &[f32], candidate: &[f32]) {
+        self.fit = self.fit.joined(Fit::of(baseline, candidate));
+        self.candidate_squares += square_sum(candidate);
+        self.gap_squares += gap_squares(baseline, candidate);
+        self.is_baseline_finer = self.is_baseline_finer || !is_bf16(baseline);
+        self.is_candidate_finer = self.is_candidate_finer || !is_bf16(candidate);
+        if self.gap_squares != 0.0 {
+            let pairs = (self.elements..).zip(baseline.iter().zip(candidate));
+            let unequal = pairs.filter(|(_, (b, c))| b != c).map(|(index, _)| index);
+            let wanted = 2 - self.differences.len();
+            self.differences.extend(unequal.take(wanted));
+        }
+        self.elements += baseline.len();
+    }
+
+    pub(crate) fn distance(&self) -> Distance {
+        let Fit { baseline_squares, residual_squares, .. } = self.fit;
+        let relative =
+            |squares: f64| if squares == 0.0 { 0.0 } else { (squares / baseline_squares).sqrt() };
+        let summary =
+            |squares: f64, is_finer: bool| Summary { norm: squares.sqrt(), is_bf16: !is_finer };
+        let are_zero = baseline_squares == 0.0 && self.candidate_squares == 0.0;
+        Distance {
+            gap: relative(self.gap_squares),
+            scale: if are_zero { 1.0 } else { self.fit.scale() },
+            residual: relative(residual_squares),
+            baseline: summary(baseline_squares, self.is_baseline_finer),
+            candidate: summary(self.candidate_squares, self.is_candidate_finer),
+            only_difference: match self.differences[..] {
+                [index] => Some(index),
+                _ => None,
+            },
+        }
+    }
+}
+
+impl Distance {
+    #[cfg(test)]
+    pub(crate) fn between(baseline: &[f32], candidate: &[f32]) -> Self {
+        let mut sums = DistanceSums::default();
+        sums.add(baseline, candidate);
+        sums.distance()
+    }
+
+    /// `None` unless both sets hold `name`, in one shape.
+    pub(crate) fn of(
+        name: &str,
+        baseline: &TensorSet,
+        candidate: &TensorSet,
+    ) -> Result<Option<Self>, SpecError> {
+        if baseline.shape(name).is_none() || baseline.shape(name) != candidate.shape(name) {
+            return Ok(None);
+        }
+        let mut sums = DistanceSums::default();
+        TensorSet::read_pieces([baseline, candidate], name, |[due, seen]| sums.add(due, seen))?;
+        let mut distance = sums.distance();
+        // Reading rounds to f32, which must not make unequal f64 values equal.
+        if distance.gap == 0.0
+            && let Some(due) = baseline.read_f64(name)?
+            && let Some(seen) = candidate.read_f64(name)?
+        {
+            let gap = due.iter().zip(&seen).map(|(b, c)| (c - b).powi(2)).sum::<f64>().sqrt();
+            if gap > 0.0 {
+                distance.gap = gap / distance.baseline.norm;
+                distance.residual = distance.gap;
+            }
+        }
+        Ok(Some(distance))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn in_pieces(baseline: &[f32], candidate: &[f32], length: usize) -> Distance {
+        let mut sums = DistanceSums::default();
+        for (due, seen) in baseline.chunks(length).zip(candidate.chunks(length)) {
+            sums.add(due, seen);
+        }
+        sums.distance()
+    }
+
+    #[test]
+    fn the_length_of_the_pieces_changes_no_distance() {
+        // Nine each of: 0 against 2, 1 against 1, and 1 against 3.
+        let baseline = [[0.0; 9], [1.0; 9], [1.0; 9]].concat();
+        let candidate = [[2.0; 9], [1.0; 9], [3.0; 9]].concat();
+        for length in 1..=baseline.len() {
+            let distance = in_pieces(&baseline, &candidate, length);
+            assert_eq!((distance.gap, distance.scale), (2.0, 2.0));
+            assert!((distance.residual - 3.0_f64.sqrt()).abs() < 1e-14);
+            assert_eq!(distance.only_difference, None);
+        }
+    }
+
+    #[test]
+    fn an_extreme_scale_leaves_no_residual() {
+        let baseline: Vec<f32> = (1..100).map(|index| (index as f32).sin()).collect();
+        for scale in [2.0_f32.powi(-40), 2.0_f32.powi(40)] {
+            let candidate: Vec<f32> = baseline.iter().map(|value| value * scale).collect();
+            let distance = in_pieces(&baseline, &candidate, 7);
+            assert_eq!((distance.scale, distance.residual), (scale.into(), 0.0));
+        }
+    }
+
+    #[test]
+    fn one_element_in_a_later_piece_shows() {
+        let mut candidate = [1.0_f32; 20];
+        candidate[17] = 1.0_f32.next_up();
+        let distance = in_pieces(&[1.0; 20], &candidate, 6);
+        assert_eq!(distance.only_difference, Some(17));
+        assert!(distance.baseline.is_bf16 && !distance.candidate.is_bf16);
+        candidate[17] = f32::NAN;
+        assert!(in_pieces(&[1.0; 20], &candidate, 6).gap.is_nan());
+    }
+}

@@ -1,0 +1,118 @@
+//! What is asked of whole sets of tensors, and the order in which backward meets them.
+
+mod distance;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use parity_schema::record::Probe;
+use parity_spec::{SpecError, Table, TensorSet};
+use rayon::prelude::*;
+
+pub(crate) use self::distance::{Distance, DistanceSums, gap_squares, is_bf16, square_sum};
+
+/// The upper one of two, and 0 of none.
+pub(crate) fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values.get(values.len() / 2).copied().unwrap_or(0.0)
+}
+
+/// The L2 norm of each tensor.
+pub(crate) fn norms(tensors: &TensorSet) -> Result<Vec<(&str, f64)>, SpecError> {
+    for_each(tensors.names(), |name| {
+        let mut squares = 0.0;
+        TensorSet::read_pieces([tensors], name, |[values]| squares += square_sum(values))?;
+        Ok(squares.sqrt())
+    })
+}
+
+/// The L2 norm of all the tensors together.
+pub(crate) fn global_norm(tensors: &TensorSet) -> Result<f64, SpecError> {
+    Ok(norms(tensors)?.iter().fold(0.0, |sum, (_, norm)| sum + norm * norm).sqrt())
+}
+
+/// Each name with what `work` makes of it, in their order. Every core takes some.
+pub(crate) fn for_each<'a, T: Send>(
+    names: impl IntoIterator<Item = &'a str>,
+    work: impl Fn(&str) -> Result<T, SpecError> + Sync,
+) -> Result<Vec<(&'a str, T)>, SpecError> {
+    Vec::from_iter(names).into_par_iter().map(|name| Ok((name, work(name)?))).collect()
+}
+
+/// Whether a probe has the scores and choices of every layer of this model that has experts, for
+/// `tokens` tokens if that number is known.
+pub(crate) fn holds_routing(
+    probe: &Probe,
+    table: &Table,
+    tokens: Option<usize>,
+) -> Result<bool, SpecError> {
+    let tensors = TensorSet::open(&probe.routing)?;
+    let has = |name: String, width: usize| match tensors.shape(&name) {
+        Some(&[rows, columns]) => columns == width && tokens.is_none_or(|tokens| rows == tokens),
+        _ => false,
+    };
+    let has_layer = |(layer, block): (usize, &parity_spec::Block)| {
+        block.routing.is_none_or(|routing| {
+            has(format!("{layer}.scores"), routing.experts)
+                && has(format!("{layer}.choices"), routing.per_token)
+        })
+    };
+    Ok(!probe.routing.is_empty() && table.blocks.iter().enumerate().all(has_layer))
+}
+
+/// Where a parameter lies in forward, as far as its name tells.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Depth {
+    Embedding,
+    Block { layer: u64, is_after_attention: bool },
+    FinalNorm,
+    Head,
+}
+
+impl Depth {
+    fn guess(name: &str) -> Self {
+        let has = |words: &[&str]| words.iter().any(|word| name.contains(word));
+        match name.split('.').find_map(|part| part.parse().ok()) {
+            Some(layer) => {
+                let is_after_attention = has(&["mlp", "feed_forward", "ffn", "post_att"]);
+                Self::Block { layer, is_after_attention }
+            }
+            None if has(&["embed", "wte", "wpe"]) => Self::Embedding,
+            None if has(&["norm", "ln_"]) => Self::FinalNorm,
+            None => Self::Head,
+        }
+    }
+}
+
+/// Sorts names so that the head comes first and the embedding last. Without a table that lists
+/// them, their layer numbers and words decide.
+pub(crate) fn sort_backward<T>(items: &mut [T], table: Option<&Table>, name: impl Fn(&T) -> &str) {
+    let params = table.map_or(&[][..], |table| &table.params);
+    let rows: BTreeMap<&str, usize> =
+        params.iter().enumerate().map(|(row, param)| (param.name.as_str(), row)).collect();
+    items.sort_by_cached_key(|item| {
+        let name = name(item);
+        Reverse((rows.get(name).copied(), Depth::guess(name)))
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unknown_names_sort_from_the_head_to_the_embedding() {
+        let due = [
+            "output.weight",
+            "norm.weight",
+            "layers.10.mlp.w",
+            "layers.10.attn.w",
+            "layers.2.mlp.w",
+            "tok_embeddings.weight",
+        ];
+        let mut names = due;
+        names.sort_unstable();
+        sort_backward(&mut names, None, |name| name);
+        assert_eq!(names, due);
+    }
+}
