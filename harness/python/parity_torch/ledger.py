@@ -47,6 +47,12 @@ class Ledger:
     def _writer(self, kind: str, step: int) -> StepWriter:
         return StepWriter(self.spool, self._out, kind, step, self._rank)
 
+    def _is_digested(self) -> bool:
+        """A shadow's bits are held to another run's at its first step alone, if at all."""
+        if not self._orders.follows:
+            return True
+        return self.step.step == 1 and self._orders.perturbation is None
+
     def _keep(self, kind: str, writer: StepWriter, name: str, whole: Tensor) -> None:
         if self._orders.reference is None:
             writer.add(name, whole)
@@ -106,6 +112,7 @@ class Ledger:
         `scale` is the loss scale that they still carry. Returns whether the leader's are finite.
         """
         are_finite = None
+        is_skipped = self.step.step in self._orders.skipped_steps
         for slot in slots:
             if slot.unread_gradient is not None and slot.is_trained():
                 self._report.unread.setdefault("gradients", {})[slot.name] = slot.unread_gradient
@@ -115,7 +122,8 @@ class Ledger:
             self._read_gradient(slot, scale)
             theirs = self.shadow.replace_gradient(slot, scale)
             if theirs is not None:
-                are_finite = are_finite is not False and math.isfinite(norm(theirs))
+                has_overflowed = is_skipped and not math.isfinite(norm(theirs))
+                are_finite = are_finite is not False and not has_overflowed
         return are_finite
 
     def _read_gradient(self, slot: Slot, scale: float) -> None:
@@ -124,16 +132,16 @@ class Ledger:
         if gradient is not None and gradient.numel():
             self._report.saw_dtype("gradients", gradient.dtype)
         # With several backward passes in a step, an optimizer may step twice. The first counts.
-        if slot.name in self.not_owned or slot.name in self.step.gradients:
+        if slot.name in self.not_owned or slot.name in self.step.squares:
             return
         if scale != 1:
             whole = whole.float() / scale
-        checksum = digests.checksum(slot.name, whole)
-        squares = square_sum(whole)
-        self.step.gradients[slot.name] = (checksum, squares)
+        squares = self.step.squares[slot.name] = square_sum(whole)
+        if self._is_digested():
+            self.step.checksums[slot.name] = digests.checksum(slot.name, whole)
         # The first that is not zero decides. It is the earliest layer's, which depends on all.
         if squares != 0 and self._equal_gradients:
-            if self._equal_gradients.get(slot.name) == checksum:
+            if self._equal_gradients.get(slot.name) == self.step.checksums[slot.name]:
                 self._kept_steps = 0
                 self.step.is_kept = False
             self._equal_gradients = {}
@@ -145,7 +153,8 @@ class Ledger:
         if not self._unused:
             return False
         for name in self._unused:
-            self.step.gradients.pop(name, None)
+            self.step.squares.pop(name, None)
+            self.step.checksums.pop(name, None)
         self._gradients.rewind(self._mark)
         self._unused = set()
         return True
@@ -167,7 +176,7 @@ class Ledger:
         self._gradients.flush()
         self._unused = set()
         writer = self._writer(UPDATED, self.step.step)
-        if has_copies:
+        if has_copies and self._is_digested():
             self.step.replicas = replicas_of(slots)
         for slot in slots:
             if slot.unread_weight is not None:
@@ -175,13 +184,20 @@ class Ledger:
             whole = slot.read_weight()
             if slot.name in self.not_owned:
                 continue
-            checksum = digests.checksum(slot.name, whole)
-            self.step.updated.append(checksum)
-            if self._unmoved.get(slot.name) != checksum:
+            if self._is_digested() or not slot.is_trained():
+                self._digest_weight(slot.name, whole)
+            else:
                 self._unmoved.pop(slot.name, None)
             if self.step.is_kept and (slot.is_trained() or slot.name not in self._unmoved):
                 self._keep(UPDATED, writer, slot.name, whole)
         writer.flush()
+
+    def _digest_weight(self, name: str, whole: Tensor) -> None:
+        checksum = digests.checksum(name, whole)
+        if self._is_digested():
+            self.step.updated.append(checksum)
+        if self._unmoved.get(name) != checksum:
+            self._unmoved.pop(name, None)
 
 
 def _has_gradient(slot: Slot) -> bool:

@@ -36,8 +36,9 @@ class StepReport:
     is_kept: bool = False
     # The norm that the trainer itself reports, which is then held to its gradients.
     grad_norm: float | None = None
-    # Of each gradient: its checksum, and the sum of its squares.
-    gradients: dict[str, tuple[int, float]] = field(default_factory=dict)
+    # Of each gradient: the sum of its squares, and its checksum.
+    squares: dict[str, float] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
     used_norms: dict[str, float] = field(default_factory=dict)
     updated: list[int] = field(default_factory=list)
     # By kind and by tensor, the L2 distance from a reference run's.
@@ -108,10 +109,9 @@ class RecordFolder:
     def add_step(self, by_rank: list[StepReport]) -> None:
         """The loss is the mean over the ranks that have one."""
         step = by_rank[0].step
-        gradients = [entry for report in by_rank for entry in report.gradients.values()]
         norm = by_rank[0].grad_norm
         if norm is None:
-            norm = math.sqrt(sum(squares for _, squares in gradients))
+            norm = math.sqrt(sum(it for report in by_rank for it in report.squares.values()))
         loss = statistics.mean(report.loss for report in by_rank if report.loss is not None)
         line: dict[str, object] = {
             "step": step,
@@ -141,7 +141,7 @@ class RecordFolder:
 
         used = {name: norm for report in by_rank for name, norm in report.used_norms.items()}
         is_kept = all(report.is_kept for report in by_rank)
-        checksums = {name: it[0] for report in by_rank for name, it in report.gradients.items()}
+        checksums = {name: it for report in by_rank for name, it in report.checksums.items()}
         self._recorded.append(
             {
                 "step": step,
@@ -149,7 +149,7 @@ class RecordFolder:
                 "clip_norm": by_rank[0].clip_norm,
                 "early_clips": sorted({at for report in by_rank for at in report.early_clips}),
                 "has_scaler": by_rank[0].has_scaler,
-                "gradients": digests.added(bits for bits, _ in gradients) if gradients else None,
+                "gradients": digests.added(checksums.values()) if checksums else None,
                 "checksums": checksums if step == 1 else {},
                 "is_kept": is_kept,
                 "reads_early": by_rank[0].reads_early,

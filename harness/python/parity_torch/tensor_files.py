@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import math
+import mmap
 import os
 import struct
 from pathlib import Path
@@ -34,6 +36,8 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 
 def save(tensors: dict[str, Tensor], path: Path) -> None:
+    # The widest elements come first, so that each is aligned.
+    tensors = dict(sorted(tensors.items(), key=lambda entry: -entry[1].itemsize))
     entries = {}
     end = 0
     for name, tensor in tensors.items():
@@ -149,12 +153,13 @@ class StepReader:
                 self._entries[name] = _Entry(path, start, DTYPES[entry["dtype"]], entry["shape"])
 
     def get(self, name: str) -> Tensor | None:
+        """It is mapped from its file, which a change to it would not reach."""
         if name not in self._entries:
             return None
-        entry = self._entries[name]
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
-        with entry.path.open("rb") as file:
-            file.seek(entry.start)
-            if file.readinto(memory_of(tensor)) != tensor.nbytes:
-                raise EOFError(f"{entry.path} ends inside {name}")
-        return tensor
+        path, start, dtype, shape = self._entries[name]
+        count = math.prod(shape)
+        if count == 0:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        with path.open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return torch.frombuffer(mapped, dtype=dtype, count=count, offset=start).view(shape)

@@ -44,11 +44,22 @@ def test_a_compiled_graph_stays_whole_and_what_ran_is_recorded(folder):
     assert observed["steps"][1] == {"step": 2, "rates": [pytest.approx(9.8e-4)], "tokens": 192}
 
 
+NO_BACKWARD = """
+import torch
+model = torch.nn.Linear(1, 1, bias=False)
+optimizer = torch.optim.SGD(model.parameters())
+while True:
+    (model.weight.grad,) = torch.autograd.grad(model(torch.ones(1)), model.weight)
+    optimizer.step()
+"""
+
+
 @pytest.mark.parametrize(
     ("script", "words"),
     [
         ("print('no torch here')", "never imports torch"),
         ("import torch\ntorch.nn.Linear(1, 1)(torch.ones(1)).backward()", "never takes a step"),
+        (NO_BACKWARD, "never calls `backward`"),
         ("import torch\nraise ValueError('a bad flag')", "ValueError: a bad flag"),
     ],
 )

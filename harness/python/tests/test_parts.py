@@ -6,12 +6,15 @@ import pytest
 import safetensors.torch
 import torch
 from conftest import ROOT
-from parity_torch import digests
+from parity_torch import digests, observe
 from parity_torch.batches import Batch
 from parity_torch.layouts import Flat
 from parity_torch.model import Model, adopt_strays
+from parity_torch.orders import Orders, Perturbation
+from parity_torch.reports import RankReport, StepReport
+from parity_torch.shadow import NOISE_PERIOD, Shadow
 from parity_torch.slots import Slot
-from parity_torch.tensor_files import Spool, StepReader, StepWriter
+from parity_torch.tensor_files import FILE_BYTES, Spool, StepReader, StepWriter, save
 from torch import nn
 
 
@@ -68,6 +71,52 @@ def test_tensor_files_are_safetensors_and_can_be_rewound(tmp_path):
     reader = StepReader(tmp_path, "grads", 1)
     assert torch.equal(reader.get("a"), tensors["a"])
     assert reader.get("stale") is None
+
+
+def test_large_tensors_are_written_as_they_were_when_they_were_added(tmp_path):
+    spool = Spool()
+    writer = StepWriter(spool, tmp_path, "updated", 1, 0)
+    weight = torch.zeros(FILE_BYTES // 4)
+    for name in "abc":
+        weight += 1
+        writer.add(name, weight)
+    weight.zero_()
+    writer.flush()
+    spool.wait()
+    reader = StepReader(tmp_path, "updated", 1)
+    assert [reader.get(name).aminmax() for name in "abc"] == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_a_file_that_cannot_be_written_fails_the_run(tmp_path):
+    (tmp_path / "taken").touch()
+    spool = Spool()
+    spool.save({"a": torch.ones(1)}, tmp_path / "taken/a.safetensors")
+    with pytest.raises(OSError, match="taken"):
+        spool.wait()
+
+
+def test_a_perturbation_reaches_every_element_and_is_measured_and_taken_out(tmp_path):
+    start = torch.full((3, NOISE_PERIOD // 2), 2.0)
+    slot = Slot("w", nn.Parameter(start.clone()))
+    save({"w": start}, tmp_path / "updated/step-1.safetensors")
+    orders = Orders(perturbation=Perturbation(1e-2, 0), reference=tmp_path)
+    shadow = Shadow(orders, RankReport(is_attached=True))
+    shadow.begin(1, [slot])
+    shares = slot.read_weight() / start - 1
+    assert shares.std(1).tolist() == pytest.approx([1e-2] * 3, rel=0.05)
+    step = StepReport(1)
+    shadow.measure("updated", "w", slot.read_weight(), step)
+    assert step.distances == {"updated": {"w": pytest.approx(2 * float(shares.norm()), rel=1e-4)}}
+    shadow.before_update()
+    assert torch.equal(slot.read_weight(), start)
+
+
+def test_a_stray_bf16_weight_is_not_taken_for_the_format_of_the_run():
+    weights = {"large": torch.ones(100), "stray": torch.ones(3).bfloat16()}
+    report = RankReport(is_attached=True)
+    observe.describe([], [Slot(name, nn.Parameter(it)) for name, it in weights.items()], report)
+    assert report.dtypes["compute"] == {"float32"}
+    assert report.dtypes["activations"] == {"bfloat16"}
 
 
 def test_a_flat_part_is_cut_from_where_it_is_gathered_to():

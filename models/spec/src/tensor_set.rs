@@ -236,3 +236,37 @@ pub fn write_tensors(path: &Path, tensors: &[(String, HostTensor)]) -> Result<()
     let metadata = [("format".to_owned(), "pt".to_owned())].into();
     safetensors::serialize_to_file(views, Some(metadata), path).map_err(SpecError::writing(path))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stored(folder: &Path, values: &[f32]) -> TensorSet {
+        let path = folder.join(values.len().to_string());
+        let tensor = HostTensor { shape: vec![values.len()], values: values.into() };
+        write_tensors(&path, &[("w".into(), tensor)]).unwrap();
+        TensorSet::open(&[path]).unwrap()
+    }
+
+    #[test]
+    fn pieces_make_up_the_whole_tensor_and_its_digest() {
+        let folder = tempfile::tempdir().unwrap();
+        for count in [0, 1, PIECE_ELEMENTS, 2 * PIECE_ELEMENTS + 3] {
+            let values: Vec<f32> = (0..count).map(|index| index as f32).collect();
+            let set = stored(folder.path(), &values);
+            let mut joined = Vec::new();
+            let take = |[_, piece]: [&[f32]; 2]| joined.extend_from_slice(piece);
+            TensorSet::read_pieces([&set, &set], "w", take).unwrap();
+            assert_eq!(joined, values);
+            assert_eq!(set.digests().unwrap()["w"], digest::of_floats(0, &values));
+        }
+    }
+
+    #[test]
+    fn tensors_of_two_shapes_are_not_read_side_by_side() {
+        let folder = tempfile::tempdir().unwrap();
+        let [short, long] = [2, 3].map(|count| stored(folder.path(), &vec![1.0; count]));
+        let error = TensorSet::read_pieces([&short, &long], "w", |_| {}).unwrap_err();
+        assert!(error.to_string().contains("another shape"));
+    }
+}

@@ -83,12 +83,16 @@ pub(crate) struct UpdateNoise {
 /// By step and by tensor, an L2 distance.
 type Errors = BTreeMap<i64, BTreeMap<String, f64>>;
 
+/// By step and by tensor, the candidate's gradient against the shadow's.
+type Distances = BTreeMap<i64, BTreeMap<String, Distance>>;
+
 struct Runs<'a> {
     baseline: &'a ArmRecord,
     candidate: &'a ArmRecord,
     shadow: ArmRecord,
     perturbed: Vec<ArmRecord>,
     format: Format,
+    distances: Distances,
 }
 
 pub(super) fn measure(
@@ -108,17 +112,18 @@ pub(super) fn measure(
     let weights = format.row().perturbation;
     let gradients = gradient_perturbation(baseline, candidate);
     let perturbed = vec![follow(Some(ShadowPerturbation { weights, gradients }))?];
-    let mut runs = Runs { baseline, candidate, shadow, perturbed, format };
+    let distances = distances(&shadow, candidate)?;
+    let mut runs = Runs { baseline, candidate, shadow, perturbed, format, distances };
 
-    let mut probes = runs.gradient_probes()?;
-    let mut outliers = runs.steps_with_outliers(&probes)?;
+    let mut probes = runs.gradient_probes();
+    let mut outliers = runs.steps_with_outliers(&probes);
     // A near tie that flips in the candidate flips under one of two opposite perturbations. A bug
     // seldom spares a step.
     if outliers > 0 && outliers < probes.len() {
         let opposite = ShadowPerturbation { weights: -weights, gradients: -gradients };
         runs.perturbed.push(follow(Some(opposite))?);
-        probes = runs.gradient_probes()?;
-        outliers = runs.steps_with_outliers(&probes)?;
+        probes = runs.gradient_probes();
+        outliers = runs.steps_with_outliers(&probes);
     }
     let gradients_hold = outliers == 0 && !probes.is_empty();
     let shadowed = Shadowed {
@@ -164,6 +169,20 @@ fn gradient_perturbation(baseline: &ArmRecord, candidate: &ArmRecord) -> f64 {
     stored.row().perturbation.max(LEAST_GRADIENT_PERTURBATION)
 }
 
+/// For the steps, from the first, whose whole tensors both runs have.
+fn distances(shadow: &ArmRecord, candidate: &ArmRecord) -> Result<Distances, SpecError> {
+    let is_kept = |step: &i64| [shadow, candidate].iter().all(|arm| arm.updated.contains_key(step));
+    let mut distances = Distances::new();
+    for step in (1..).take_while(is_kept) {
+        let due = TensorSet::open(gradient_files(shadow, step))?;
+        let seen = TensorSet::open(gradient_files(candidate, step))?;
+        let each = for_each(due.names(), |name| Distance::of(name, &due, &seen))?;
+        let matched = each.into_iter().filter_map(|(name, it)| Some((name.to_owned(), it?)));
+        distances.insert(step, matched.collect());
+    }
+    Ok(distances)
+}
+
 fn gradient_files(arm: &ArmRecord, step: i64) -> &[PathBuf] {
     arm.measured.probes.get(&step).map_or(&[], |probe| &probe.gradients)
 }
@@ -196,10 +215,7 @@ fn pool(errors: &mut Errors) {
 impl Runs<'_> {
     /// Those whose whole tensors both the candidate and the shadow have.
     fn kept_steps(&self) -> Vec<i64> {
-        let has_step = |step: &i64| {
-            [self.candidate, &self.shadow].iter().all(|arm| arm.updated.contains_key(step))
-        };
-        (1..).take_while(has_step).collect()
+        self.distances.keys().copied().collect()
     }
 
     fn overflowed_steps(&self) -> Vec<i64> {
@@ -228,25 +244,19 @@ impl Runs<'_> {
         errors
     }
 
-    fn gradient_probes(&self) -> Result<Vec<ProbeNoise>, SpecError> {
+    fn gradient_probes(&self) -> Vec<ProbeNoise> {
         let overflowed = self.overflowed_steps();
         let mut steps = self.kept_steps();
         steps.retain(|step| !overflowed.contains(step));
         let row = self.format.row();
-        let mut probes = Vec::new();
-        for (step, errors) in self.errors(&steps, |it| &it.gradient_distances) {
+        let probe = |(step, errors)| {
+            let distances = &self.distances[&step];
+            let rounding = Rounding::of_shadow(distances, &errors, row.tensor_floor, row.factor);
             let gradients = gradient_files(&self.shadow, step).to_vec();
-            let tensors = TensorSet::open(&gradients)?;
-            let rounding = Rounding::of_shadow(&tensors, &errors, row.tensor_floor, row.factor)?;
             let replay = Some(Probe { gradients, ..Probe::default() });
-            probes.push(ProbeNoise {
-                step,
-                subject: Subject::Gradients,
-                replay,
-                rounding: Some(rounding),
-            });
-        }
-        Ok(probes)
+            ProbeNoise { step, subject: Subject::Gradients, replay, rounding: Some(rounding) }
+        };
+        self.errors(&steps, |it| &it.gradient_distances).into_iter().map(probe).collect()
     }
 
     /// Those that a trainer keeps past the steps that the shadow has followed, with no bounds yet.
@@ -264,19 +274,12 @@ impl Runs<'_> {
         probes
     }
 
-    fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> Result<usize, SpecError> {
-        let mut count = 0;
-        for ProbeNoise { step, rounding, .. } in probes {
-            let Some(rounding) = rounding else { continue };
-            let due = TensorSet::open(gradient_files(&self.shadow, *step))?;
-            let seen = TensorSet::open(gradient_files(self.candidate, *step))?;
-            let distances = for_each(due.names(), |name| Distance::of(name, &due, &seen))?;
-            let is_outlier = |(name, distance): &(&str, Option<Distance>)| {
-                distance.is_some_and(|distance| !rounding.hold(name, &distance).holds)
-            };
-            count += usize::from(distances.iter().any(is_outlier));
-        }
-        Ok(count)
+    fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> usize {
+        let has_outlier = |ProbeNoise { step, rounding, .. }: &&ProbeNoise| {
+            let Some(rounding) = rounding else { return false };
+            self.distances[step].iter().any(|(name, distance)| !rounding.hold(name, distance).holds)
+        };
+        probes.iter().filter(has_outlier).count()
     }
 
     fn updates(&self) -> Vec<UpdateNoise> {

@@ -8,7 +8,7 @@ use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use crate::tensors::{Distance, median, norms};
+use crate::tensors::{Distance, median};
 use crate::{Subject, precision};
 
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
@@ -106,22 +106,24 @@ impl Rounding {
         Ok(rounding)
     }
 
-    /// From a shadow's `gradients`, and how far a perturbation moved each of them in L2.
+    /// From the `distances` of a shadow's gradients to a candidate's, of which only the former's
+    /// norms count, and from how far a perturbation `moved` each of them in L2.
     pub(crate) fn of_shadow(
-        gradients: &TensorSet,
+        distances: &BTreeMap<String, Distance>,
         moved: &BTreeMap<String, f64>,
         floor: f64,
         factor: f64,
-    ) -> Result<Self, SpecError> {
-        let norms = norms(gradients)?;
+    ) -> Self {
         let mut rounding = Self { factor, ..Self::default() };
-        rounding.set_global_norm(norms.iter().map(|(_, norm)| norm * norm).sum::<f64>().sqrt());
-        for (name, norm) in norms {
+        let squares = distances.values().map(|distance| distance.baseline.norm.powi(2));
+        rounding.set_global_norm(squares.sum::<f64>().sqrt());
+        for (name, distance) in distances {
+            let norm = distance.baseline.norm;
             let error = moved.get(name).filter(|_| norm > rounding.negligible_norm);
-            rounding.errors.insert(name.to_owned(), error.map_or(0.0, |error| error / norm));
+            rounding.errors.insert(name.clone(), error.map_or(0.0, |error| error / norm));
         }
         rounding.set_least(floor);
-        Ok(rounding)
+        rounding
     }
 
     /// With `other`'s bounds where those are wider, but at most `most` times its own.

@@ -1,5 +1,6 @@
 //! How far apart two tensors are. They are taken a piece at a time, so their size costs no memory.
 
+use multiversion::multiversion;
 use parity_spec::{SpecError, TensorSet};
 
 /// The bits of an fp32 value that bf16 does not have.
@@ -35,20 +36,18 @@ pub(crate) fn is_bf16(values: &[f32]) -> bool {
 }
 
 /// Of `term`, over the pairs of elements of two slices of one length.
-fn sum(one: &[f32], other: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+#[multiversion(targets("x86_64+avx2"))]
+fn sum<F: Fn(f64, f64) -> f64>(one: &[f32], other: &[f32], term: F) -> f64 {
     let (one, one_rest) = one.as_chunks::<LANES>();
     let (other, other_rest) = other.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
-    let mut add = |one: &[f32], other: &[f32]| {
-        for ((lane, &a), &b) in lanes.iter_mut().zip(one).zip(other) {
-            *lane += term(a.into(), b.into());
-        }
-    };
     for (one, other) in one.iter().zip(other) {
-        add(one, other);
+        for lane in 0..LANES {
+            lanes[lane] += term(one[lane].into(), other[lane].into());
+        }
     }
-    add(one_rest, other_rest);
-    lanes.iter().sum()
+    let rest = one_rest.iter().zip(other_rest).map(|(&a, &b)| term(a.into(), b.into()));
+    lanes.into_iter().chain(rest).sum()
 }
 
 pub(crate) fn square_sum(values: &[f32]) -> f64 {

@@ -17,18 +17,14 @@ pub(crate) fn median(mut values: Vec<f64>) -> f64 {
     values.get(values.len() / 2).copied().unwrap_or(0.0)
 }
 
-/// The L2 norm of each tensor.
-pub(crate) fn norms(tensors: &TensorSet) -> Result<Vec<(&str, f64)>, SpecError> {
-    for_each(tensors.names(), |name| {
-        let mut squares = 0.0;
-        TensorSet::read_pieces([tensors], name, |[values]| squares += square_sum(values))?;
-        Ok(squares.sqrt())
-    })
-}
-
 /// The L2 norm of all the tensors together.
 pub(crate) fn global_norm(tensors: &TensorSet) -> Result<f64, SpecError> {
-    Ok(norms(tensors)?.iter().fold(0.0, |sum, (_, norm)| sum + norm * norm).sqrt())
+    let squares = for_each(tensors.names(), |name| {
+        let mut squares = 0.0;
+        TensorSet::read_pieces([tensors], name, |[values]| squares += square_sum(values))?;
+        Ok(squares)
+    })?;
+    Ok(squares.iter().fold(0.0, |sum, (_, squares)| sum + squares).sqrt())
 }
 
 /// Each name with what `work` makes of it, in their order. Every core takes some.

@@ -34,6 +34,8 @@ struct Trainer {
     loss: f64,
     rates: [f64; 3],
     kept_steps: i64,
+    /// Whether it keeps its last gradients in any case, as an explicit recorder does.
+    probes_last: bool,
     /// These are laid over `observed.json`, `recording.json`, and each step of the latter.
     observed: Value,
     recording: Value,
@@ -49,6 +51,7 @@ fn honest() -> Trainer {
         loss: 1.0,
         rates: [0.125; 3],
         kept_steps: STEPS,
+        probes_last: false,
         observed: json!({}),
         recording: json!({}),
         step: json!({}),
@@ -69,9 +72,11 @@ impl Trainer {
         for (index, step) in (1..=STEPS).enumerate() {
             let gradient = [self.gradient[index]; 2];
             let after = weights(step).map(|weight| weight - 0.125 * self.update[index]);
-            if step <= self.kept_steps {
+            if step <= self.kept_steps || (self.probes_last && step == STEPS) {
                 let probe = tensors.gradients(&[("a", &gradient), ("b", &[1.0; 2])]);
                 arm.measured.probes.insert(step, probe);
+            }
+            if step <= self.kept_steps {
                 arm.updated
                     .insert(step, tensors.vectors(&[("a", &after), ("b", &weights(step + 1))]));
             }
@@ -252,6 +257,17 @@ fn past_the_kept_steps_the_rates_are_still_held_and_the_coverage_says_so() {
     assert!(result.notes.iter().any(|note| note.contains("kept for 1 step of 3")));
     let result = between(&short, &Trainer { rates: [0.125, 0.125, 0.25], ..short.clone() });
     assert_first_finding(&result, Check::Update, "at step 3 the learning rate is 2.500e-1");
+}
+
+#[test]
+fn a_last_probe_past_the_kept_steps_is_still_compared() {
+    let recorded = json!({"is_attached": false});
+    let probing = Trainer { kept_steps: 1, probes_last: true, recording: recorded, ..honest() };
+    let result = between(&probing, &Trainer { gradient: [1.0, 1.0, 1.000_002], ..probing.clone() });
+    assert_passes(&result, Check::Gradients);
+    assert_eq!(result.coverage[&Check::Gradients].steps, 2);
+    let result = between(&probing, &Trainer { gradient: [1.0, 1.0, 1.001], ..probing.clone() });
+    assert_first_finding(&result, Check::Gradients, "at step 3 the gradient of a");
 }
 
 #[test]

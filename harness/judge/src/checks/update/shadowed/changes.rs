@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use multiversion::multiversion;
 use parity_schema::record::ArmRecord;
 use parity_spec::{SpecError, TensorSet};
 
@@ -134,6 +135,7 @@ impl ChangeSums {
     }
 }
 
+#[multiversion(targets("x86_64+avx2"))]
 fn largest(values: &[f32]) -> f64 {
     // The bits of magnitudes sort as they do, and compare faster.
     let bits = values.iter().map(|value| value.abs().to_bits()).max();
