@@ -11,7 +11,7 @@ from .orders import Orders
 from .reports import RankReport, StepReport
 from .slots import Slot
 from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepReader
-from .vectors import as_table, as_vector, distance, widened
+from .vectors import as_table, as_vector, norm, widened
 
 # Drawing costs more than all else, so the noise repeats. No row's length divides this prime.
 NOISE_PERIOD = 65_537
@@ -99,7 +99,8 @@ class Shadow:
         """Reports how far a gradient, or a new weight, is from the reference's."""
         theirs = self._references[kind].get(name)
         if theirs is not None and theirs.shape == whole.shape:
-            step.distances.setdefault(kind, {})[name] = distance(whole, theirs)
+            gap = widened(theirs.to(whole.device)).sub_(whole)
+            step.distances.setdefault(kind, {})[name] = norm(gap)
 
     def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
         """Drawn for the whole tensor, so that every rank and every layout gets the same."""

@@ -3,7 +3,6 @@
 import ctypes
 import json
 import math
-import mmap
 import os
 import struct
 from pathlib import Path
@@ -36,8 +35,6 @@ def memory_of(tensor: Tensor) -> memoryview:
 
 
 def save(tensors: dict[str, Tensor], path: Path) -> None:
-    # The widest elements come first, so that each is aligned.
-    tensors = dict(sorted(tensors.items(), key=lambda entry: -entry[1].itemsize))
     entries = {}
     end = 0
     for name, tensor in tensors.items():
@@ -142,6 +139,7 @@ class StepReader:
     """All ranks' tensors of one kind and step. Each is read when it is asked for."""
 
     def __init__(self, folder: Path, kind: str, step: int) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._entries: dict[str, _Entry] = {}
         for path in sorted((folder / kind).glob(f"step-{step}.*")):
             with path.open("rb") as file:
@@ -153,13 +151,16 @@ class StepReader:
                 self._entries[name] = _Entry(path, start, DTYPES[entry["dtype"]], entry["shape"])
 
     def get(self, name: str) -> Tensor | None:
-        """It is mapped from its file, which a change to it would not reach."""
+        """The next call writes over it. New memory for each would cost more than reading does."""
         if name not in self._entries:
             return None
         path, start, dtype, shape = self._entries[name]
-        count = math.prod(shape)
-        if count == 0:
-            return torch.empty(shape, dtype=dtype, device="cpu")
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._memory):
+            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+        tensor = self._memory[:size].view(dtype).view(shape)
         with path.open("rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return torch.frombuffer(mapped, dtype=dtype, count=count, offset=start).view(shape)
+            file.seek(start)
+            if file.readinto(memory_of(tensor)) != size:
+                raise EOFError(f"{path} ends inside {name}")
+        return tensor

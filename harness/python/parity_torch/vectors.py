@@ -32,8 +32,3 @@ def square_sum(tensor: Tensor) -> float:
 
 def norm(tensor: Tensor) -> float:
     return math.sqrt(square_sum(tensor))
-
-
-def distance(one: Tensor, other: Tensor) -> float:
-    """In L2, computed on the device of `one`."""
-    return norm(widened(one) - other.to(one.device))

@@ -69,7 +69,8 @@ def test_tensor_files_are_safetensors_and_can_be_rewound(tmp_path):
     (file,) = (tmp_path / "grads").iterdir()
     torch.testing.assert_close(safetensors.torch.load_file(file), tensors, rtol=0, atol=0)
     reader = StepReader(tmp_path, "grads", 1)
-    assert torch.equal(reader.get("a"), tensors["a"])
+    for name in "cab":
+        assert torch.equal(reader.get(name), tensors[name])
     assert reader.get("stale") is None
 
 

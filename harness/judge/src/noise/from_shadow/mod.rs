@@ -4,6 +4,8 @@
 //! candidate's are held to. Then it takes the candidate's gradients, and so is its update. A second
 //! shadow, with rounding noise on all that it takes, gives the bounds.
 
+mod curves;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
@@ -14,9 +16,8 @@ use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use super::band::FACTOR as CURVE_FACTOR;
 use super::from_variants::bound;
-use super::{Band, Noise, NoiseError, ProbeNoise, RerunError, Rounding, Width, norm_gap};
+use super::{Noise, NoiseError, ProbeNoise, RerunError, Rounding, norm_gap};
 use crate::attached::{self, Repetition};
 use crate::case::Side;
 use crate::format::Format;
@@ -26,8 +27,6 @@ use crate::{JudgeError, Subject};
 /// More than two clipping factors differ by, and enough to flip roundings inside an optimizer that
 /// computes in bf16, as Muon does.
 const LEAST_GRADIENT_PERTURBATION: f64 = 1.0 / (1 << 16) as f64;
-/// Losses that are this many times apart are not the same quantity, as a sum and a mean are not.
-const OTHER_SCALE: f64 = 1.5;
 
 /// A baseline that can be run in the candidate's shadow.
 pub trait Shadowing {
@@ -306,64 +305,6 @@ impl Runs<'_> {
         let unwritten =
             self.shadow.observed.recording.iter().flat_map(|it| it.unwritten.gradients.keys());
         unread.map(String::from).chain(unwritten.cloned()).collect()
-    }
-
-    /// A norm of only some of the gradients is left out.
-    fn curve(&self) -> Curve {
-        let mut curve = self.shadow.measured.curve.clone();
-        if !attached::unread_gradients(self.baseline, self.candidate).is_empty() {
-            curve.grad_norm.clear();
-        }
-        curve
-    }
-
-    /// Past the kept steps the shadow runs free, and drift widens the band.
-    fn band(&self) -> Band {
-        let plain = &self.shadow.measured.curve;
-        let moved: Vec<&Curve> = self.perturbed.iter().map(|run| &run.measured.curve).collect();
-        let kept = self.kept_steps();
-        let row = self.format.row();
-        let mut loss_noise = 0.0_f64;
-        let mut norm_noise = row.norm_floor;
-        for (&step, curve) in kept.iter().flat_map(|step| moved.iter().map(move |it| (step, it))) {
-            let Some(((loss, norm), (other_loss, other_norm))) = plain.at(step).zip(curve.at(step))
-            else {
-                continue;
-            };
-            let finite = |gap: f64| if gap.is_finite() { gap } else { 0.0 };
-            loss_noise = loss_noise.max(finite((loss - other_loss).abs()));
-            let gap = norm.zip(other_norm).map_or(0.0, |(one, other)| norm_gap(one, other));
-            norm_noise = norm_noise.max(finite(gap));
-        }
-        let stored = [self.baseline, self.candidate].map(|arm| Format::seen(arm, |it| &it.loss));
-        let last_digits = 2.0 * stored[0].max(stored[1]).row().epsilon;
-        let floor = last_digits.max(CURVE_FACTOR * row.loss_floor);
-
-        let free = Band::measure(plain, &moved, self.format.precision());
-        let width = |(&step, loss): (&i64, &f64)| {
-            let drift = free.at(step).filter(|_| step > kept.len() as i64).unwrap_or_default();
-            let loss = (CURVE_FACTOR * loss_noise).max(floor * loss.abs()).max(drift.loss);
-            let norm = (CURVE_FACTOR * norm_noise).max(drift.grad_norm.unwrap_or(0.0));
-            (step, Width { loss, grad_norm: Some(norm) })
-        };
-        Band::of_widths(plain.steps.iter().zip(&plain.loss).map(width))
-    }
-
-    /// An attached arm's loss is whatever it calls backward on, which two frameworks may scale or
-    /// add to differently. `holding` has the bounds, if every gradient is within them.
-    fn has_like_losses(&self, holding: Option<&Vec<ProbeNoise>>) -> bool {
-        if [self.baseline, self.candidate].iter().all(|arm| attached::recording(arm).is_none()) {
-            return true;
-        }
-        let gap = |step: i64| {
-            let (due, _) = self.shadow.measured.curve.at(step)?;
-            Some(norm_gap(due, self.candidate.measured.curve.at(step)?.0))
-        };
-        let least = self.kept_steps().into_iter().filter_map(gap).fold(f64::INFINITY, f64::min);
-        // A loss that was truly off by more would have moved the gradients out of their bounds.
-        let roundings = holding.into_iter().flatten().filter_map(|probe| probe.rounding.as_ref());
-        let ruled_out = roundings.map(Rounding::usual_bound).reduce(f64::max);
-        !least.is_finite() || least < ruled_out.unwrap_or(f64::INFINITY).min(OTHER_SCALE - 1.0)
     }
 
     fn notes(&self) -> Vec<String> {
