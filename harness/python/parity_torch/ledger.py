@@ -16,6 +16,9 @@ from .slots import Slot
 from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, Spool, StepWriter
 from .vectors import norm, square_sum
 
+# Forward may change a frozen weight, such as a codebook. Of a large model, the smallest are copied.
+MOST_FROZEN_BYTES = 1 << 30
+
 
 class Ledger:
     """Every rank makes every call, since reading a sharded tensor takes all of them."""
@@ -51,7 +54,7 @@ class Ledger:
         """A shadow's bits are held to another run's at its first step alone, if at all."""
         if not self._orders.follows:
             return True
-        return self.step.step == 1 and self._orders.perturbation is None
+        return self.step.step == 1 and self._orders.reference is None
 
     def _keep(self, kind: str, writer: StepWriter, name: str, whole: Tensor) -> None:
         if self._orders.reference is None:
@@ -67,10 +70,16 @@ class Ledger:
 
     def copy_start(self, slots: list[Slot]) -> None:
         """Call before the first forward pass, when not every rank can be asked for its part yet."""
-        for slot in slots:
-            is_built = not torch.nn.parameter.is_lazy(slot.parameter)
-            if slot.is_trained() and slot.unread_weight is None and is_built:
-                self._start.append((slot, local(slot.weight()).to("cpu", copy=True)))
+        if self._orders.follows:
+            # A shadow saves no starting weights, and asks only which frozen ones move.
+            slots = [slot for slot in slots if not slot.is_trained()]
+        built = [it for it in slots if not torch.nn.parameter.is_lazy(it.parameter)]
+        parts = [(it, local(it.weight())) for it in built if it.unread_weight is None]
+        frozen_bytes = 0
+        for slot, part in sorted(parts, key=lambda it: it[1].nbytes):
+            frozen_bytes += 0 if slot.is_trained() else part.nbytes
+            if slot.is_trained() or frozen_bytes <= MOST_FROZEN_BYTES:
+                self._start.append((slot, part.to("cpu", copy=True)))
 
     @torch.no_grad()
     def read_start(self, slots: list[Slot]) -> None:
@@ -131,8 +140,7 @@ class Ledger:
         whole = slot.read(gradient)
         if gradient is not None and gradient.numel():
             self._report.saw_dtype("gradients", gradient.dtype)
-        # With several backward passes in a step, an optimizer may step twice. The first counts.
-        if slot.name in self.not_owned or slot.name in self.step.squares:
+        if slot.name in self.not_owned:
             return
         if scale != 1:
             whole = whole.float() / scale

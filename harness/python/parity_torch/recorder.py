@@ -106,16 +106,16 @@ class Recorder:
         self._step.grad_norm = _number(grad_norm)
         self._step.loss = None if loss is None else _number(loss)
         self._step.replicas = replicas_of(slots)
-        by_rank: list[StepReport] = _from_all_ranks(self._step)
-        taken = {name for report in by_rank[: self._rank] for name in report.replicas}
+        held: list[list[str]] = _from_all_ranks(list(self._step.replicas))
+        taken = {name for names in held[: self._rank] for name in names}
 
         if self._is_kept():
             moving = [it for it in slots if it.is_trained() or not _is_parameter(it)]
             self._copies[UPDATED] = {slot.name: slot.weight() for slot in moving}
         for kind, tensors in self._copies.items():
             self._keep(kind, tensors, taken)
-        if self._settings.orders.reference is not None:
-            by_rank = _from_all_ranks(self._step)
+        # Only now, so that a step is recorded once every rank has saved its tensors.
+        by_rank: list[StepReport] = _from_all_ranks(self._step)
         if self._step.step == 1:
             self._describe(slots)
         if self._step.step == 1 or self._shadow.writes():
@@ -124,6 +124,9 @@ class Recorder:
             # After every step, so that a run that crashes can still be read.
             self._folder.add_step(by_rank)
             self._folder.write(self._reports)
+        if self._step.step == self._settings.steps:
+            # No rank leaves before the record is whole: if it aborted, rank 0 would be killed.
+            _from_all_ranks(None)
 
         self._step = StepReport(self._step.step + 1)
         self._copies = None

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
@@ -21,7 +21,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from . import adapters, controls, meeting, observe
+from . import adapters, controls, digests, meeting, observe
 from .layouts import Layout, local
 from .ledger import Ledger
 from .model import Model, adopt_strays
@@ -34,8 +34,6 @@ EXIT_SECONDS = 20.0
 # How long rank 0 waits for the others, when the script has ended by itself.
 LATE_RANK_SECONDS = 30.0
 MOST_IDLE_UPDATES = 16
-# Of each tensor, to see whether it changes between steps.
-SAMPLE_SIZE = 4096
 
 
 @dataclass
@@ -46,6 +44,11 @@ class Progress:
     updates: int = 0
     # The module, or the compiled function, whose arguments are the batch.
     entry: object = None
+    # Each weight that has been updated, and after how many backward passes.
+    updated: dict[str, int] = field(default_factory=dict)
+
+    def not_updated(self, slots: list[Slot]) -> list[Slot]:
+        return [slot for slot in slots if slot.name not in self.updated]
 
 
 class AttachedRun:
@@ -79,8 +82,7 @@ class AttachedRun:
         self._is_stopping = False
         # What earlier steps show of where a step ends.
         self._updates_per_step: int | None = None
-        self._weights_after_update: Tensor | None = None
-        self._has_late_changes = False
+        self._weights_after_update: list[int] | None = None
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(weakref.ref(optimizer))
@@ -161,7 +163,7 @@ class AttachedRun:
             return None
         self._meet()
         self._ledger.step.reads_early |= bool(slots)
-        return self._ledger.read_gradients(slots, 1.0)
+        return self._ledger.read_gradients(self._progress.not_updated(slots), 1.0)
 
     def is_skipped_by_leader(self) -> bool:
         return self._ledger is not None and self._ledger.step.step in self._orders.skipped_steps
@@ -181,7 +183,14 @@ class AttachedRun:
         if self._ledger.step.step == 1 and not self.report.starting_replicas:
             self._ledger.read_start(self._slots)
         self._ledger.step.has_scaler |= has_scaler
-        return self._ledger.read_gradients(slots, scale)
+        passes = self._progress.backward_passes
+        again = [it.name for it in slots if self._progress.updated.get(it.name, passes) < passes]
+        if again and self._orders.follows:
+            self.refuse(
+                f"it updates {again[0]} from two backward passes with no forward pass between "
+                "them, and a shadow run can follow only one; compare with `--expect bitwise`"
+            )
+        return self._ledger.read_gradients(self._progress.not_updated(slots), scale)
 
     def note_clip_norm(self, max_norm: float) -> None:
         if self._ledger is not None and max_norm > 0:
@@ -203,6 +212,8 @@ class AttachedRun:
             return
         self._ledger.mark_used(slots)
         self._progress.updates += 1
+        for slot in slots:
+            self._progress.updated.setdefault(slot.name, self._progress.backward_passes)
         step = self._ledger.step.step
         if self.engine is not None:
             self._end_step()
@@ -210,20 +221,20 @@ class AttachedRun:
             # No forward pass can be seen, so the next step has to start here.
             self._end_step()
             self._begin_step(None)
-        elif self._has_late_changes:
-            return
-        elif 1 < step == self._steps and self._has_stepped_all():
+        elif step == self._steps - 1:
+            self._weights_after_update = self._checksums()
+        elif 1 < step == self._steps and self._has_stepped_all() and not self._has_late_changes():
             # The next forward pass may never come, or not on every stage of a pipeline.
             self._end_step()
-        else:
-            self._weights_after_update = self._sample_weights()
 
-    def _sample_weights(self) -> Tensor | None:
-        """Enough of this rank's weights to show a decay, or a broadcast."""
-        trained = (it for it in self._slots if it.is_trained() and it.unread_weight is None)
-        parts = [local(slot.weight()).reshape(-1) for slot in trained]
-        samples = [part[:: len(part) // SAMPLE_SIZE + 1].to("cpu", torch.float64) for part in parts]
-        return torch.cat(samples) if samples else None
+    def _checksums(self) -> list[int]:
+        """Of this rank's parts of the weights."""
+        readable = (slot for slot in self._slots if slot.unread_weight is None)
+        return [digests.checksum(slot.name, local(slot.weight())) for slot in readable]
+
+    def _has_late_changes(self) -> bool:
+        """Whether any rank changed a weight after its optimizers, in the step before the last."""
+        return any(meeting.collect(self._signs, "late", range(self._ranks), math.inf))
 
     def _has_stepped_all(self) -> bool:
         due = self._updates_per_step or len(self._live_optimizers())
@@ -242,7 +253,7 @@ class AttachedRun:
             if ledger.shadow.writes() and self._model is not None:
                 adapters.prepare_for_writing(self._model)
                 ledger.shadow.begin(ledger.step.step, self._slots)
-            if ledger.step.step == 1 and not self._orders.follows:
+            if ledger.step.step == 1:
                 ledger.copy_start(self._slots)
         return ledger, self._progress
 
@@ -287,9 +298,10 @@ class AttachedRun:
         if self._ledger is None or self._progress is None:
             return
         self._updates_per_step = self._progress.updates
-        earlier, self._weights_after_update = self._weights_after_update, None
-        if earlier is not None and (now := self._sample_weights()) is not None:
-            self._has_late_changes = not torch.equal(earlier, now)
+        if self._ledger.step.step == self._steps - 1:
+            earlier = self._weights_after_update
+            has_changed = earlier is not None and earlier != self._checksums()
+            meeting.post(self._signs, "late", self._rank, has_changed)
         self._ledger.end(self._slots, has_copies=self._ranks > 1)
         self._progress = None
         if may_stop and self._ledger.step.step >= self._steps:

@@ -1,7 +1,7 @@
 """Makes a run follow another's record: its weights before each step, and then its gradients."""
 
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 
 import torch
 from torch import Tensor
@@ -27,6 +27,10 @@ class Shadow:
         self._gradients: StepReader | None = None
         # By kind, the tensors that this step's are measured against.
         self._references: dict[str, StepReader] = {}
+        # Frozen weights may change too, as a moving average does.
+        self._changing: Container[str] = ()
+        if orders.reference is not None:
+            self._changing = StepReader(orders.reference, UPDATED, orders.kept_steps)
         # What takes the perturbation out of each weight again.
         self._shifts: list[tuple[Slot, Tensor]] = []
 
@@ -59,14 +63,16 @@ class Shadow:
                 self._perturb(slot, self._orders.perturbation.weights)
 
     def _perturb(self, slot: Slot, size: float) -> None:
-        """A frozen weight is moved once, and stays so."""
-        is_weight = isinstance(slot.parameter, torch.nn.Parameter)
-        if not slot.is_trained() and (self._step > 1 or not is_weight):
+        """A weight that never changes is moved once, and stays so."""
+        changes = slot.is_trained() or slot.name in self._changing
+        if not isinstance(slot.parameter, torch.nn.Parameter) and not slot.is_trained():
+            return
+        if not changes and self._step > 1:
             return
         shift = local(slot.weight()).clone()
         whole = self._noisy(slot.read_weight(), size, f"weight {slot.name}")
         self._write(slot, "weights", slot.write_weight, whole)
-        if slot.is_trained():
+        if changes:
             shift -= local(slot.weight())
             self._shifts.append((slot, shift.cpu()))
 

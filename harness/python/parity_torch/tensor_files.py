@@ -150,6 +150,9 @@ class StepReader:
                 start = HEADER_LENGTH.size + length + entry["data_offsets"][0]
                 self._entries[name] = _Entry(path, start, DTYPES[entry["dtype"]], entry["shape"])
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._entries
+
     def get(self, name: str) -> Tensor | None:
         """The next call writes over it. New memory for each would cost more than reading does."""
         if name not in self._entries:

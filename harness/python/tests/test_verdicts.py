@@ -21,7 +21,7 @@ def first_finding(pair):
             "clip-each-part accumulate decay-by-hand",
             "clip-each-part accumulate decay-by-hand nested",
         ),
-        ("half", "accumulate decay-first"),
+        ("half average", "accumulate decay-first average"),
     ],
 )
 def test_an_honest_habit_passes(folder, baseline, candidate):
@@ -35,6 +35,43 @@ def test_what_is_done_around_the_optimizers_step_is_part_of_the_update(folder, c
     pair = folder.compare(1, *(f"{HABITS} {habit}" for habit in commands))
     assert first_finding(pair)[0] == "update"
     assert pair["checks"]["gradients"] == "passed"
+
+
+def test_a_frozen_weight_that_moves_before_the_update_is_held_sharply_in_bf16(folder):
+    moving = f"{HABITS} average autocast"
+    pair = folder.compare(1, moving, f"{moving} accumulate forget", "--steps", "2")
+    assert first_finding(pair)[0] == "update"
+    assert "at step 1, from the same gradients, the update of average" in first_finding(pair)[1]
+
+
+TABLE = """
+import sys, torch
+
+table = torch.nn.Embedding(4096, 8)
+optimizer = torch.optim.SGD(table.parameters(), 0.1)
+if "inside" in sys.argv:
+    optimizer.register_step_post_hook(lambda *_: table.weight.data[1, 1].zero_())
+for step in range(9):
+    outputs = table(torch.arange(4))
+    for _ in range(2 if "twice" in sys.argv else 1):
+        (outputs.sum() * (2 if "double" in sys.argv else 1)).backward(retain_graph=True)
+        optimizer.step()
+        optimizer.zero_grad()
+    if "after" in sys.argv:
+        table.weight.data[1, 1].zero_()
+"""
+
+
+def test_one_element_that_is_set_after_the_last_update_is_part_of_it(folder):
+    folder.write("table.py", TABLE)
+    pair = folder.compare(0, "python table.py inside", "python table.py after")
+    assert pair["verdict"] == "bitwise"
+
+
+def test_two_updates_after_one_forward_pass_cannot_be_followed(folder):
+    folder.write("table.py", TABLE)
+    pair = folder.compare(3, "python table.py twice", "python table.py twice double")
+    assert "updates weight from two backward passes" in pair["reason"]
 
 
 def test_a_baseline_with_no_scaler_skips_the_steps_that_the_candidates_does(folder):

@@ -83,7 +83,7 @@ pub struct RecordedStep {
     /// The norm of each gradient as the optimizer used it, where whole tensors were kept.
     #[serde(with = "float")]
     pub used_norms: BTreeMap<String, f64>,
-    /// In a perturbed shadow, each gradient's L2 distance from that of the plain shadow.
+    /// In a shadow after the first, each gradient's L2 distance from that of the first.
     #[serde(with = "float")]
     pub gradient_distances: BTreeMap<String, f64>,
     /// The same, for each weight as the step left it.

@@ -217,15 +217,20 @@ fn a_resumed_run_keeps_no_pair_whose_settings_have_changed() {
 
 #[test]
 fn an_abort_as_python_exits_is_no_failure_if_the_record_is_whole() {
-    let ending = |last_words: &str, steps: usize, code: i32| {
+    let ending = |ending: &str, steps: usize, code: i32| {
         let trainer = trainer_pair("mine", "command = ['sh', 'train.sh', '{out}']");
         let sandbox = Sandbox::with(&format!("train.steps = {steps}\n{trainer}"));
-        let script = format!("sh metrics.sh \"$1\" 2.5 2.25\necho '{last_words}' >&2\nexit 1");
-        sandbox.write("train.sh", script);
+        sandbox.write("train.sh", format!("ulimit -c 0\nsh metrics.sh \"$1\" 2.5 2.25\n{ending}"));
         sandbox.result("run", code)["pairs"][0].clone()
     };
-    let abort = "terminate called without an active exception";
-    assert_has(&ending(abort, 2, 0)["notes"].to_string(), "aborted after its last step");
-    assert_has(&ending(abort, 3, 3)["reason"].to_string(), abort);
-    assert_has(&ending("out of memory", 2, 3)["reason"].to_string(), "out of memory");
+    let words = "echo 'terminate called without an active exception'";
+    let aborts = format!("{words}; kill -ABRT $$");
+    let rank_aborts = format!("{words}; seq 5000; echo 'traceback : Signal 6 (SIGABRT)'; exit 1");
+    for abort in [&aborts, &rank_aborts] {
+        assert_has(&ending(abort, 2, 0)["notes"].to_string(), "aborted after its last step");
+    }
+    assert_has(&ending(&aborts, 3, 3)["reason"].to_string(), "terminate called");
+    for other in [&format!("{words}; exit 1"), "echo 'double free'; kill -ABRT $$"] {
+        assert_has(&ending(other, 2, 3)["reason"].to_string(), "failed");
+    }
 }

@@ -107,6 +107,8 @@ struct Baseline<'a> {
     tensors: &'a Tensors,
     /// The step at which a near tie flips, under a negative perturbation alone.
     tie: Option<usize>,
+    /// How much each run adds to the gradients of the one before, after step 1.
+    chance: f32,
     runs: Cell<usize>,
 }
 
@@ -118,6 +120,9 @@ impl Shadowing for Baseline<'_> {
         trainer.gradient = trainer.gradient.map(|factor| factor * (1.0 + size));
         if let Some(index) = self.tie.filter(|_| size < 0.0) {
             trainer.gradient[index] *= 1.01;
+        }
+        for factor in &mut trainer.gradient[1..] {
+            *factor += self.chance * (self.runs.get() - 1) as f32;
         }
         let mut arm = trainer.run(self.tensors);
         let steps = &mut arm.observed.recording.as_mut().unwrap().steps;
@@ -149,7 +154,7 @@ fn try_judging(
 }
 
 fn shadow_of<'a>(trainer: &Trainer, tensors: &'a Tensors) -> Baseline<'a> {
-    Baseline { trainer: trainer.clone(), tensors, tie: None, runs: Cell::new(0) }
+    Baseline { trainer: trainer.clone(), tensors, tie: None, chance: 0.0, runs: Cell::new(0) }
 }
 
 fn between(baseline: &Trainer, candidate: &Trainer) -> JudgedPair {
@@ -211,6 +216,37 @@ fn clipping_that_misses_a_tensor_fails_though_the_optimizer_hides_it() {
         Check::Update,
         "gets 3.0000 times what the baseline's gets for a",
     );
+}
+
+#[test]
+fn a_limit_of_zero_excuses_no_update() {
+    let step = json!({"clip_norm": 0.0});
+    let result = against_honest(&Trainer { used: 0.0, update: [0.0; 3], step, ..honest() });
+    assert_first_finding(&result, Check::Update, "gets 0.0000 times what the baseline's gets");
+}
+
+#[test]
+fn a_baseline_that_draws_by_chance_after_its_first_step_is_refused() {
+    let tensors = Tensors::new();
+    let shadow = Baseline { chance: 0.1, ..shadow_of(&honest(), &tensors) };
+    let candidate = Trainer { gradient: [1.03; 3], ..honest() };
+    let error = try_judging(&honest(), &shadow, &candidate).unwrap_err().to_string();
+    assert!(error.contains("run again, it has other bits in its gradients at step 2"), "{error}");
+
+    let steady = shadow_of(&honest(), &tensors);
+    try_judging(&honest(), &steady, &candidate).unwrap();
+    assert_eq!(steady.runs.get(), 2);
+}
+
+#[test]
+fn a_run_under_other_names_is_still_held_to_its_later_losses() {
+    let tensors = Tensors::new();
+    let first = honest().run(&tensors);
+    let mut again = Trainer { update: [2.0; 3], ..honest() }.run(&tensors);
+    assert!(attached::check_repeats(&first, &again, false).is_ok());
+    again.measured.curve.loss[2] += 0.5;
+    let error = attached::check_repeats(&first, &again, false).unwrap_err().to_string();
+    assert!(error.contains("its loss at step 3"), "{error}");
 }
 
 #[test]

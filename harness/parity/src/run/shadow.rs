@@ -45,11 +45,12 @@ impl<'a> Shadow<'a> {
 
 impl Shadowing for Shadow<'_> {
     fn follow(&self, perturbation: Option<ShadowPerturbation>) -> Result<ArmRecord, RerunError> {
+        let reference = self.runs.borrow().first().and_then(|plain| plain.folder.clone());
         let purpose = match perturbation {
+            None if reference.is_some() => "in the shadow again, to see that it repeats",
             None => "in the candidate's shadow",
             Some(_) => "perturbed, to measure noise",
         };
-        let reference = self.runs.borrow().first().and_then(|plain| plain.folder.clone());
         let orders =
             Orders { purpose: Some(purpose), perturbation, reference, ..self.orders.clone() };
         let run = self.pair.run_to_order(self.baseline, &orders)?;

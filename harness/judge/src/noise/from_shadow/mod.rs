@@ -27,11 +27,13 @@ use crate::{JudgeError, Subject};
 /// More than two clipping factors differ by, and enough to flip roundings inside an optimizer that
 /// computes in bf16, as Muon does.
 const LEAST_GRADIENT_PERTURBATION: f64 = 1.0 / (1 << 16) as f64;
+/// A gradient whose noise is this many times that of the first step may have more than rounding in it.
+const SUSPECT_GROWTH: f64 = 4.0;
 
 /// A baseline that can be run in the candidate's shadow.
 pub trait Shadowing {
-    /// The tensors of the record must last until the verdict. The run with no perturbation is asked
-    /// for first. In the steps that they follow, the others record their
+    /// The tensors of the record must last until the verdict. The first run has no perturbation.
+    /// In the steps that they follow, all later runs record their
     /// [distances](RecordedStep::gradient_distances) from it, and need keep no tensors.
     fn follow(&self, perturbation: Option<ShadowPerturbation>) -> Result<ArmRecord, RerunError>;
 
@@ -113,6 +115,10 @@ pub(super) fn measure(
     let perturbed = vec![follow(Some(ShadowPerturbation { weights, gradients }))?];
     let distances = distances(&shadow, candidate)?;
     let mut runs = Runs { baseline, candidate, shadow, perturbed, format, distances };
+    // The first step is known to repeat. What a later one draws by chance would pass for rounding.
+    if attached::owes_bits(baseline) && runs.has_noise_grown() {
+        attached::check_shadow_repeats(&follow(None)?)?;
+    }
 
     let mut probes = runs.gradient_probes();
     let mut outliers = runs.steps_with_outliers(&probes);
@@ -241,6 +247,23 @@ impl Runs<'_> {
         }
         pool(&mut errors);
         errors
+    }
+
+    fn has_noise_grown(&self) -> bool {
+        let shares = |step: i64| -> BTreeMap<&String, f64> {
+            let recorded = recorded(&self.perturbed[0], step);
+            let moved = recorded.into_iter().flat_map(|it| &it.gradient_distances);
+            let shares = moved.filter_map(|(name, gap)| {
+                Some((name, gap / self.distances.get(&step)?.get(name)?.baseline.norm))
+            });
+            shares.filter(|(_, share)| share.is_finite()).collect()
+        };
+        let first = shares(1);
+        let usual = median(first.values().copied().collect());
+        let mut later = self.kept_steps().into_iter().skip(1).flat_map(shares);
+        later.any(|(name, share)| {
+            share > SUSPECT_GROWTH * first.get(name).map_or(usual, |own| own.max(usual))
+        })
     }
 
     fn gradient_probes(&self) -> Vec<ProbeNoise> {

@@ -1,7 +1,10 @@
 //! One command, with its placeholders filled.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 use std::time::Duration;
 
 use parity_import::recorded::Imported;
@@ -11,8 +14,11 @@ use crate::{Error, Options, Result, shell_line};
 
 /// Room for the end of a Python traceback.
 pub(super) const LINES_SHOWN: usize = 12;
-/// What a process prints when a thread outlives Python, and what torchrun then says of it.
-const ABORTS: [&str; 2] = ["terminate called without an active exception", "Signal 6 (SIGABRT)"];
+/// What a process prints as it aborts, when one of its threads has outlived Python.
+const LAST_WORDS: &str = "terminate called without an active exception";
+/// How torchrun names that as the cause of its own failure.
+const ABORTED_RANK: &str = "Signal 6 (SIGABRT)";
+const SIGABRT: i32 = 6;
 
 pub(super) struct Invocation {
     /// Never empty.
@@ -78,10 +84,8 @@ impl Invocation {
             }
             Err(failure) => failure,
         };
-        // Under load, a gloo process at times aborts as Python exits.
-        let tail = log_tail(log, usize::MAX);
-        if matches!(failure, WaitError::Failed(_))
-            && ABORTS.iter().any(|words| tail.contains(words))
+        if let WaitError::Failed(status) = failure
+            && is_abort_at_exit(status, log)
             && let Some(last) = steps
             && let Ok(mut imported) = read()
             && imported.arm.measured.curve.at(last as i64).is_some()
@@ -117,4 +121,17 @@ impl Invocation {
         command.args(&self.words[1..]).envs(self.env.clone()).current_dir(&self.cwd);
         command
     }
+}
+
+/// Under load, a gloo process at times aborts as Python exits.
+fn is_abort_at_exit(status: ExitStatus, log: &Path) -> bool {
+    // A shell adds 128 to the signal that ended its last command.
+    let has_aborted = status.signal() == Some(SIGABRT)
+        || status.code() == Some(128 + SIGABRT)
+        || log_tail(log, LINES_SHOWN).contains(ABORTED_RANK);
+    let has_last_words = |file: File| {
+        let mut lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
+        lines.any(|line| String::from_utf8_lossy(&line).contains(LAST_WORDS))
+    };
+    has_aborted && File::open(log).is_ok_and(has_last_words)
 }

@@ -15,6 +15,8 @@ use crate::tensors::{median, sort_backward};
 
 /// What one clipping function adds to the norm, and another may not.
 const CLIP_EPSILON: f64 = 1e-6;
+/// A smaller norm is given no more room for that, or a limit of 0 would excuse anything.
+const LEAST_CLIPPED_NORM: f64 = 1e-4;
 
 /// What became of one step's gradients between where they were read and the optimizer.
 pub(super) struct UsedGradients {
@@ -31,18 +33,21 @@ impl UsedGradients {
             |arm: &'_ ArmRecord| arm.observed.recording.as_ref()?.at(update.step).cloned();
         let own = recorded(case.candidate).unwrap_or_default();
         let [one, other] = case.arms().map(|(_, arm)| Format::seen(arm, |it| &it.gradients));
+        // Clipping acts only on a norm that is above its limit.
+        let norm = case.candidate.measured.curve.at(update.step).and_then(|(_, norm)| norm);
+        let clipped_norm = |limit: f64| limit.max(norm.unwrap_or(0.0)).max(LEAST_CLIPPED_NORM);
         let tolerance = norm_roundings(tensors) * FP32_ROUNDOFF
             + 2.0 * one.max(other).row().epsilon
-            + own.clip_norm.map_or(0.0, |limit| 2.0 * CLIP_EPSILON / limit);
+            + own.clip_norm.map_or(0.0, |limit| 2.0 * CLIP_EPSILON / clipped_norm(limit));
         let mut outliers = Vec::new();
         let mut honest = Vec::new();
         for (name, &seen) in &own.used_norms {
             let Some(&due) = update.used_norms.get(name) else { continue };
             let noise = update.used_errors.get(name).copied().unwrap_or(0.0);
-            // The gradients' check reports those that are zero or not finite in one arm alone.
+            // The changes show those that only the candidate has, or that are not finite.
             match norm_gap(due, seen) {
                 gap if gap <= tolerance + NOISE_FACTOR * noise => honest.push(gap),
-                gap if gap.is_finite() => outliers.push((name.clone(), seen / due)),
+                _ if (seen / due).is_finite() => outliers.push((name.clone(), seen / due)),
                 _ => {}
             }
         }

@@ -1,14 +1,18 @@
 //! What two first runs of the Python package say, before any shadow run: whether more runs are
 //! needed, whether they can be made, and how.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod repetition;
+
+use std::collections::BTreeMap;
 
 use parity_schema::record::ArmRecord;
 use parity_schema::recording::Recording;
 use parity_schema::words::{listed, named_steps};
 
+pub use self::repetition::check_repeats;
+use self::repetition::{Part, parting};
+pub(crate) use self::repetition::{Repetition, check_repetition, check_shadow_repeats, owes_bits};
 use crate::case::Side;
-use crate::comparison::{curve_bits, first_difference};
 use crate::noise::norm_gap;
 use crate::{Evidence, JudgeError, steps};
 
@@ -28,95 +32,13 @@ pub fn are_identical(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
         && recording(candidate).is_some()
         && baseline.measured.curve.steps == candidate.measured.curve.steps
         && baseline.measured.digests.weights == candidate.measured.digests.weights
-        && parting(baseline, candidate, true).is_none()
+        && parting(baseline, candidate, &Part::ALL).is_none()
 }
 
 /// Whether the verdict is known with no further run: the arms are equal, or cannot be judged.
 pub fn is_settled(evidence: &Evidence) -> bool {
     evidence.baseline.is_some_and(|baseline| are_identical(baseline, evidence.candidate))
         || check_readable(evidence).is_err()
-}
-
-/// The first step at which two runs have other bits, and in what.
-fn parting(one: &ArmRecord, other: &ArmRecord, has_gradients: bool) -> Option<(i64, &'static str)> {
-    one.measured.curve.steps.iter().find_map(|&step| {
-        let loss = |arm: &ArmRecord| curve_bits(&arm.measured, step).map(|(loss, _)| loss);
-        let gradients = |arm| recording(arm)?.at(step)?.gradients.as_ref();
-        let updated = |arm: &ArmRecord| arm.measured.digests.updated.get(&step).cloned();
-        let differences = [
-            ("loss", loss(one) != loss(other)),
-            ("gradients", has_gradients && gradients(one) != gradients(other)),
-            ("update", updated(one) != updated(other)),
-        ];
-        differences.into_iter().find(|(_, differs)| *differs).map(|(what, _)| (step, what))
-    })
-}
-
-/// How a second run of an attached command is to be held to its first.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Repetition {
-    /// It was left to itself.
-    Free,
-    /// It followed another run, and so has only its first step from the same weights.
-    Shadow,
-}
-
-/// Fails if a second run of the candidate's command does not repeat the first. `reads_alike` says
-/// that both read their gradients at the same point, and under the same names.
-pub fn check_repeats(
-    first: &ArmRecord,
-    again: &ArmRecord,
-    reads_alike: bool,
-) -> Result<(), JudgeError> {
-    check_repetition(Side::Candidate, first, again, Repetition::Free, reads_alike)
-}
-
-pub(crate) fn check_repetition(
-    side: Side,
-    first: &ArmRecord,
-    again: &ArmRecord,
-    repetition: Repetition,
-    reads_alike: bool,
-) -> Result<(), JudgeError> {
-    if recording(first).is_none() {
-        return Ok(());
-    }
-    let refuse = |what: String, advice: &str| {
-        let problem = format!("the {side}'s command does not repeat itself: {what}; {advice}");
-        Err(JudgeError::NothingToCompare(problem))
-    };
-    let seed = "seed every generator that it draws from, and keep the time and the process id out \
-                of its seeds";
-    let starts = |arm: &ArmRecord| -> BTreeSet<String> {
-        arm.measured.digests.weights.values().cloned().collect()
-    };
-    if matches!(repetition, Repetition::Free) && starts(first) != starts(again) {
-        let advice = format!("{seed}. If it resumes from what it saved, have it start afresh");
-        return refuse("run again, it starts from other weights".into(), &advice);
-    }
-    let batches = [first, again].map(|arm| &arm.measured.digests.batches);
-    if let Some(step) = first_difference(batches[0], batches[1])
-        // A batch may depend on the weights, as generated text does.
-        .filter(|&step| matches!(repetition, Repetition::Free) || step == 1)
-    {
-        return refuse(format!("run again, it has another batch at step {step}"), seed);
-    }
-    let controls = first.observed.run.iter().flat_map(|run| &run.controls);
-    let owes_bits = controls.into_iter().any(|control| control == "deterministic");
-    let parted = match repetition {
-        Repetition::Free if reads_alike => parting(first, again, true),
-        Repetition::Free => parting(first, again, false).filter(|(_, what)| *what == "loss"),
-        Repetition::Shadow => {
-            parting(first, again, reads_alike).filter(|&(step, what)| step == 1 && what != "update")
-        }
-    };
-    match parted.filter(|_| owes_bits) {
-        Some((step, what)) => refuse(
-            format!("run again, it has other bits in its {what} at step {step}"),
-            &format!("{seed}. If a kernel has no fixed order, allow that with --keep-kernels"),
-        ),
-        None => Ok(()),
-    }
 }
 
 /// Whether the arms' gradients were read at different points, and agree far better where their
