@@ -93,12 +93,34 @@ impl Fit {
     }
 }
 
+/// The sums that a result's figures come from. They take one element after another, so that a
+/// stored pair is judged again to the last digit.
+#[derive(Clone, Copy, Default)]
+struct OrderedSums {
+    baseline_squares: f64,
+    candidate_squares: f64,
+    products: f64,
+    gap_squares: f64,
+}
+
+impl OrderedSums {
+    fn with(mut self, baseline: &[f32], candidate: &[f32]) -> Self {
+        for (&due, &seen) in baseline.iter().zip(candidate) {
+            let (due, seen) = (f64::from(due), f64::from(seen));
+            self.baseline_squares += due * due;
+            self.candidate_squares += seen * seen;
+            self.products += due * seen;
+            self.gap_squares += (seen - due).powi(2);
+        }
+        self
+    }
+}
+
 /// What a [`Distance`] is made of, for the pieces so far.
 #[derive(Default)]
 pub(crate) struct DistanceSums {
+    ordered: OrderedSums,
     fit: Fit,
-    candidate_squares: f64,
-    gap_squares: f64,
     is_baseline_finer: bool,
     is_candidate_finer: bool,
     elements: usize,
@@ -109,11 +131,10 @@ pub(crate) struct DistanceSums {
 impl DistanceSums {
     pub(crate) fn add(&mut self, baseline: &[f32], candidate: &[f32]) {
         self.fit = self.fit.joined(Fit::of(baseline, candidate));
-        self.candidate_squares += square_sum(candidate);
-        self.gap_squares += gap_squares(baseline, candidate);
+        self.ordered = self.ordered.with(baseline, candidate);
         self.is_baseline_finer = self.is_baseline_finer || !is_bf16(baseline);
         self.is_candidate_finer = self.is_candidate_finer || !is_bf16(candidate);
-        if self.gap_squares != 0.0 {
+        if self.ordered.gap_squares != 0.0 {
             let pairs = (self.elements..).zip(baseline.iter().zip(candidate));
             let unequal = pairs.filter(|(_, (b, c))| b != c).map(|(index, _)| index);
             let wanted = 2 - self.differences.len();
@@ -123,18 +144,19 @@ impl DistanceSums {
     }
 
     pub(crate) fn distance(&self) -> Distance {
-        let Fit { baseline_squares, residual_squares, .. } = self.fit;
+        let OrderedSums { baseline_squares, candidate_squares, products, gap_squares } =
+            self.ordered;
         let relative =
             |squares: f64| if squares == 0.0 { 0.0 } else { (squares / baseline_squares).sqrt() };
         let summary =
             |squares: f64, is_finer: bool| Summary { norm: squares.sqrt(), is_bf16: !is_finer };
-        let are_zero = baseline_squares == 0.0 && self.candidate_squares == 0.0;
+        let are_zero = baseline_squares == 0.0 && candidate_squares == 0.0;
         Distance {
-            gap: relative(self.gap_squares),
-            scale: if are_zero { 1.0 } else { self.fit.scale() },
-            residual: relative(residual_squares),
+            gap: relative(gap_squares),
+            scale: if are_zero { 1.0 } else { products / baseline_squares },
+            residual: relative(self.fit.residual_squares),
             baseline: summary(baseline_squares, self.is_baseline_finer),
-            candidate: summary(self.candidate_squares, self.is_candidate_finer),
+            candidate: summary(candidate_squares, self.is_candidate_finer),
             only_difference: match self.differences[..] {
                 [index] => Some(index),
                 _ => None,
