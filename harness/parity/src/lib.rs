@@ -63,6 +63,7 @@ mod records;
 mod report;
 mod run;
 mod scenario;
+mod scratch;
 mod seed;
 mod shell;
 mod sweep;

@@ -38,6 +38,7 @@ pub const PYTHON_PACKAGE: &[(&str, &str)] = carried![
     "parity_torch/slots.py",
     "parity_torch/tensor_files.py",
     "parity_torch/vectors.py",
+    "parity_torch/workers.py",
 ];
 
 /// Starts the package in each Python process that has its folder on the path.

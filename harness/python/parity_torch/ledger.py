@@ -12,9 +12,10 @@ from .layouts import local
 from .orders import Orders
 from .reports import RankReport, StepReport, replicas_of
 from .shadow import Shadow
-from .slots import Slot
-from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, Spool, StepWriter
+from .slots import Slot, place_for_copies
+from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepWriter
 from .vectors import norm, square_sum
+from .workers import Workers
 
 # Forward may change a frozen weight, such as a codebook. Of a large model, the smallest are copied.
 MOST_FROZEN_BYTES = 1 << 30
@@ -37,7 +38,7 @@ class Ledger:
         self._start: list[tuple[Slot, Tensor]] = []
         # Of the weights that have not changed since the start.
         self._unmoved: dict[str, int] = {}
-        self.spool = Spool()
+        self.writers = Workers()
         self._gradients = self._writer(GRADIENTS, 1)
         # The gradients that have been read and not yet used, and where their files start.
         self._unused: set[str] = set()
@@ -48,7 +49,7 @@ class Ledger:
         return self.steps[-1]
 
     def _writer(self, kind: str, step: int) -> StepWriter:
-        return StepWriter(self.spool, self._out, kind, step, self._rank)
+        return StepWriter(self.writers, self._out, kind, step, self._rank)
 
     def _is_digested(self) -> bool:
         """A shadow's bits are held to another run's at its first step alone, if at all."""
@@ -74,21 +75,23 @@ class Ledger:
             # A shadow saves no starting weights, and asks only which frozen ones move.
             slots = [slot for slot in slots if not slot.is_trained()]
         built = [it for it in slots if not torch.nn.parameter.is_lazy(it.parameter)]
-        parts = [(it, local(it.weight())) for it in built if it.unread_weight is None]
+        readable = [it for it in built if it.unread_weight is None]
+        parts = [(it, local(it.weight())) for it in readable]
+        place = place_for_copies(readable)
         frozen_bytes = 0
         for slot, part in sorted(parts, key=lambda it: it[1].nbytes):
             frozen_bytes += 0 if slot.is_trained() else part.nbytes
             if slot.is_trained() or frozen_bytes <= MOST_FROZEN_BYTES:
-                self._start.append((slot, part.to("cpu", copy=True)))
+                self._start.append((slot, part.to(place, copy=True)))
 
     @torch.no_grad()
     def read_start(self, slots: list[Slot]) -> None:
         """Call before the first update. A script may have changed its weights since their copy."""
         parts = [(local(slot.weight()).data, copy) for slot, copy in self._start]
         self._start = []
-        changed = [(part, copy) for part, copy in parts if not torch.equal(part.cpu(), copy)]
-        latest = [(part, part.clone()) for part, _ in changed]
-        for part, copy in changed:
+        parts = [(part, copy) for part, copy in parts if not torch.equal(part, copy.to(part))]
+        latest = [(part, part.clone()) for part, _ in parts]
+        for part, copy in parts:
             part.copy_(copy)
         self._read_start(slots)
         for part, copy in latest:

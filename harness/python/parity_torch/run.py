@@ -228,7 +228,7 @@ class AttachedRun:
             self._end_step()
 
     def _checksums(self) -> list[int]:
-        """Of this rank's parts of the weights."""
+        """Of this rank's parts of the master weights, which a replica may only be a copy of."""
         readable = (slot for slot in self._slots if slot.unread_weight is None)
         return [digests.checksum(slot.name, local(slot.weight())) for slot in readable]
 
@@ -324,7 +324,7 @@ class AttachedRun:
         self._is_over = True
         steps = []
         if self._ledger is not None:
-            self._ledger.spool.wait()
+            self._ledger.writers.wait()
             steps = self._ledger.steps
         if self._progress is not None:
             steps = steps[:-1]

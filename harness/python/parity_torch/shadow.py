@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Container, Iterable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -9,12 +10,22 @@ from torch import Tensor
 from .layouts import local
 from .orders import Orders
 from .reports import RankReport, StepReport
-from .slots import Slot
+from .slots import Slot, place_for_copies
 from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepReader
 from .vectors import as_table, as_vector, norm, widened
+from .workers import Workers
 
 # Drawing costs more than all else, so the noise repeats. No row's length divides this prime.
 NOISE_PERIOD = 65_537
+# Each tensor's, at each step, starts at one of so many places in a single draw.
+NOISE_STARTS = 1 << 20
+
+
+@cache
+def _noise(device: torch.device) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    count = NOISE_STARTS + NOISE_PERIOD
+    return torch.randn(count, generator=generator, device="cpu", dtype=torch.float32).to(device)
 
 
 class Shadow:
@@ -23,6 +34,7 @@ class Shadow:
     def __init__(self, orders: Orders, report: RankReport) -> None:
         self._orders = orders
         self._report = report
+        self._open = partial(StepReader, Workers())
         self._step = 1
         self._gradients: StepReader | None = None
         # By kind, the tensors that this step's are measured against.
@@ -30,7 +42,7 @@ class Shadow:
         # Frozen weights may change too, as a moving average does.
         self._changing: Container[str] = ()
         if orders.reference is not None:
-            self._changing = StepReader(orders.reference, UPDATED, orders.kept_steps)
+            self._changing = self._open(orders.reference, UPDATED, orders.kept_steps)
         # What takes the perturbation out of each weight again.
         self._shifts: list[tuple[Slot, Tensor]] = []
 
@@ -47,22 +59,23 @@ class Shadow:
         leader = self._orders.leader
         is_followed = self._orders.follows and step <= self._orders.kept_steps
         if leader is not None and is_followed:
-            self._gradients = StepReader(leader, GRADIENTS, step)
+            self._gradients = self._open(leader, GRADIENTS, step)
         if (reference := self._orders.reference) is not None:
-            self._references = {it: StepReader(reference, it, step) for it in (GRADIENTS, UPDATED)}
+            self._references = {it: self._open(reference, it, step) for it in (GRADIENTS, UPDATED)}
         if leader is not None and (step == 1 or is_followed):
-            start = StepReader(leader, WEIGHTS, 1)
-            latest = StepReader(leader, UPDATED, step - 1)
+            start = self._open(leader, WEIGHTS, 1)
+            latest = self._open(leader, UPDATED, step - 1)
             for slot in slots:
                 whole = latest.get(slot.name)
                 if whole is None and (step == 1 or slot.is_trained()):
                     whole = start.get(slot.name)
                 self._write(slot, "weights", slot.write_weight, whole)
         if self._orders.perturbation is not None:
+            place = place_for_copies(slots)
             for slot in slots:
-                self._perturb(slot, self._orders.perturbation.weights)
+                self._perturb(slot, self._orders.perturbation.weights, place)
 
-    def _perturb(self, slot: Slot, size: float) -> None:
+    def _perturb(self, slot: Slot, size: float, place: torch.device) -> None:
         """A weight that never changes is moved once, and stays so."""
         changes = slot.is_trained() or slot.name in self._changing
         if not isinstance(slot.parameter, torch.nn.Parameter) and not slot.is_trained():
@@ -74,7 +87,7 @@ class Shadow:
         self._write(slot, "weights", slot.write_weight, whole)
         if changes:
             shift -= local(slot.weight())
-            self._shifts.append((slot, shift.cpu()))
+            self._shifts.append((slot, shift.to(place)))
 
     @torch.no_grad()
     def before_update(self) -> None:
@@ -110,10 +123,9 @@ class Shadow:
 
     def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
         """Drawn for the whole tensor, so that every rank and every layout gets the same."""
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._step} {what}".encode()))
+        start = zlib.crc32(f"{self._step} {what}".encode()) % NOISE_STARTS
         count = max(1, min(whole.numel(), NOISE_PERIOD))
-        drawn = torch.randn(count, generator=generator, device="cpu", dtype=torch.float32)
-        noise = drawn.to(whole.device)
+        noise = _noise(whole.device)[start : start + count]
         values = as_vector(whole)
         noisy = torch.empty_like(values)
         for part, out in zip(as_table(values, count), as_table(noisy, count), strict=True):

@@ -1,10 +1,15 @@
 """One weight of the model, as whole tensors that can be read and written."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
 from .layouts import Layout, local
 from .tensor_files import DTYPE_NAMES
+
+# The share of a GPU's free memory that copies of weights may take.
+SPARE_SHARE = 1 / 32
 
 
 class Slot:
@@ -79,3 +84,14 @@ class Slot:
     def _write(self, part: Tensor, whole: Tensor) -> None:
         # Through `data`, so that autograd sees no change to a tensor that it has saved.
         local(part).data.copy_(self.layout.cut(whole, part))
+
+
+def place_for_copies(slots: Iterable[Slot]) -> torch.device:
+    """Where copies of this rank's weights can wait through a pass: on its GPU if that has room."""
+    parts = [local(slot.weight()) for slot in slots]
+    devices = {part.device for part in parts}
+    if len(devices) == 1 and parts[0].is_cuda:
+        free, _ = torch.cuda.mem_get_info(parts[0].device)
+        if sum(part.nbytes for part in parts) <= SPARE_SHARE * free:
+            return parts[0].device
+    return torch.device("cpu")

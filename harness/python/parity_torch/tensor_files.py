@@ -3,15 +3,15 @@
 import ctypes
 import json
 import math
-import os
 import struct
+from functools import partial
 from pathlib import Path
-from queue import Queue
-from threading import Thread
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from .workers import Workers
 
 GRADIENTS = "grads"
 WEIGHTS = "weights"
@@ -21,10 +21,12 @@ DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 HEADER_LENGTH = struct.Struct("<Q")
 ALIGNMENT = 8
-# A file is full at this size. The threads and the queue each hold so many files in memory.
+# A file is full at this size.
 FILE_BYTES = 16 << 20
-MOST_THREADS = 8
-MOST_WAITING_FILES = 8
+# What one thread reads at a time.
+PIECE_BYTES = 2 << 20
+# PyTorch keeps pinned memory for good, so the largest tensors get none.
+MOST_PINNED_BYTES = 256 << 20
 
 
 def memory_of(tensor: Tensor) -> memoryview:
@@ -32,6 +34,12 @@ def memory_of(tensor: Tensor) -> memoryview:
     if tensor.numel() == 0:
         return memoryview(bytearray())
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def _buffer(size: int) -> Tensor:
+    """Bytes on the CPU. A GPU copies to and from pinned ones several times as fast."""
+    is_pinned = torch.cuda.is_initialized() and size <= MOST_PINNED_BYTES
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
 
 
 def save(tensors: dict[str, Tensor], path: Path) -> None:
@@ -53,58 +61,25 @@ def save(tensors: dict[str, Tensor], path: Path) -> None:
             file.write(memory_of(packed))
 
 
-class Spool:
-    """Saves files on other threads, while the run goes on.
-
-    An executor would refuse the last step's files, which may come as Python exits.
-    """
-
-    def __init__(self) -> None:
-        self._waiting: Queue[tuple[dict[str, Tensor], Path]] = Queue(MOST_WAITING_FILES)
-        self._threads: list[Thread] = []
-        self._failure: Exception | None = None
-
-    def save(self, tensors: dict[str, Tensor], path: Path) -> None:
-        """Nothing may change these tensors afterwards."""
-        while len(self._threads) < min(MOST_THREADS, os.cpu_count() or 1):
-            self._threads.append(Thread(target=self._work, daemon=True))
-            self._threads[-1].start()
-        self._waiting.put((tensors, path))
-
-    def wait(self) -> None:
-        """Until every file is written. Raises what kept one from being so."""
-        self._waiting.join()
-        if self._failure is not None:
-            raise self._failure
-
-    def _work(self) -> None:
-        while True:
-            try:
-                save(*self._waiting.get())
-            except Exception as failure:
-                self._failure = failure
-            finally:
-                self._waiting.task_done()
-
-
 class StepWriter:
     """One rank's tensors of one kind and step, in as many files as they take."""
 
-    def __init__(self, spool: Spool, out: Path, kind: str, step: int, rank: int) -> None:
-        self._spool = spool
+    def __init__(self, workers: Workers, out: Path, kind: str, step: int, rank: int) -> None:
+        self._workers = workers
         self._stem = out / kind / f"step-{step}.rank{rank}"
         self._unsaved: dict[str, Tensor] = {}
         self._unsaved_bytes = 0
         self._parts: list[Path] = []
 
     def add(self, name: str, tensor: Tensor) -> None:
-        self._unsaved[name] = tensor.detach().to("cpu", copy=True)
+        copy = _buffer(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+        self._unsaved[name] = copy.copy_(tensor.detach())
         self._unsaved_bytes += tensor.nbytes
         if self._unsaved_bytes >= FILE_BYTES:
-            self._spool.save(*self._next_file())
+            self._workers.start(partial(save, *self._next_file()))
 
     def flush(self) -> None:
-        """The spool may still have earlier files to write."""
+        """The workers may still have earlier files to write."""
         if self._unsaved:
             save(*self._next_file())
 
@@ -122,7 +97,7 @@ class StepWriter:
 
     def rewind(self, mark: int) -> None:
         self.flush()
-        self._spool.wait()
+        self._workers.wait()
         for part in self._parts[mark:]:
             part.unlink()
         del self._parts[mark:]
@@ -138,8 +113,9 @@ class _Entry(NamedTuple):
 class StepReader:
     """All ranks' tensors of one kind and step. Each is read when it is asked for."""
 
-    def __init__(self, folder: Path, kind: str, step: int) -> None:
-        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+    def __init__(self, workers: Workers, folder: Path, kind: str, step: int) -> None:
+        self._workers = workers
+        self._memory = _buffer(0)
         self._entries: dict[str, _Entry] = {}
         for path in sorted((folder / kind).glob(f"step-{step}.*")):
             with path.open("rb") as file:
@@ -160,10 +136,18 @@ class StepReader:
         path, start, dtype, shape = self._entries[name]
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._memory):
-            self._memory = torch.empty(size, dtype=torch.uint8, device="cpu")
+            self._memory = _buffer(size)
         tensor = self._memory[:size].view(dtype).view(shape)
-        with path.open("rb") as file:
-            file.seek(start)
-            if file.readinto(memory_of(tensor)) != size:
-                raise EOFError(f"{path} ends inside {name}")
+        memory = memory_of(tensor)
+        for at in range(PIECE_BYTES, size, PIECE_BYTES):
+            self._workers.start(partial(_read, path, start + at, memory[at : at + PIECE_BYTES]))
+        _read(path, start, memory[:PIECE_BYTES])
+        self._workers.wait()
         return tensor
+
+
+def _read(path: Path, start: int, memory: memoryview) -> None:
+    with path.open("rb") as file:
+        file.seek(start)
+        if file.readinto(memory) != len(memory):
+            raise EOFError(f"{path} ends inside a tensor")

@@ -14,7 +14,8 @@ from parity_torch.orders import Orders, Perturbation
 from parity_torch.reports import RankReport, StepReport
 from parity_torch.shadow import NOISE_PERIOD, Shadow
 from parity_torch.slots import Slot
-from parity_torch.tensor_files import FILE_BYTES, Spool, StepReader, StepWriter, save
+from parity_torch.tensor_files import FILE_BYTES, StepReader, StepWriter, save
+from parity_torch.workers import Workers
 from torch import nn
 
 
@@ -60,7 +61,7 @@ def test_an_earlier_stages_output_is_no_batch():
 
 def test_tensor_files_are_safetensors_and_can_be_rewound(tmp_path):
     tensors = {"a": torch.randn(3, 5).T.bfloat16(), "b": torch.tensor(2.0), "c": torch.ones(0, 2)}
-    writer = StepWriter(Spool(), tmp_path, "grads", 1, 0)
+    writer = StepWriter(Workers(), tmp_path, "grads", 1, 0)
     for name, tensor in tensors.items():
         writer.add(name, tensor)
     mark = writer.mark()
@@ -68,32 +69,33 @@ def test_tensor_files_are_safetensors_and_can_be_rewound(tmp_path):
     writer.rewind(mark)
     (file,) = (tmp_path / "grads").iterdir()
     torch.testing.assert_close(safetensors.torch.load_file(file), tensors, rtol=0, atol=0)
-    reader = StepReader(tmp_path, "grads", 1)
+    reader = StepReader(Workers(), tmp_path, "grads", 1)
     for name in "cab":
         assert torch.equal(reader.get(name), tensors[name])
     assert reader.get("stale") is None
 
 
 def test_large_tensors_are_written_as_they_were_when_they_were_added(tmp_path):
-    spool = Spool()
-    writer = StepWriter(spool, tmp_path, "updated", 1, 0)
-    weight = torch.zeros(FILE_BYTES // 4)
+    workers = Workers()
+    writer = StepWriter(workers, tmp_path, "updated", 1, 0)
+    weight = torch.arange(FILE_BYTES // 4 + 3.0)
     for name in "abc":
         weight += 1
         writer.add(name, weight)
     weight.zero_()
     writer.flush()
-    spool.wait()
-    reader = StepReader(tmp_path, "updated", 1)
-    assert [reader.get(name).aminmax() for name in "abc"] == [(1, 1), (2, 2), (3, 3)]
+    workers.wait()
+    reader = StepReader(workers, tmp_path, "updated", 1)
+    for added, name in enumerate("abc", 1):
+        assert torch.equal(reader.get(name), torch.arange(len(weight)) + added)
 
 
 def test_a_file_that_cannot_be_written_fails_the_run(tmp_path):
     (tmp_path / "taken").touch()
-    spool = Spool()
-    spool.save({"a": torch.ones(1)}, tmp_path / "taken/a.safetensors")
+    workers = Workers()
+    workers.start(lambda: save({"a": torch.ones(1)}, tmp_path / "taken/a.safetensors"))
     with pytest.raises(OSError, match="taken"):
-        spool.wait()
+        workers.wait()
 
 
 def test_a_perturbation_reaches_every_element_and_is_measured_and_taken_out(tmp_path):

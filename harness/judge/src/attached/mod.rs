@@ -6,7 +6,7 @@ mod repetition;
 use std::collections::BTreeMap;
 
 use parity_schema::record::ArmRecord;
-use parity_schema::recording::Recording;
+use parity_schema::recording::{RecordedStep, Recording};
 use parity_schema::words::{listed, named_steps};
 
 pub use self::repetition::check_repeats;
@@ -24,6 +24,11 @@ const LEAST_TRAINED_STEPS: usize = 2;
 /// Present if the arm's script knew nothing of being recorded.
 pub(crate) fn recording(arm: &ArmRecord) -> Option<&Recording> {
     arm.observed.recording.as_ref().filter(|recording| recording.is_attached)
+}
+
+/// What the Python package says of one step, whether it was attached or called.
+pub(crate) fn recorded(arm: &ArmRecord, step: i64) -> Option<&RecordedStep> {
+    arm.observed.recording.as_ref()?.at(step)
 }
 
 /// Whether two attached arms have equal bits at every step, so that no noise is needed.

@@ -4,12 +4,13 @@ use std::collections::BTreeSet;
 
 use parity_schema::record::ArmRecord;
 
-use super::recording;
+use super::{recorded, recording};
 use crate::JudgeError;
 use crate::case::Side;
 use crate::comparison::{curve_bits, first_difference};
 
-const SEED_ADVICE: &str = "seed every generator that it draws from, and keep the time and the process id out of its seeds";
+const SEED_ADVICE: &str = "seed every generator that it draws from, and keep the time and the \
+                           process id out of its seeds";
 
 /// What two runs may have other bits in, in the order of a step.
 #[derive(Clone, Copy)]
@@ -112,11 +113,14 @@ pub(crate) fn owes_bits(arm: &ArmRecord) -> bool {
     recording(arm).is_some() && controls.any(|control| control == "deterministic")
 }
 
-/// Fails if a second plain shadow is at any distance from the first.
-pub(crate) fn check_shadow_repeats(again: &ArmRecord) -> Result<(), JudgeError> {
-    let mut steps = recording(again).into_iter().flat_map(|recording| &recording.steps);
-    match steps.find(|recorded| recorded.gradient_distances.values().any(|&gap| gap > 0.0)) {
-        Some(recorded) => Err(other_bits(Side::Baseline, Part::Gradients, recorded.step)),
+/// Fails unless a second plain shadow was seen at no distance from the first, at each of `steps`.
+pub(crate) fn check_shadow_repeats(again: &ArmRecord, steps: &[i64]) -> Result<(), JudgeError> {
+    let repeats = |step: i64| {
+        let gaps = recorded(again, step).map(|recorded| &recorded.gradient_distances);
+        gaps.is_some_and(|gaps| !gaps.is_empty() && !gaps.values().any(|&gap| gap > 0.0))
+    };
+    match steps.iter().find(|&&step| !repeats(step)) {
+        Some(&step) => Err(other_bits(Side::Baseline, Part::Gradients, step)),
         None => Ok(()),
     }
 }

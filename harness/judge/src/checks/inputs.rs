@@ -100,7 +100,7 @@ fn check_batches(case: &Case, findings: &mut Findings) -> Vec<i64> {
 }
 
 fn rows(arm: &ArmRecord, step: i64) -> Option<[u64; 2]> {
-    Some(arm.observed.recording.as_ref()?.at(step)?.rows)
+    attached::recorded(arm, step).map(|recorded| recorded.rows)
 }
 
 /// An attached arm's rows are inferred from its model's arguments. Padding that no mask marks, or a

@@ -109,6 +109,8 @@ struct Baseline<'a> {
     tie: Option<usize>,
     /// How much each run adds to the gradients of the one before, after step 1.
     chance: f32,
+    /// Whether its runs after the second have no distances.
+    falls_silent: bool,
     runs: Cell<usize>,
 }
 
@@ -126,7 +128,8 @@ impl Shadowing for Baseline<'_> {
         }
         let mut arm = trainer.run(self.tensors);
         let steps = &mut arm.observed.recording.as_mut().unwrap().steps;
-        for (index, step) in steps.iter_mut().enumerate() {
+        let is_silent = self.falls_silent && self.runs.get() > 2;
+        for (index, step) in steps.iter_mut().enumerate().filter(|_| !is_silent) {
             let moved = f64::from(trainer.gradient[index] - self.trainer.gradient[index]).abs();
             step.gradient_distances = [("a".into(), moved * 2.0_f64.sqrt())].into();
         }
@@ -154,7 +157,8 @@ fn try_judging(
 }
 
 fn shadow_of<'a>(trainer: &Trainer, tensors: &'a Tensors) -> Baseline<'a> {
-    Baseline { trainer: trainer.clone(), tensors, tie: None, chance: 0.0, runs: Cell::new(0) }
+    let trainer = trainer.clone();
+    Baseline { trainer, tensors, tie: None, chance: 0.0, falls_silent: false, runs: Cell::new(0) }
 }
 
 fn between(baseline: &Trainer, candidate: &Trainer) -> JudgedPair {
@@ -232,6 +236,9 @@ fn a_baseline_that_draws_by_chance_after_its_first_step_is_refused() {
     let candidate = Trainer { gradient: [1.03; 3], ..honest() };
     let error = try_judging(&honest(), &shadow, &candidate).unwrap_err().to_string();
     assert!(error.contains("run again, it has other bits in its gradients at step 2"), "{error}");
+
+    let silent = Baseline { chance: 0.1, falls_silent: true, ..shadow_of(&honest(), &tensors) };
+    assert!(try_judging(&honest(), &silent, &candidate).is_err());
 
     let steady = shadow_of(&honest(), &tensors);
     try_judging(&honest(), &steady, &candidate).unwrap();

@@ -29,6 +29,7 @@ use crate::plan::{Inputs, Machine, PlannedScenario};
 use crate::records::StoredArm;
 use crate::run::{RunKey, Session};
 use crate::scenario::{Arm, Kind};
+use crate::scratch::Scratch;
 use crate::{Error, Options, Result};
 
 /// What a kind of arm must do, and what more it can. The defaults are those of one that can do the
@@ -227,7 +228,7 @@ pub(crate) struct Run {
     /// Its record folder, if that is in `scratch`, where another run can follow it.
     pub(crate) folder: Option<PathBuf>,
     /// Holds its tensors, and the engine's checkpoint if it resumed.
-    pub(crate) scratch: Option<tempfile::TempDir>,
+    pub(crate) scratch: Option<Scratch>,
 }
 
 impl Run {

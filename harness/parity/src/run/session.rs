@@ -16,7 +16,8 @@ use crate::event::Listener;
 use crate::out_folder::OutFolder;
 use crate::plan::{Machine, runs_on_cpu};
 use crate::records::RecordStore;
-use crate::{Error, Event, Options, Plan, Result};
+use crate::scratch::Scratch;
+use crate::{Event, Options, Plan, Result};
 
 pub(crate) struct Session<'a> {
     pub(crate) options: &'a Options,
@@ -95,8 +96,7 @@ impl<'a> Session<'a> {
         transport: TransportKind,
         name: &str,
     ) -> Result<Run> {
-        let parent = self.out.scratch();
-        let scratch = tempfile::tempdir_in(parent).map_err(Error::writing(parent))?;
+        let scratch = Scratch::new_in(self.out.scratch())?;
         let job = Job { folder: scratch.path().to_owned(), ..job.clone() };
         let precision = job.strategy.precision;
         let last_step = *job.steps.end();

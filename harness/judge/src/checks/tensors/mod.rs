@@ -117,7 +117,13 @@ fn compare<'a>(
     let mut outliers = Vec::new();
     let mut unmatched = Vec::new();
     let mut nonzero = 0;
-    for (name, distance) in for_each(names, |name| Distance::of(name, &baseline, &candidate))? {
+    let known = case.shadow.filter(|_| subject == Subject::Gradients);
+    let known = known.and_then(|shadow| shadow.distances.get(&step));
+    let distance = |name: &str| match known {
+        Some(known) => Ok(known.get(name).copied()),
+        None => Distance::of(name, &baseline, &candidate),
+    };
+    for (name, distance) in for_each(names, distance)? {
         let Some(distance) = distance else {
             unmatched.push(name);
             continue;

@@ -7,6 +7,7 @@
 mod curves;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::panic::resume_unwind;
 use std::path::PathBuf;
 
 use parity_schema::float;
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use super::from_variants::bound;
 use super::{Noise, NoiseError, ProbeNoise, RerunError, Rounding, norm_gap};
-use crate::attached::{self, Repetition};
+use crate::attached::{self, Repetition, recorded};
 use crate::case::Side;
 use crate::format::Format;
 use crate::tensors::{Distance, for_each, median};
@@ -62,6 +63,9 @@ pub(crate) struct Shadowed {
     pub(crate) has_like_losses: bool,
     /// The tensors whose updates follow from the shadow's own gradients.
     pub(crate) own_gradients: Vec<String>,
+    /// Saves reading the gradients again. A stored pair has none, and is judged from its files.
+    #[serde(skip)]
+    pub(crate) distances: Distances,
 }
 
 /// What the candidate's update at one step is held to.
@@ -112,12 +116,17 @@ pub(super) fn measure(
         .max(Format::seen(baseline, |it| &it.activations));
     let weights = format.row().perturbation;
     let gradients = gradient_perturbation(baseline, candidate);
-    let perturbed = vec![follow(Some(ShadowPerturbation { weights, gradients }))?];
-    let distances = distances(&shadow, candidate)?;
-    let mut runs = Runs { baseline, candidate, shadow, perturbed, format, distances };
+    // Reading the tensors takes cores that a trainer leaves idle.
+    let (perturbed, distances) = std::thread::scope(|scope| {
+        let reading = scope.spawn(|| distances(&shadow, candidate));
+        let perturbed = follow(Some(ShadowPerturbation { weights, gradients }));
+        (perturbed, reading.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    });
+    let perturbed = vec![perturbed?];
+    let mut runs = Runs { baseline, candidate, shadow, perturbed, format, distances: distances? };
     // The first step is known to repeat. What a later one draws by chance would pass for rounding.
     if attached::owes_bits(baseline) && runs.has_noise_grown() {
-        attached::check_shadow_repeats(&follow(None)?)?;
+        attached::check_shadow_repeats(&follow(None)?, &runs.kept_steps())?;
     }
 
     let mut probes = runs.gradient_probes();
@@ -136,6 +145,7 @@ pub(super) fn measure(
         updates: runs.updates(),
         has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
         own_gradients: runs.own_gradients(),
+        distances: runs.distances.clone(),
     };
     let mut notes = runs.notes();
     let mut free = runs.free_probes();
@@ -194,10 +204,6 @@ fn gradient_files(arm: &ArmRecord, step: i64) -> &[PathBuf] {
 
 fn updated_files(arm: &ArmRecord, step: i64) -> &[PathBuf] {
     arm.updated.get(&step).map_or(&[], Vec::as_slice)
-}
-
-fn recorded(arm: &ArmRecord, step: i64) -> Option<&RecordedStep> {
-    arm.observed.recording.as_ref()?.at(step)
 }
 
 fn used_norms(arm: &ArmRecord, step: i64) -> BTreeMap<String, f64> {

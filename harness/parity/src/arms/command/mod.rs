@@ -33,6 +33,7 @@ use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Orders, Origin, Run, Variat
 use crate::plan::{Inputs, PlannedScenario};
 use crate::run::{NeedsKey, Session};
 use crate::scenario::{self, Arm, Model, ModelSource, Trainer};
+use crate::scratch::Scratch;
 use crate::{Error, Event, Options, Result, python, shell_line};
 
 /// Such a command only looks for something, though importing it from a cold disk may take minutes.
@@ -309,8 +310,7 @@ impl CommandRunner<'_> {
         folder: &Path,
         steps: Option<usize>,
     ) -> Result<Run> {
-        let parent = self.scenario.scratch();
-        let scratch = tempfile::tempdir_in(parent).map_err(Error::writing(parent))?;
+        let scratch = Scratch::new_in(self.scenario.scratch())?;
         let record = scratch.path().join("record");
         std::fs::create_dir(&record).map_err(Error::writing(&record))?;
         let output = folder.join(OUTPUT_LOG);

@@ -1,11 +1,11 @@
 //! The gradients that the candidate's optimizer got, against those that the shadow's got.
 
-use parity_schema::record::ArmRecord;
 use parity_schema::words::listed;
 use parity_spec::TensorSet;
 
 use super::NOISE_FACTOR;
 use crate::adamw::FP32_ROUNDOFF;
+use crate::attached::recorded;
 use crate::case::Case;
 use crate::checks::update::norm_roundings;
 use crate::findings::{Findings, Symptom};
@@ -29,9 +29,7 @@ pub(super) struct UsedGradients {
 
 impl UsedGradients {
     pub(super) fn of(case: &Case, update: &UpdateNoise, tensors: &TensorSet) -> Self {
-        let recorded =
-            |arm: &'_ ArmRecord| arm.observed.recording.as_ref()?.at(update.step).cloned();
-        let own = recorded(case.candidate).unwrap_or_default();
+        let own = recorded(case.candidate, update.step).cloned().unwrap_or_default();
         let [one, other] = case.arms().map(|(_, arm)| Format::seen(arm, |it| &it.gradients));
         // Clipping acts only on a norm that is above its limit.
         let norm = case.candidate.measured.curve.at(update.step).and_then(|(_, norm)| norm);
