@@ -29,7 +29,7 @@ from pathlib import Path
 from harness import ROOT, Json
 
 RELEASED = ROOT / "fixtures/released"
-TRAINER = ROOT / "fixtures/compare/train.py"
+TRAINERS = ROOT / "fixtures/compare"
 CACHE = Path.home() / ".cache/parity-released"
 ONE = "python train.py"
 TWO = "torchrun --nproc-per-node 2 train.py"
@@ -155,7 +155,7 @@ def compare(binary: Path, trial: Trial) -> tuple[int, Json | str]:
     env["PYTHONPATH"] = os.pathsep.join(str(install(pin)) for pin in trial.pins)
     env.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as folder:
-        for script in [*RELEASED.glob("*.py"), TRAINER]:
+        for script in [*RELEASED.glob("*.py"), *TRAINERS.glob("*.py")]:
             shutil.copy(script, folder)
         command = [str(binary), "compare", *trial.commands, "--json"]
         run = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use parity_schema::judged::ObservedRun;
 use parity_schema::record::{ArmRecord, Probe, Record, Resolution};
 use parity_schema::record_folder::{
-    DETAILS, DIGESTS, Details, METRICS, OBSERVED, RECORDING, REPEAT, REPLICAS, TensorKind, UPDATED,
-    parse_metrics, tensor_folders,
+    DETAILS, DIGESTS, Details, METRICS, OBSERVED, RECORDING, REPEAT, REPLICAS, SAMPLES, TensorKind,
+    UPDATED, parse_metrics, tensor_folders,
 };
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet, digest, read_text};
@@ -192,12 +192,17 @@ impl Imported {
     fn add_folder(&mut self, folder: &Path) -> Result<(), RecordError> {
         self.add_tensors(folder, TensorKind::Gradients)?;
         self.add_tensors(folder, TensorKind::Weights)?;
+        self.add_tensors(folder, TensorKind::Routing)?;
         let observed: Option<ObservedRun> = read_json(&folder.join(OBSERVED))?;
         self.arm.observed.ranks = observed.as_ref().and_then(|observed| observed.ranks);
         self.arm.observed.run = observed;
         self.arm.observed.recording = read_json(&folder.join(RECORDING))?;
         self.arm.updated = numbered(&folder.join(UPDATED), "step-", &[".safetensors"])?;
+        self.arm.samples = numbered(&folder.join(SAMPLES), "step-", &[".safetensors"])?;
         let record = &mut self.arm.measured;
+        if let Some(recording) = &mut self.arm.observed.recording {
+            record.traces = std::mem::take(&mut recording.collectives);
+        }
         record.digests = read_json(&folder.join(DIGESTS))?.unwrap_or_default();
         record.replicas = read_json(&folder.join(REPLICAS))?;
         if let Some(first) = record.probes.get(&1) {
@@ -241,7 +246,6 @@ impl Imported {
         let text = read_text(&path, MAX_STORED_BYTES)?;
         let details = Details::from_json(&text)
             .map_err(|error| RecordError::Folder { path, problem: error.to_string() })?;
-        self.add_tensors(folder, TensorKind::Routing)?;
         let lost = details.lost_from(&self.arm.measured);
         if lost.is_empty() {
             self.id = Some(details.id.clone());
@@ -251,9 +255,10 @@ impl Imported {
 
         let mut measured = std::mem::take(&mut self.arm.measured);
         let profiled = std::mem::take(&mut measured.traces);
-        let ArmRecord { observed: read, updated, .. } =
+        let ArmRecord { observed: read, updated, samples, .. } =
             std::mem::replace(&mut self.arm, details.complete(measured));
         self.arm.updated = updated;
+        self.arm.samples = samples;
         let observed = &mut self.arm.observed;
         observed.ranks = read.ranks.or(observed.ranks);
         observed.omitted.blank.extend(read.omitted.blank);

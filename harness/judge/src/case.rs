@@ -6,7 +6,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::settings::Training;
 use parity_spec::{SpecError, Table};
 
-use crate::noise::Shadowed;
+use crate::noise::{Shadowed, SiteNoise};
 use crate::{AskedSteps, Band, Comparison};
 
 /// Why two records allow no verdict.
@@ -50,6 +50,8 @@ pub(crate) struct Case<'a> {
     pub(crate) asked_steps: Option<AskedSteps>,
     /// Present if the baseline was run in the candidate's shadow. Its curve is then that run's.
     pub(crate) shadow: Option<&'a Shadowed>,
+    /// Present if the baseline's activations were sampled from the candidate's weights.
+    pub(crate) sites: Option<&'a SiteNoise>,
 }
 
 impl<'a> Case<'a> {

@@ -13,10 +13,16 @@ pub(crate) enum Symptom {
     Inputs,
     Collectives,
     Repeat,
+    /// How a module is set up, such as its dtype.
+    Settings,
     /// The state that a step starts from.
     State,
+    /// What forward computes.
+    Activations,
     Routing,
     Gradients,
+    /// What backward brings to a module.
+    Backward,
     /// What a step makes of its gradients.
     Update,
     Replicas,
@@ -31,6 +37,7 @@ impl Symptom {
             Self::Ranks | Self::Collectives => Check::Collectives,
             Self::Repeat => Check::Repeat,
             Self::State | Self::Update => Check::Update,
+            Self::Settings | Self::Activations | Self::Backward => Check::Activations,
             Self::Routing => Check::Routing,
             Self::Gradients => Check::Gradients,
             Self::Replicas => Check::Replicas,
@@ -42,10 +49,16 @@ impl Symptom {
     /// The symptoms inside a step sort by their step first, and so do the two curves.
     fn precedence(self, step: Option<i64>) -> Precedence {
         let (group, step) = match self {
-            Self::Ranks | Self::Inputs | Self::Collectives | Self::Repeat => (self, None),
-            Self::State | Self::Routing | Self::Gradients | Self::Update | Self::Replicas => {
-                (Self::State, step)
+            Self::Ranks | Self::Inputs | Self::Collectives | Self::Repeat | Self::Settings => {
+                (self, None)
             }
+            Self::State
+            | Self::Activations
+            | Self::Routing
+            | Self::Gradients
+            | Self::Backward
+            | Self::Update
+            | Self::Replicas => (Self::State, step),
             Self::GradNorm | Self::Loss => (Self::GradNorm, step),
         };
         Precedence { group, step, symptom: self }
@@ -60,6 +73,13 @@ struct Precedence {
     symptom: Symptom,
 }
 
+struct Failure {
+    precedence: Precedence,
+    finding: Finding,
+    /// Where the arms first part.
+    module: Option<String>,
+}
+
 pub(crate) struct Findings<'a> {
     /// Receives the checks' statuses, coverage, gaps and notes at once.
     pub(crate) result: &'a mut JudgedPair,
@@ -71,7 +91,7 @@ pub(crate) struct Findings<'a> {
     pub(crate) loss_says_little: bool,
     /// How many of the failures say only that an arm stopped early.
     pub(crate) early_stops: usize,
-    failures: Vec<(Precedence, Finding)>,
+    failures: Vec<Failure>,
 }
 
 impl<'a> Findings<'a> {
@@ -118,7 +138,39 @@ impl<'a> Findings<'a> {
         let check = symptom.check();
         self.result.checks.insert(check, Status::Failed);
         let finding = Finding { check, message, step, tensor: tensor.map(str::to_owned) };
-        self.failures.push((symptom.precedence(step), finding));
+        self.failures.push(Failure { precedence: symptom.precedence(step), finding, module: None });
+    }
+
+    /// For a finding that names the `module` where the arms first part. An empty name is none.
+    pub(crate) fn fail_in(
+        &mut self,
+        symptom: Symptom,
+        step: Option<i64>,
+        module: &str,
+        message: String,
+    ) {
+        self.fail(symptom, step, None, message);
+        if let Some(failure) = self.failures.last_mut().filter(|_| !module.is_empty()) {
+            failure.module = Some(module.to_owned());
+        }
+    }
+
+    /// Adds it to the first finding of the gradients at `step`, or else of the loss.
+    pub(crate) fn add_cause(&mut self, step: i64, cause: &str) {
+        let is_explained = |failure: &&mut Failure| {
+            let Precedence { symptom, step: at, .. } = failure.precedence;
+            at == Some(step) && matches!(symptom, Symptom::Gradients | Symptom::Loss)
+        };
+        let first = self.failures.iter_mut().filter(is_explained).min_by_key(|it| it.precedence);
+        if let Some(failure) = first {
+            failure.finding.message += &format!("; {cause}");
+        }
+    }
+
+    /// The earliest step that has a finding of this check.
+    pub(crate) fn first_step(&self, check: Check) -> Option<i64> {
+        let findings = self.failures.iter().map(|failure| &failure.finding);
+        findings.filter(|finding| finding.check == check).filter_map(|finding| finding.step).min()
     }
 
     pub(crate) fn note(&mut self, note: String) {
@@ -127,9 +179,11 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// Likeliest cause first.
-    pub(crate) fn into_sorted(mut self) -> Vec<Finding> {
-        self.failures.sort_by_key(|(precedence, _)| *precedence);
-        self.failures.into_iter().map(|(_, finding)| finding).collect()
+    /// Puts them in the result, likeliest cause first.
+    pub(crate) fn finish(mut self) {
+        self.failures.sort_by_key(|failure| failure.precedence);
+        let modules = self.failures.iter().map(|failure| failure.module.clone()).enumerate();
+        self.result.finding_modules = modules.filter_map(|(at, it)| Some((at, it?))).collect();
+        self.result.findings = self.failures.into_iter().map(|failure| failure.finding).collect();
     }
 }

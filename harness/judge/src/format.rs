@@ -63,6 +63,14 @@ impl Format {
         }
     }
 
+    /// Whether it rounds so much that a gap alone would let errors of percents pass.
+    pub(crate) fn is_coarse(self) -> bool {
+        match self {
+            Self::Fp32 => false,
+            Self::Fp16 | Self::Bf16 => true,
+        }
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Fp32 => "fp32",
@@ -95,7 +103,7 @@ impl Format {
         }
     }
 
-    fn of_dtype(name: &str) -> Self {
+    pub(crate) fn of_dtype(name: &str) -> Self {
         match name {
             "float32" | "float64" => Self::Fp32,
             "float16" | "tfloat32" => Self::Fp16,

@@ -74,6 +74,7 @@ pub fn judge(pair: &Pair, result: &mut PairResult) -> Result<(), JudgeError> {
         slack: pair.slack,
         asked_steps: None,
         shadow: None,
+        sites: None,
     };
     let mut judged = JudgedPair::from(result.clone());
     let outcome = verdict::run_checks(&case, &mut judged).map(drop);

@@ -52,8 +52,15 @@ impl Layer {
         let scores = self.seen.scores.chunks(self.routing.experts);
         let choices = self.seen.choices.chunks(self.routing.per_token);
         scores.zip(choices).all(|(scores, chosen)| {
-            let chosen = chosen.iter().map(|&expert| expert as usize);
-            self.routing.choose(scores).into_iter().eq(chosen)
+            // Another trainer may break a tie the other way.
+            let sorted = |experts: &mut dyn Iterator<Item = usize>| {
+                let mut bits =
+                    Vec::from_iter(experts.map(|it| scores.get(it).map(|it| it.to_bits())));
+                bits.sort_unstable();
+                bits
+            };
+            let due = sorted(&mut self.routing.choose(scores).into_iter());
+            due == sorted(&mut chosen.iter().map(|&expert| expert as usize))
         })
     }
 

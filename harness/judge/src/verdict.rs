@@ -111,6 +111,7 @@ fn compare(
         slack: evidence.terms.slack,
         asked_steps: evidence.terms.asked_steps,
         shadow,
+        sites: evidence.noise.and_then(Noise::sites),
     };
     run_checks(&case, result)
 }
@@ -121,7 +122,14 @@ fn hold_to_itself(evidence: &Evidence, result: &mut JudgedPair) -> Result<Checke
     let itself = ArmRecord::new(Record { curve, ..Record::default() });
     let checked = compare(&itself, evidence, result)?;
     // Equalling itself is no pass.
-    for check in [Check::Inputs, Check::Gradients, Check::Routing, Check::Loss, Check::GradNorm] {
+    for check in [
+        Check::Inputs,
+        Check::Gradients,
+        Check::Routing,
+        Check::Loss,
+        Check::GradNorm,
+        Check::Activations,
+    ] {
         result.coverage.remove(&check);
         Claim::of(result, check, 0).not_run("the pair has no baseline but its golden");
     }
@@ -140,7 +148,7 @@ pub(crate) fn run_checks(case: &Case, result: &mut JudgedPair) -> Result<Checked
         Verdict::Bitwise
     };
     let checked = Checked { early_stops: findings.early_stops };
-    result.findings = findings.into_sorted();
+    findings.finish();
     result.verdict = verdict;
     result.passed = verdict != Verdict::Diverged;
     Ok(checked)

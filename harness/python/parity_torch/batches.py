@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from . import digests
+from .arguments import tensors_in
 from .layouts import local
 from .settings import IGNORED
+from .tokens import KEY_MASK, NO_KEY, Tokens
 
 
 @dataclass
@@ -20,52 +22,48 @@ class Batch:
     # Targets that count, or else tokens. None if the rows are not of tokens.
     tokens: int | None = None
 
-    def add_rows(self, rows: Tensor) -> None:
-        self.rows.update(dict.fromkeys(digests.of_rows(rows), rows.shape[-1]))
+    def add_rows(self, rows: Tensor) -> list[int]:
+        """Returns their digests."""
+        each = digests.of_rows(rows)
+        self.rows.update(dict.fromkeys(each, rows.shape[-1]))
+        return each
 
     def count(self, tokens: int) -> None:
         self.tokens = (self.tokens or 0) + tokens
 
-    def add_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-        arguments = dict(_tensors("", [*args, kwargs]))
+    def add_call(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Tokens | None:
+        arguments = dict(tensors_in("", [*args, kwargs]))
         first = arguments.get("input_ids", next(iter(arguments.values()), None))
         # What needs a gradient is an earlier stage's output.
         if first is None or first.requires_grad or first.numel() == 0 or first.is_complex():
-            return
+            return None
+        first = local(first)
         rows = first.reshape(len(first) if first.dim() > 1 else 1, -1)
         if rows.is_floating_point():
-            self.add_rows(rows)
-            return
+            return Tokens(torch.tensor(self.add_rows(rows), device="cpu")[:, None] & KEY_MASK)
 
         def beside(name: str) -> Tensor | None:
             other = arguments.get(name)
-            return other.cpu() if other is not None and other.shape == rows.shape else None
+            return local(other).cpu() if other is not None and other.shape == rows.shape else None
 
-        documents = list(_documents(rows.cpu(), beside("attention_mask"), beside("position_ids")))
-        for document in documents:
-            self.add_rows(document[None])
+        rows = rows.cpu()
+        keys = torch.full_like(rows, NO_KEY, dtype=torch.long)
+        for index, places in _documents(rows, beside("attention_mask"), beside("position_ids")):
+            (digest,) = self.add_rows(rows[index, places][None])
+            keys[index, places] = digests.of_places(digest, len(places)) & KEY_MASK
         labels = beside("labels")
-        self.count(sum(map(len, documents)) if labels is None else int((labels != IGNORED).sum()))
+        self.count(int((keys != NO_KEY if labels is None else labels != IGNORED).sum()))
+        return Tokens(keys)
 
 
-def _tensors(key: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor among some arguments, under its keyword, or else under its place."""
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided and not value.is_nested and not value.is_meta:
-            yield key, local(value) if not value.requires_grad else value
-    elif isinstance(value, Mapping):
-        for name, item in value.items():
-            yield from _tensors(str(name), item)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _tensors(f"{key}.{index}", item)
-
-
-def _documents(rows: Tensor, mask: Tensor | None, positions: Tensor | None) -> Iterator[Tensor]:
-    """Each row without its padding, and cut wherever its positions start again."""
+def _documents(
+    rows: Tensor, mask: Tensor | None, positions: Tensor | None
+) -> Iterator[tuple[int, Tensor]]:
+    """The row and the places of each. One has no padding, and ends where positions start again."""
     for index, row in enumerate(rows):
         kept = torch.ones_like(row, dtype=torch.bool) if mask is None else mask[index] != 0
         starts = []
         if positions is not None:
             starts = (positions[index][kept] == 0).nonzero().flatten().tolist()
-        yield from (document for document in row[kept].tensor_split(starts) if len(document))
+        documents = kept.nonzero().flatten().tensor_split(starts)
+        yield from ((index, places) for places in documents if len(places))

@@ -67,13 +67,13 @@ def _remove_dropout() -> None:
 
 
 def zero_drop_rates(modules: Iterable[nn.Module]) -> set[float]:
-    """Returns the rates that they had."""
+    """Returns the rates that those in training had."""
     rates = set()
     for module in modules:
         for name, value in list(vars(module).items()):
             is_rate = DROP_RATE.search(name) or (name == "p" and "Drop" in type(module).__name__)
             if isinstance(value, float) and 0 < value < 1 and is_rate:
-                rates.add(value)
+                rates.update([value] if module.training else [])
                 setattr(module, name, 0.0)
     return rates
 

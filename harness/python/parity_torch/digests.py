@@ -46,6 +46,11 @@ def of_rows(rows: Tensor) -> list[int]:
     return _mix(_sum_rows(rows)).tolist()
 
 
+def of_places(row: int, length: int) -> Tensor:
+    """A hash for each token of the row with this digest."""
+    return _mix(_mix(torch.arange(1, length + 1, device="cpu")) ^ row)
+
+
 def added(shares: Iterable[int]) -> str:
     """Joins digests in a way that their order does not change."""
     return f"{sum(shares) % 2**64:016x}"

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .collectives import TRACER
+
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
@@ -36,7 +38,8 @@ class Layout:
         """The whole. Every rank that has a part must ask."""
         part = part.detach()
         if is_distributed(part):
-            whole = part.full_tensor()
+            with TRACER.muted():
+                whole = part.full_tensor()
             return whole.wait() if hasattr(whole, "wait") else whole
         return part.to_dense()
 
@@ -79,7 +82,8 @@ class Split(Layout):
     def gather(self, part: Tensor) -> Tensor:
         part = part.detach().contiguous()
         parts = [torch.empty_like(part) for _ in range(self.group.size())]
-        dist.all_gather(parts, part, group=self.group)
+        with TRACER.muted():
+            dist.all_gather(parts, part, group=self.group)
         by_rank = [part.chunk(self.blocks, self.dim) for part in parts]
         by_block = zip(*by_rank, strict=True)
         return torch.cat([piece for block in by_block for piece in block], self.dim)
@@ -109,7 +113,8 @@ class Flat(Layout):
         whole = torch.zeros(math.prod(self.whole_shape), dtype=torch.float32, device=self.device)
         whole[self.start : self.start + part.numel()] = part.detach().reshape(-1)
         if self.group is not None:
-            dist.all_reduce(whole, group=self.group)
+            with TRACER.muted():
+                dist.all_reduce(whole, group=self.group)
         return whole.view(self.whole_shape)
 
     def cut(self, whole: Tensor, part: Tensor) -> Tensor:

@@ -10,11 +10,13 @@ from torch import Tensor
 from . import digests
 from .layouts import local
 from .orders import Orders
+from .parts import PartKeeper, excerpt
 from .reports import RankReport, StepReport, replicas_of
 from .shadow import Shadow
 from .slots import Slot, place_for_copies
 from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepWriter
 from .vectors import norm, square_sum
+from .watch import SAMPLED_STEPS, Watch
 from .workers import Workers
 
 # Forward may change a frozen weight, such as a codebook. Of a large model, the smallest are copied.
@@ -39,6 +41,8 @@ class Ledger:
         # Of the weights that have not changed since the start.
         self._unmoved: dict[str, int] = {}
         self.writers = Workers()
+        self.watch: Watch | None = None
+        self._parts: PartKeeper | None = None
         self._gradients = self._writer(GRADIENTS, 1)
         # The gradients that have been read and not yet used, and where their files start.
         self._unused: set[str] = set()
@@ -63,11 +67,24 @@ class Ledger:
         else:
             self.shadow.measure(kind, name, whole, self.step)
 
-    def begin(self) -> None:
+    def begin(self, names: dict[int, str]) -> None:
+        """`names` has each module's, by its id."""
         self.steps.append(StepReport(len(self.steps) + 1))
         self.step.is_kept = self.step.step <= self._kept_steps
         self._gradients = self._writer(GRADIENTS, self.step.step)
         self._mark = 0
+        number = self.step.step
+        self.watch = None
+        if self.step.is_kept or number == 1:
+            samples_modules = self.step.is_kept and number <= SAMPLED_STEPS
+            pins = self.shadow.pins(number)
+            self.watch = Watch(names, self._report, self.step, samples_modules, pins)
+
+    def before_backward(self, slots: list[Slot], number: int) -> None:
+        """`number` counts the step's backward passes, from 1."""
+        if self.step.step == 1 and self.step.is_kept and not self._orders.follows:
+            self._parts = self._parts or PartKeeper(slots)
+            self._parts.backward_pass = number
 
     def copy_start(self, slots: list[Slot]) -> None:
         """Call before the first forward pass, when not every rank can be asked for its part yet."""
@@ -156,6 +173,8 @@ class Ledger:
                 self._kept_steps = 0
                 self.step.is_kept = False
             self._equal_gradients = {}
+        if self._parts is not None:
+            self.step.totals[slot.name] = excerpt(whole).cpu()
         if self.step.is_kept:
             self._keep(GRADIENTS, self._gradients, slot.name, whole)
 
@@ -186,6 +205,7 @@ class Ledger:
     def end(self, slots: list[Slot], has_copies: bool) -> None:
         self._gradients.flush()
         self._unused = set()
+        self._end_watch()
         writer = self._writer(UPDATED, self.step.step)
         if has_copies and self._is_digested():
             self.step.replicas = replicas_of(slots)
@@ -202,6 +222,13 @@ class Ledger:
             if self.step.is_kept and (slot.is_trained() or slot.name not in self._unmoved):
                 self._keep(UPDATED, writer, slot.name, whole)
         writer.flush()
+
+    def _end_watch(self) -> None:
+        if self._parts is not None:
+            self.step.parts = self._parts.close()
+        if self.watch is not None and self.step.is_kept:
+            self.watch.samples.save(self._out, self.step.step, self._rank)
+        self._parts = self.watch = None
 
     def _digest_weight(self, name: str, whole: Tensor) -> None:
         checksum = digests.checksum(name, whole)

@@ -64,6 +64,10 @@ class Model:
         # The optimizers may hold only copies.
         return cls(roots or [top for top in tops if id(top) in callers][:1])
 
+    def names(self) -> dict[int, str]:
+        """Of the modules, by their ids."""
+        return {id(module): prefix.removesuffix(".") for prefix, module in reversed(self.modules)}
+
     def parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """A tied weight comes once, by its first name."""
         seen = set()

@@ -2,7 +2,8 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -72,3 +73,31 @@ def wrap(owner: object, name: str, wrapper: Function) -> None:
         return wrapper(original, *args, **kwargs)
 
     setattr(owner, name, patched)
+
+
+class Patches:
+    """As `wrap`, for some time only."""
+
+    def __init__(self, *patches: tuple[object, str, Function]) -> None:
+        self._patches = patches
+        self._undo: list[Callable[[], None]] = []
+
+    def switch(self, is_on: bool) -> None:
+        if is_on and not self._undo:
+            for owner, name, wrapper in self._patches:
+                if name in vars(owner):
+                    self._undo.append(functools.partial(setattr, owner, name, vars(owner)[name]))
+                elif hasattr(owner, name):
+                    self._undo.append(functools.partial(delattr, owner, name))
+                wrap(owner, name, wrapper)
+        while self._undo and not is_on:
+            self._undo.pop()()
+
+    @contextmanager
+    def switched(self, is_on: bool) -> Iterator[None]:
+        was_on = bool(self._undo)
+        self.switch(is_on)
+        try:
+            yield
+        finally:
+            self.switch(was_on)

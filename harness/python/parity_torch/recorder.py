@@ -8,14 +8,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import digests, observe
+from . import digests, observe, routing_probe
+from .batches import Batch
+from .inside import Inside
 from .layouts import Layout
 from .model import named_modules
-from .reports import RankReport, RecordFolder, StepReport, replicas_of
+from .record_folder import RecordFolder
+from .reports import RankReport, StepReport, replicas_of
 from .settings import Settings
 from .shadow import Shadow
 from .slots import Slot
-from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, save
+from .tensor_files import GRADIENTS, OWN_FORM, ROUTING, UPDATED, WEIGHTS, save
+from .watch import SAMPLED_STEPS, Watch
 
 Tensors = dict[str, Tensor]
 
@@ -67,11 +71,16 @@ class Recorder:
         self._profiler: torch.profiler.profile | None = None
         self._shadow = Shadow(settings.orders, self._report)
         self._shadow.begin(1, self._slots())
+        modules = [it for stage in self._stages for it in named_modules(stage)]
+        self._names = {id(module): prefix.removesuffix(".") for prefix, module in modules[::-1]}
+        self._inside = Inside(self._report, self._names)
+        self._watch: Watch | None = None
 
     def saw(self, inputs: Tensor) -> None:
         """Call before forward, once a batch or microbatch, with whole sequences of input ids."""
         self._step.batch.add_rows(inputs.cpu().reshape(-1, inputs.shape[-1]).long())
         self._step.batch.count(inputs.numel())
+        self._watch = self._inside.current = self._watch or self._start_watch()
         if self._step.step == self._trace_step and self._profiler is None:
             self._profiler = torch.profiler.profile(record_shapes=True)
             self._profiler.start()
@@ -79,11 +88,12 @@ class Recorder:
     @torch.no_grad()
     def before_clip(self) -> None:
         """Call once a step, when the gradients are reduced and not yet clipped."""
+        self._inside.current = None
         self._shadow.before_update()
         # Shards are copied now and gathered later, which keeps our collectives out of a trace.
         self._copies = {}
         slots = self._slots()
-        is_probed = self._step.step in self._settings.probe_steps
+        is_probed = self._is_probed()
         if is_probed or self._step.step == 1:
             self._copies[WEIGHTS] = {slot.name: slot.weight().detach().clone() for slot in slots}
         if is_probed or self._is_kept():
@@ -114,6 +124,7 @@ class Recorder:
             self._copies[UPDATED] = {slot.name: slot.weight() for slot in moving}
         for kind, tensors in self._copies.items():
             self._keep(kind, tensors, taken)
+        self._end_watch()
         # Only now, so that a step is recorded once every rank has saved its tensors.
         by_rank: list[StepReport] = _from_all_ranks(self._step)
         if self._step.step == 1:
@@ -135,6 +146,34 @@ class Recorder:
     def _is_kept(self) -> bool:
         return self._step.step <= self._settings.orders.kept_steps
 
+    def _is_probed(self) -> bool:
+        return self._step.step in self._settings.probe_steps
+
+    def _start_watch(self) -> Watch | None:
+        step = self._step.step
+        if not (step == 1 or self._is_kept() or self._is_probed()):
+            return None
+        samples_modules = self._is_kept() and step <= SAMPLED_STEPS
+        pins = self._shadow.pins(step)
+        watch = Watch(self._names, self._report, self._step, samples_modules, pins)
+        if self._is_probed() and self._settings.tokens is not None and pins is None:
+            watch.routers.decided = []
+        return watch
+
+    def _end_watch(self) -> None:
+        """Every rank must take part."""
+        watch, self._watch = self._watch, None
+        step = self._step.step
+        if watch is not None and self._is_kept():
+            watch.samples.save(self._settings.out, step, self._rank)
+        if not self._is_probed():
+            return
+        by_rank = _from_all_ranks((watch and watch.routers.decided) or [])
+        if self._rank == 0 and any(by_rank):
+            batch = Batch().add_call([self._settings.batch(step)[0]], {})
+            if batch and (routing := routing_probe.tensors(by_rank, batch)):
+                save(routing, self._settings.out / ROUTING / f"step-{step}.safetensors")
+
     def _stop_profiler(self) -> None:
         if self._profiler is not None:
             self._profiler.stop()
@@ -153,7 +192,7 @@ class Recorder:
         return list(slots.values())
 
     def _describe(self, slots: list[Slot]) -> None:
-        modules = [module for stage in self._stages for module in stage.modules()]
+        modules = [it for stage in self._stages for it in named_modules(stage)]
         observe.describe(modules, slots, self._report)
         self._report.trained = {slot.name for slot in slots if slot.is_trained()}
 
@@ -170,14 +209,19 @@ class Recorder:
             self._report.starting_digests = {n: digests.of_weight(w) for n, w in exported.items()}
             self._report.sizes = {name: weight.numel() for name, weight in exported.items()}
             # Another's tensors can be written back only if `export` leaves them as they are.
-            self._report.can_follow = _are_same(mine, exported)
-        is_due = step in self._settings.probe_steps or self._is_kept()
+            self._report.can_follow = all(_from_all_ranks(_are_same(mine, exported)))
+            if not self._report.can_follow:
+                self._report.own_form = [digests.checksum(*it) for it in mine.items()]
+        file = f"step-{step}{f'.rank{self._rank}' if self._rank else ''}.safetensors"
+        is_leading = self._is_kept() and not self._settings.orders.follows
+        if mine and is_leading and not self._report.can_follow:
+            save(mine, self._settings.out / OWN_FORM / kind / file)
+        is_due = self._is_probed() or self._is_kept()
         if self._settings.orders.reference is not None and self._is_kept() and kind != WEIGHTS:
             for name, whole in exported.items():
                 self._shadow.measure(kind, name, whole, self._step)
         elif exported and is_due:
-            stage = f".rank{self._rank}" if self._rank else ""
-            save(exported, self._settings.out / kind / f"step-{step}{stage}.safetensors")
+            save(exported, self._settings.out / kind / file)
 
 
 def _is_parameter(slot: Slot) -> bool:

@@ -22,12 +22,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from . import adapters, controls, digests, meeting, observe
+from .collectives import TRACER
 from .layouts import Layout, local
 from .ledger import Ledger
 from .model import Model, adopt_strays
 from .orders import Orders
-from .reports import RankReport, RecordFolder
+from .record_folder import RecordFolder
+from .reports import RankReport
 from .slots import Slot
+from .watch import Watch
 
 # How long a script gets to clean up after its last step.
 EXIT_SECONDS = 20.0
@@ -120,8 +123,17 @@ class AttachedRun:
         ledger, progress = self._begin_step(called)
         if progress.entry is None:
             progress.entry = entry
+        TRACER.phase = "forward"
         if progress.entry is entry:
-            ledger.step.batch.add_call(args, kwargs)
+            tokens = ledger.step.batch.add_call(args, kwargs)
+            if ledger.watch is not None:
+                ledger.watch.start_batch(tokens)
+
+    def watch(self) -> Watch | None:
+        """Of the step that is under way, if it has one."""
+        return (
+            self._ledger.watch if self._ledger and self._progress and self.is_training() else None
+        )
 
     def _wraps_model(self, called: nn.Module) -> bool:
         known = {id(module) for _, module in self._model.modules} if self._model else set()
@@ -134,12 +146,16 @@ class AttachedRun:
         if ledger.forget_unused_gradients():
             ledger.step.early_clips.append(progress.backward_passes)
         progress.backward_passes += 1
+        ledger.before_backward(self._slots, progress.backward_passes)
+        TRACER.phase = "backward"
         if ledger.step.step == 1 and progress.backward_passes == 1:
             observe.describe_graph(output, self.autocasts, self.report)
         if is_loss:
             self.report.saw_dtype("loss", output.dtype)
             scale = self.engine.loss_scale() if self.engine else self.loss_scale
             ledger.step.loss = (ledger.step.loss or 0.0) + float(Layout().gather(output)) / scale
+            if ledger.watch is not None:
+                ledger.watch.before_backward(output, scale)
 
     def slots_of(self, handles: Iterable[Tensor]) -> list[Slot]:
         """In the model's order, which every rank shares."""
@@ -162,6 +178,7 @@ class AttachedRun:
         if self._orders.after_clipping or self._progress.backward_passes in early:
             return None
         self._meet()
+        TRACER.phase = "clip"
         self._ledger.step.reads_early |= bool(slots)
         return self._ledger.read_gradients(self._progress.not_updated(slots), 1.0)
 
@@ -179,6 +196,7 @@ class AttachedRun:
         if self._ledger is None or self._progress is None:
             return None
         self._meet()
+        TRACER.phase = "optimizer"
         self._ledger.shadow.before_update()
         if self._ledger.step.step == 1 and not self.report.starting_replicas:
             self._ledger.read_start(self._slots)
@@ -199,9 +217,7 @@ class AttachedRun:
     def use_gradients(self, optimizer: Optimizer, scale: float) -> None:
         if self._ledger is None:
             return
-        for group in optimizer.param_groups:
-            if group["params"] and isinstance(group.get("lr"), int | float | Tensor):
-                self._ledger.step.rates.append(float(group["lr"]))
+        observe.describe_optimizer(optimizer, self._ledger.step)
         held = held_by([optimizer])
         self._ledger.read_used_gradients(self.slots_of(held), scale)
         if self.engine is None and any(id(tensor) not in self._by_handle for tensor in held):
@@ -211,6 +227,7 @@ class AttachedRun:
         if self._ledger is None or self._progress is None:
             return
         self._ledger.mark_used(slots)
+        TRACER.phase = "metrics"
         self._progress.updates += 1
         for slot in slots:
             self._progress.updated.setdefault(slot.name, self._progress.backward_passes)
@@ -248,13 +265,16 @@ class AttachedRun:
         ledger = self._ledger = self._ledger or self._find_model(called)
         if self._progress is None:
             self._progress = Progress()
-            ledger.begin()
+            ledger.begin(self._model.names() if self._model else {})
             # Without a forward pass to come before, step 1's weights are written too late.
             if ledger.shadow.writes() and self._model is not None:
                 adapters.prepare_for_writing(self._model)
                 ledger.shadow.begin(ledger.step.step, self._slots)
             if ledger.step.step == 1:
                 ledger.copy_start(self._slots)
+                # A shadow's calls are those of its command's own run.
+                if self._ranks > 1 and not self._orders.follows:
+                    self.report.collectives = TRACER.start()
         return ledger, self._progress
 
     def _find_model(self, called: nn.Module | None) -> Ledger:
@@ -275,7 +295,7 @@ class AttachedRun:
         modules = [module for _, module in self._model.modules]
         if self._orders.controls.no_dropout:
             self.report.drop_rates |= controls.zero_drop_rates(modules)
-        observe.describe(modules, self._slots, self.report)
+        observe.describe(self._model.modules, self._slots, self.report)
         return Ledger(self._orders, self._out, self._rank, self.report)
 
     def _meet(self) -> None:
@@ -297,6 +317,7 @@ class AttachedRun:
     def _end_step(self, may_stop: bool = True) -> None:
         if self._ledger is None or self._progress is None:
             return
+        TRACER.stop()
         self._updates_per_step = self._progress.updates
         if self._ledger.step.step == self._steps - 1:
             earlier = self._weights_after_update
@@ -328,6 +349,7 @@ class AttachedRun:
             steps = self._ledger.steps
         if self._progress is not None:
             steps = steps[:-1]
+        TRACER.close(has_seen_next_step=len(steps) > 1)
         meeting.post(self._signs, "report", self._rank, (self.report, steps))
         if self._rank > 0:
             return

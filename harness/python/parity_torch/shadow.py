@@ -10,15 +10,18 @@ from torch import Tensor
 from .layouts import local
 from .orders import Orders
 from .reports import RankReport, StepReport
+from .routers import Pins
 from .slots import Slot, place_for_copies
-from .tensor_files import GRADIENTS, UPDATED, WEIGHTS, StepReader
-from .vectors import as_table, as_vector, norm, widened
+from .tensor_files import GRADIENTS, OWN_FORM, SAMPLES, UPDATED, WEIGHTS, StepReader
+from .vectors import as_table, as_vector, norm, slope, widened, worst_row
 from .workers import Workers
 
 # Drawing costs more than all else, so the noise repeats. No row's length divides this prime.
 NOISE_PERIOD = 65_537
 # Each tensor's, at each step, starts at one of so many places in a single draw.
 NOISE_STARTS = 1 << 20
+# Between the perturbations that stand for fp32 and for any coarser format.
+FINE_PERTURBATION = 2.0**-16
 
 
 @cache
@@ -57,6 +60,8 @@ class Shadow:
         self._shifts = []
         slots = [slot for slot in slots if slot.unread_weight is None]
         leader = self._orders.leader
+        if leader is not None and (leader / OWN_FORM).exists():
+            leader /= OWN_FORM
         is_followed = self._orders.follows and step <= self._orders.kept_steps
         if leader is not None and is_followed:
             self._gradients = self._open(leader, GRADIENTS, step)
@@ -118,8 +123,24 @@ class Shadow:
         """Reports how far a gradient, or a new weight, is from the reference's."""
         theirs = self._references[kind].get(name)
         if theirs is not None and theirs.shape == whole.shape:
-            gap = widened(theirs.to(whole.device)).sub_(whole)
-            step.distances.setdefault(kind, {})[name] = norm(gap)
+            reference = widened(theirs.to(whole.device))
+            if kind == GRADIENTS and self._is_coarse():
+                gap = whole - reference
+                step.slopes[name] = slope(gap, reference)
+                step.worst_rows[name] = worst_row(gap, reference)
+            step.distances.setdefault(kind, {})[name] = norm(reference.sub_(whole))
+
+    def _is_coarse(self) -> bool:
+        """In fp32 a gradient's distance alone is sharp enough."""
+        perturbation = self._orders.perturbation
+        return perturbation is not None and abs(perturbation.weights) > FINE_PERTURBATION
+
+    def pins(self, step: int) -> Pins | None:
+        """The leader's choices of experts, if this step follows it."""
+        leader = self._orders.leader
+        if leader is None or not self._orders.follows or step > self._orders.kept_steps:
+            return None
+        return Pins(self._open(leader, SAMPLES, step))
 
     def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
         """Drawn for the whole tensor, so that every rank and every layout gets the same."""

@@ -16,6 +16,10 @@ from .workers import Workers
 GRADIENTS = "grads"
 WEIGHTS = "weights"
 UPDATED = "updated"
+SAMPLES = "samples"
+ROUTING = "routing"
+# In a record folder: the same tensors as the trainer has them, where it exports them otherwise.
+OWN_FORM = "own-form"
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -128,6 +132,9 @@ class StepReader:
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
+
+    def names(self) -> list[str]:
+        return list(self._entries)
 
     def get(self, name: str) -> Tensor | None:
         """The next call writes over it. New memory for each would cost more than reading does."""

@@ -33,6 +33,29 @@ pub struct JudgedPair {
     pub candidate_observed: ObservedRun,
     /// The baseline's curve from the candidate's weights, where that is what the gaps are from.
     pub shadow: Option<Curve>,
+    /// By the place of a finding, the module where the arms first part, if it names one.
+    pub finding_modules: BTreeMap<usize, String>,
+    /// At one step, every site that both arms have sampled, in the order of forward and backward.
+    pub activations: Vec<SiteGap>,
+}
+
+/// How far apart the arms are at one place inside the model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SiteGap {
+    /// The step at which it was sampled.
+    pub step: i64,
+    /// Empty for the model itself.
+    pub module: String,
+    /// `input`, `output`, `scores` of a router, each token's `loss`, or the output's `gradient`.
+    pub kind: String,
+    /// In L2, relative to the baseline.
+    #[serde(with = "float")]
+    pub gap: f64,
+    /// The largest gap that rounding explains.
+    #[serde(with = "float")]
+    pub bound: f64,
 }
 
 /// How much one check saw of a pair.
@@ -139,6 +162,8 @@ impl From<PairResult> for JudgedPair {
             baseline_observed: ObservedRun::default(),
             candidate_observed: ObservedRun::default(),
             shadow: None,
+            finding_modules: BTreeMap::new(),
+            activations: Vec::new(),
         }
     }
 }
@@ -167,6 +192,12 @@ impl Serialize for JudgedPair {
         if let Some(shadow) = &self.shadow {
             pair["shadow"] = json!(shadow);
         }
+        for index in 0..self.findings.len() {
+            pair["findings"][index]["module"] = json!(self.finding_modules.get(&index));
+        }
+        if !self.activations.is_empty() {
+            pair["activations"] = json!(self.activations);
+        }
         pair.serialize(to)
     }
 }
@@ -180,7 +211,13 @@ impl<'de> Deserialize<'de> for JudgedPair {
 impl JudgedPair {
     fn from_value(pair: &Value) -> serde_json::Result<Self> {
         let observed = |arm: &str| Option::deserialize(&pair[arm]["observed"]);
+        let findings = pair["findings"].as_array().into_iter().flatten().enumerate();
+        let module = |(index, finding): (usize, &Value)| {
+            Some((index, finding["module"].as_str()?.to_owned()))
+        };
         Ok(Self {
+            finding_modules: findings.filter_map(module).collect(),
+            activations: Option::deserialize(&pair["activations"])?.unwrap_or_default(),
             result: PairResult::deserialize(pair)?,
             coverage: Option::deserialize(&pair["coverage"])?.unwrap_or_default(),
             printed_to: Option::deserialize(&pair["printed_to"])?,

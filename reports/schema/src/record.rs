@@ -60,6 +60,8 @@ pub struct ArmRecord {
     pub repeat: Option<Record>,
     /// By step, the files of the weights that it ended with. They lack those that are frozen.
     pub updated: BTreeMap<i64, Vec<PathBuf>>,
+    /// By step, the files of some tokens' activations, and of the routers' choices.
+    pub samples: BTreeMap<i64, Vec<PathBuf>>,
 }
 
 impl ArmRecord {
@@ -81,6 +83,7 @@ impl ArmRecord {
         }
         self.measured.restrict(shift, kept);
         move_steps(&mut self.updated, shift, kept);
+        move_steps(&mut self.samples, shift, kept);
         if let Some(repeat) = &mut self.repeat {
             repeat.restrict(shift, kept);
         }
@@ -105,6 +108,8 @@ pub struct Observed {
     pub optimizer: Option<Optimizer>,
     /// Whether the squares in its gradient norm were added up without rounding.
     pub exact_norm: bool,
+    /// Whether it is known to keep the training contract: no dropout, and every softmax in fp32.
+    pub follows_contract: bool,
     /// Whether its traces hold every call, each with its unit, axis and payload.
     pub itemised_traces: bool,
     /// The step that its digests of ops belong to.

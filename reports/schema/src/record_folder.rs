@@ -28,6 +28,8 @@ pub const OBSERVED: &str = "observed.json";
 pub const RECORDING: &str = "recording.json";
 /// The folder of the weights that steps ended with.
 pub const UPDATED: &str = "updated";
+/// The folder of its samples of activations.
+pub const SAMPLES: &str = "samples";
 /// Its [`Details`].
 pub const DETAILS: &str = "parity-record.json";
 /// The record folder of its repeat.
@@ -176,7 +178,7 @@ fn contents(record: &Record) -> BTreeSet<String> {
 /// Stores `arm` in `folder`, in place of any record that is there. Its tensors are copied.
 pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
     // With every field named, a new one cannot be left out unnoticed.
-    let ArmRecord { measured, observed, declared, repeat, updated } = arm;
+    let ArmRecord { measured, observed, declared, repeat, updated, samples } = arm;
     let Record {
         curve,
         resolution,
@@ -205,8 +207,10 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
             audits.insert(step, audit.clone());
         }
     }
-    for (&step, files) in updated {
-        copy_tensors(files, UPDATED, step, folder)?;
+    for (kind, by_step) in [(UPDATED, updated), (SAMPLES, samples)] {
+        for (&step, files) in by_step {
+            copy_tensors(files, kind, step, folder)?;
+        }
     }
     if let Some(repeat) = repeat {
         write(&ArmRecord::new(repeat.clone()), id, &folder.join(REPEAT))?;
@@ -241,8 +245,9 @@ pub fn copy_probe(probe: &Probe, step: i64, folder: &Path) -> io::Result<Probe> 
     Ok(copied)
 }
 
-/// Copies them into `folder`'s own folder for their `kind`. Returns the copies' paths from `folder`.
-fn copy_tensors(
+/// Copies one step's files into `folder`'s own folder for their `kind`. Returns the copies' paths
+/// from `folder`.
+pub fn copy_tensors(
     files: &[PathBuf],
     kind: &str,
     step: i64,
@@ -262,7 +267,7 @@ fn copy_tensors(
 
 /// The names of all the folders of tensors in a record folder.
 pub fn tensor_folders() -> impl Iterator<Item = &'static str> {
-    TensorKind::ALL.iter().map(|kind| kind.folder()).chain([UPDATED])
+    TensorKind::ALL.iter().map(|kind| kind.folder()).chain([UPDATED, SAMPLES])
 }
 
 /// Removes an earlier record, whose probes may be at other steps. Other files stay.

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::collective::Trace;
 use crate::float;
 
 /// How a run was recorded.
@@ -20,8 +21,22 @@ pub struct Recording {
     pub tensors: Vec<RecordedTensor>,
     /// Weights that looked like copies, and differed between ranks before the first update.
     pub unequal_at_start: Vec<String>,
-    /// The distinct rates of dropout that its modules had, before they were set to 0.
+    /// The distinct rates of dropout that it trains with, or would but for the control.
     pub drop_rates: Vec<f64>,
+    /// A digest of its starting weights in the trainer's own form, if it exports them in another.
+    /// It can follow a run that has the same.
+    pub own_form: Option<String>,
+    /// Whether an autocast shows in its graph.
+    pub autocasts: bool,
+    /// Whether it computes with weights that are coarser than fp32.
+    pub has_coarse_weights: bool,
+    /// The ops of its first pass whose dtype no bound can show.
+    pub ops: Vec<DelicateOp>,
+    /// By the name of each norm, its epsilon.
+    pub epsilons: BTreeMap<String, f64>,
+    /// Each rank's first step. Importing moves them among the record's traces.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub collectives: Vec<Trace>,
     /// What could not be read.
     pub unread: Obstacles,
     /// What a shadow run could not write.
@@ -41,6 +56,51 @@ pub struct RecordedTensor {
     pub elements: u64,
     /// Whether it asked for a gradient at the first step.
     pub is_trained: bool,
+}
+
+/// A softmax or a norm, as autograd shows it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct DelicateOp {
+    /// `softmax`, `log-softmax` or `norm`.
+    pub op: String,
+    /// The innermost one that it ran in. Empty for the model itself, and outside it.
+    pub module: String,
+    /// PyTorch's name for that of its result.
+    pub dtype: String,
+}
+
+/// One backward pass of one rank, without any loss scale.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Microbatch {
+    /// The global rank.
+    pub rank: usize,
+    /// What backward was called on.
+    #[serde(with = "float")]
+    pub loss: f64,
+    /// The tokens whose cross-entropy counts in it. 0 if none could be seen.
+    pub targets: u64,
+    /// What their cross-entropy is multiplied by, summed over them.
+    #[serde(with = "float")]
+    pub weights: f64,
+    /// The part of the loss that they make up.
+    #[serde(with = "float")]
+    pub cross_entropy: f64,
+}
+
+/// What pinning has changed at one router of a shadow.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Flips {
+    /// Those that were sent to other experts than its own scores chose.
+    pub tokens: u64,
+    /// By how much its own scores preferred its own choice, at most.
+    #[serde(with = "float")]
+    pub margin: f64,
 }
 
 /// By tensor, the reason that it was out of reach.
@@ -89,6 +149,20 @@ pub struct RecordedStep {
     /// The same, for each weight as the step left it.
     #[serde(with = "float")]
     pub updated_distances: BTreeMap<String, f64>,
+    /// Of each gradient's gap from that of the first shadow, the share that lies along it.
+    #[serde(with = "float")]
+    pub gradient_slopes: BTreeMap<String, f64>,
+    /// And the largest gap of one row, relative to that row.
+    #[serde(with = "float")]
+    pub worst_rows: BTreeMap<String, f64>,
+    /// Of ranks that saw the same rows, only the lowest has any.
+    pub microbatches: Vec<Microbatch>,
+    /// In a shadow, by the site of each router's scores.
+    pub flips: BTreeMap<String, Flips>,
+    /// At step 1, by gradient: each rank, and backward pass from 1, whose part is not in it.
+    pub missing_parts: BTreeMap<String, Vec<(usize, usize)>>,
+    /// The distinct values of its optimizers' settings, and of the `steps` that they had counted.
+    pub optimizer: BTreeMap<String, Vec<f64>>,
 }
 
 impl Recording {

@@ -12,7 +12,8 @@ use crate::settings::Training;
 use crate::{StoredError, float, stored};
 
 named_enum! {
-    /// One way in which a pair is examined. Ordered so that a cause comes before its effects.
+    /// One way in which a pair is examined. Those of the first release are ordered so that a cause
+    /// comes before its effects, and later ones follow them.
     Check {
         /// Both arms started from the same weights, and saw the same batches.
         Inputs = "inputs",
@@ -36,6 +37,8 @@ named_enum! {
         Loss = "loss",
         /// Each arm equals its accepted curve to the bit.
         Golden = "golden",
+        /// From identical weights, what passes between the modules agrees, in value and in dtype.
+        Activations = "activations",
     }
 }
 

@@ -7,12 +7,14 @@ use std::collections::BTreeMap;
 
 use parity_schema::record::ArmRecord;
 use parity_schema::recording::{RecordedStep, Recording};
+use parity_schema::result::Check;
 use parity_schema::words::{listed, named_steps};
 
 pub use self::repetition::check_repeats;
 use self::repetition::{Part, parting};
 pub(crate) use self::repetition::{Repetition, check_repetition, check_shadow_repeats, owes_bits};
 use crate::case::Side;
+use crate::format::Format;
 use crate::noise::norm_gap;
 use crate::{Evidence, JudgeError, steps};
 
@@ -40,10 +42,31 @@ pub fn are_identical(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
         && parting(baseline, candidate, &Part::ALL).is_none()
 }
 
+/// Whether the baseline can take the candidate's tensors: both keep them as they export them, or
+/// else both in one form of their own.
+pub fn can_follow(baseline: &ArmRecord, candidate: &ArmRecord) -> bool {
+    let recordings =
+        baseline.observed.recording.as_ref().zip(candidate.observed.recording.as_ref());
+    recordings.is_some_and(|(one, other)| {
+        (one.can_follow && other.can_follow)
+            || (one.own_form.is_some() && one.own_form == other.own_form)
+    })
+}
+
+/// Whether two arms come by one format in one way, and so round in the same places.
+pub(crate) fn round_alike(one: &ArmRecord, other: &ArmRecord) -> bool {
+    let way = |arm: &ArmRecord| {
+        let recording = arm.observed.recording.as_ref();
+        (Format::chosen(arm), recording.map(|it| (it.autocasts, it.has_coarse_weights)))
+    };
+    way(one) == way(other)
+}
+
 /// Whether the verdict is known with no further run: the arms are equal, or cannot be judged.
 pub fn is_settled(evidence: &Evidence) -> bool {
-    evidence.baseline.is_some_and(|baseline| are_identical(baseline, evidence.candidate))
-        || check_readable(evidence).is_err()
+    let is_identical = evidence.baseline.is_some_and(|it| are_identical(it, evidence.candidate));
+    let needs_samples = evidence.terms.require.contains(&Check::Activations);
+    (is_identical && !needs_samples) || check_readable(evidence).is_err()
 }
 
 /// Whether the arms' gradients were read at different points, and agree far better where their
@@ -96,12 +119,6 @@ pub(crate) fn other_settings(baseline: &ArmRecord, candidate: &ArmRecord) -> Vec
         return Vec::new();
     };
     let mut notes = Vec::new();
-    if due.drop_rates != seen.drop_rates {
-        notes.push(format!(
-            "the candidate's dropout rates are {:?}, and the baseline's {:?}; both were set to 0",
-            seen.drop_rates, due.drop_rates
-        ));
-    }
     let limit = |recording: &Recording| recording.steps.iter().find_map(|step| step.clip_norm);
     if let Some((due, seen)) = limit(due).zip(limit(seen)).filter(|(due, seen)| due != seen) {
         notes.push(format!("the candidate clips to a norm of {seen}, and the baseline to {due}"));

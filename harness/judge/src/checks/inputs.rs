@@ -86,7 +86,7 @@ fn check_batches(case: &Case, findings: &mut Findings) -> Vec<i64> {
     let differs =
         |(step, digest): &(&i64, &String)| candidate.get(step).is_some_and(|it| it != *digest);
     let differing: Vec<i64> = baseline.iter().filter(differs).map(|(&step, _)| step).collect();
-    let is_sure = |step: &&i64| !has_attached_arm(case) || is_other_data(case, **step, findings);
+    let is_sure = |step: &&i64| is_other_batch(case, **step, findings);
     let Some(&step) = differing.iter().find(is_sure) else { return differing };
     let mut message = format!("the arms saw different batches, first at step {step}");
     if let (Some([due, _]), Some([seen, _])) =
@@ -97,6 +97,13 @@ fn check_batches(case: &Case, findings: &mut Findings) -> Vec<i64> {
     }
     findings.fail(Symptom::Inputs, Some(step), None, message);
     Vec::new()
+}
+
+/// Whether the arms are known to have had different data at this step.
+pub(super) fn is_other_batch(case: &Case, step: i64, findings: &Findings) -> bool {
+    let [seen, due] = case.arms().map(|(_, arm)| arm.measured.digests.batches.get(&step));
+    let differs = due.zip(seen).is_some_and(|(due, seen)| due != seen);
+    differs && (!has_attached_arm(case) || is_other_data(case, step, findings))
 }
 
 fn rows(arm: &ArmRecord, step: i64) -> Option<[u64; 2]> {

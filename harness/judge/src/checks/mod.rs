@@ -2,6 +2,7 @@
 //! little.
 
 mod accumulation;
+mod activations;
 mod causes;
 mod collectives;
 mod curves;
@@ -40,6 +41,8 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     digests::check(case, findings);
     // After the gradients, which say whether batches that look different are so.
     inputs::check(case, findings)?;
+    activations::check(case, findings)?;
+    causes::loss::explain(case, findings);
     accumulation::check(case, findings);
     for note in attached::other_settings(case.baseline, case.candidate) {
         findings.note(note);

@@ -90,7 +90,14 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         probes.extend(drifted);
         probes.sort_by_key(|probe| probe.step);
     }
-    Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false, shadow: None })
+    Ok(Noise {
+        band,
+        probes,
+        notes: measurement.notes,
+        is_vouched: false,
+        shadow: None,
+        sites: None,
+    })
 }
 
 struct Measurement<'a> {
@@ -167,8 +174,9 @@ impl Measurement<'_> {
         }
         let replay = |replayer| reference.replay(replayer, step, &start).map_err(NoiseError::Rerun);
 
-        let routes_alike = self.pair.baseline.digests.routing.get(&step)
-            == self.pair.candidate.digests.routing.get(&step);
+        let routes = |record: &Record| record.digests.routing.get(&step).cloned();
+        let due = routes(self.pair.baseline);
+        let routes_alike = due.is_some() && due == routes(self.pair.candidate);
         let must_pin = can_pin && !routes_alike && reference.can_replay_baseline();
         let baseline_replay =
             if step > 1 || must_pin { Some(replay(Replayer::Baseline)?) } else { None };

@@ -8,8 +8,12 @@ mod from_reference;
 mod from_shadow;
 mod from_variants;
 mod own;
+mod patterns;
 mod rounding;
+mod sites;
 mod vetting;
+
+use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
 use parity_schema::record::{Probe, Record};
@@ -25,6 +29,7 @@ pub use self::from_variants::BaselineRerun;
 pub use self::own::is_near_miss;
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
+pub(crate) use self::sites::{SiteBound, SiteNoise};
 pub use self::vetting::repeats_candidate;
 use crate::standard::WAYS_TO_NOISE;
 use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, checks, precision, steps};
@@ -111,6 +116,8 @@ pub struct Noise {
     is_vouched: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     shadow: Option<Shadowed>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sites: Option<SiteNoise>,
 }
 
 /// What some of the candidate's tensors at one step are held to.
@@ -151,6 +158,16 @@ impl Noise {
         let steps = probes.filter_map(|probe| Some((probe.step, probe.replay.as_mut()?)));
         let updates = self.shadow.iter_mut().flat_map(|shadow| &mut shadow.updates);
         steps.chain(updates.map(|update| (update.step, &mut update.replay)))
+    }
+
+    /// By step, the files of the replays' samples, which whoever stores this must keep as well.
+    pub fn samples_mut(&mut self) -> impl Iterator<Item = (i64, &mut Vec<PathBuf>)> {
+        let replays = self.sites.iter_mut().flat_map(|sites| &mut sites.replays);
+        replays.map(|(&step, files)| (step, files))
+    }
+
+    pub(crate) fn sites(&self) -> Option<&SiteNoise> {
+        self.sites.as_ref()
     }
 
     pub(crate) fn shadow(&self) -> Option<&Shadowed> {

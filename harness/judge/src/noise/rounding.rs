@@ -8,6 +8,8 @@ use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
+use super::patterns::{Patterns, Pool, Spread, Spreads};
+use crate::format::Format;
 use crate::tensors::{Distance, median};
 use crate::{Subject, precision};
 
@@ -42,15 +44,29 @@ pub struct Rounding {
     /// Whether both steps send every token to the same experts.
     #[serde(default)]
     is_pinned: bool,
+    /// Sharper bounds, where the format is so coarse that gaps alone see little.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    patterns: Option<Patterns>,
 }
 
 /// One tensor against its bound.
+#[derive(Clone, Copy)]
 pub(crate) struct TensorBound {
     /// The largest gap that rounding explains.
     pub(crate) bound: f64,
+    /// The furthest from 1 that it explains a slope to be.
+    pub(crate) slope: f64,
+    /// The largest gap of one row that it explains.
+    pub(crate) row: f64,
     pub(crate) holds: bool,
     /// Whether it is only what rounding leaves of a zero, in both arms.
     pub(crate) is_true_zero: bool,
+}
+
+impl TensorBound {
+    pub(crate) fn equal_bits(distance: &Distance) -> Self {
+        Self { bound: 0.0, slope: 0.0, row: 0.0, holds: distance.gap == 0.0, is_true_zero: false }
+    }
 }
 
 /// How far apart two layers' routing scores are. One wrong score shows only in the largest gap.
@@ -82,7 +98,13 @@ impl Rounding {
     ) -> Result<Self, SpecError> {
         let row = precision::row(precision);
         let mut rounding = Self { factor: row.finer_factor, ..Self::default() };
-        rounding.measure(Subject::Gradients, finer, &[own], precision)?;
+        let spreads = rounding.measure(Subject::Gradients, finer, &[own], precision)?;
+        let format = Format::of_precision(precision);
+        if format.is_coarse() {
+            let samples = Vec::from_iter(&spreads);
+            let pool = Pool { samples, epsilon: format.row().epsilon, widening: 1.0 };
+            rounding = rounding.with_patterns(&pool, &pool.samples);
+        }
         let has_experts = !rounding.scores.is_empty();
         if has_experts {
             rounding.least *= row.expert_widening;
@@ -126,6 +148,18 @@ impl Rounding {
         rounding
     }
 
+    /// `here` are the samples of this step.
+    pub(super) fn with_patterns(mut self, pool: &Pool, here: &[&Spreads]) -> Self {
+        let error = |name: &str| self.errors.get(name).map_or(self.least, |it| it.max(self.least));
+        self.patterns = Some(pool.patterns(here, error));
+        self
+    }
+
+    /// How far from 1 the slope of all the gradients together may be, if that was measured.
+    pub(crate) fn whole_slope(&self) -> Option<f64> {
+        self.patterns.as_ref().map(|patterns| patterns.whole)
+    }
+
     /// With `other`'s bounds where those are wider, but at most `most` times its own.
     pub(crate) fn widened_to(mut self, other: &Self, most: f64) -> Self {
         for (name, error) in &mut self.errors {
@@ -161,16 +195,18 @@ impl Rounding {
         reference: &Probe,
         others: &[&Probe],
         precision: Precision,
-    ) -> Result<(), SpecError> {
+    ) -> Result<Vec<Spreads>, SpecError> {
         let tensors = TensorSet::open(subject.files(reference))?;
+        let mut spreads = Vec::new();
         for other in others {
-            self.measure_tensors(subject, &tensors, &TensorSet::open(subject.files(other))?)?;
+            let moved = TensorSet::open(subject.files(other))?;
+            spreads.push(self.measure_tensors(subject, &tensors, &moved)?);
             if subject == Subject::Gradients {
                 self.measure_scores(reference, other)?;
             }
         }
         self.set_least(precision::row(precision).floors.tensor);
-        Ok(())
+        Ok(spreads)
     }
 
     fn measure_tensors(
@@ -178,7 +214,7 @@ impl Rounding {
         subject: Subject,
         reference: &TensorSet,
         other: &TensorSet,
-    ) -> Result<(), SpecError> {
+    ) -> Result<Spreads, SpecError> {
         let mut distances = Vec::new();
         for name in reference.names() {
             if let Some(distance) = Distance::of(name, reference, other)? {
@@ -190,14 +226,16 @@ impl Rounding {
             let global_norm = squares.filter(|square| square.is_finite()).sum::<f64>().sqrt();
             self.negligible_norm = self.negligible_norm.max(NEGLIGIBLE * global_norm);
         }
+        let mut spreads = Spreads::new();
         for (name, distance) in distances {
             let is_measure = distance.gap.is_finite() && !self.is_negligible(&distance);
             let error = self.errors.entry(name.to_owned()).or_insert(0.0);
             if is_measure {
                 *error = error.max(distance.gap);
+                spreads.insert(name.to_owned(), Spread::from(&distance));
             }
         }
-        Ok(())
+        Ok(spreads)
     }
 
     fn measure_scores(&mut self, reference: &Probe, other: &Probe) -> Result<(), SpecError> {
@@ -234,13 +272,16 @@ impl Rounding {
             return self;
         }
         let least = row.finer_factor / self.factor * row.floors.tensor * (ranks as f64).sqrt();
-        Self { least: self.least.max(least), ..self }
+        // The patterns were measured without that sum, and hold only where it is the lesser noise.
+        let patterns = self.patterns.filter(|_| least <= self.least);
+        Self { least: self.least.max(least), patterns, ..self }
     }
 
     /// Allows any tensor the noise of the noisiest, as when a token may go to any expert. Later
     /// layers' scores then follow from other experts, and have no bound.
     pub fn pooled(self) -> Self {
-        Self { least: self.least.max(self.largest()), scores: BTreeMap::new(), ..self }
+        let least = self.least.max(self.largest());
+        Self { least, scores: BTreeMap::new(), patterns: None, ..self }
     }
 
     fn largest(&self) -> f64 {
@@ -272,12 +313,20 @@ impl Rounding {
         bound *= bound.max(1.0);
         let is_true_zero = self.is_negligible(distance);
         if is_true_zero && distance.gap > bound {
-            return TensorBound { bound: f64::INFINITY, holds: true, is_true_zero };
+            let [bound, slope, row] = [f64::INFINITY; 3];
+            return TensorBound { bound, slope, row, holds: true, is_true_zero };
         }
-        let scale_holds =
-            (distance.scale - 1.0).abs() <= SCALE_SHARE * bound || bound.is_infinite();
+        // A tensor that is mostly noise has no pattern to speak of.
+        let patterns = self.patterns.as_ref().filter(|_| bound < ALL_NOISE && !is_true_zero);
+        let sharp = |bounds: fn(&Patterns) -> &BTreeMap<String, f64>| {
+            patterns.and_then(|it| bounds(it).get(tensor).copied()).unwrap_or(f64::INFINITY)
+        };
+        let slope = sharp(|it| &it.slopes).min(SCALE_SHARE * bound);
+        let row = sharp(|it| &it.rows);
+        let scale_holds = (distance.scale - 1.0).abs() <= slope || bound.is_infinite();
         let is_lost = !is_true_zero && self.is_lost(tensor, error, distance);
-        TensorBound { bound, holds: distance.gap <= bound && scale_holds && !is_lost, is_true_zero }
+        let holds = distance.gap <= bound && scale_holds && distance.rows.worst <= row && !is_lost;
+        TensorBound { bound, slope, row, holds, is_true_zero }
     }
 
     /// No bound is wide enough for a tensor that has vanished, or is no longer finite.

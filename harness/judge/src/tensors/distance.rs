@@ -3,6 +3,8 @@
 use multiversion::multiversion;
 use parity_spec::{SpecError, TensorSet};
 
+use super::rows::{RowSums, Rows, row_width};
+
 /// The bits of an fp32 value that bf16 does not have.
 const BELOW_BF16: u32 = 0xffff;
 /// A sum is kept in this many parts, which a processor adds to side by side.
@@ -21,6 +23,8 @@ pub(crate) struct Distance {
     pub(crate) candidate: Summary,
     /// The index of the element that differs, if just one does.
     pub(crate) only_difference: Option<usize>,
+    pub(crate) elements: usize,
+    pub(crate) rows: Rows,
 }
 
 /// One tensor alone.
@@ -54,6 +58,10 @@ pub(crate) fn square_sum(values: &[f32]) -> f64 {
     sum(values, values, |value, _| value * value)
 }
 
+pub(super) fn products(one: &[f32], other: &[f32]) -> f64 {
+    sum(one, other, |a, b| a * b)
+}
+
 /// The sum of the squares of their differences.
 pub(crate) fn gap_squares(one: &[f32], other: &[f32]) -> f64 {
     sum(one, other, |a, b| (a - b).powi(2))
@@ -70,7 +78,7 @@ struct Fit {
 impl Fit {
     fn of(baseline: &[f32], candidate: &[f32]) -> Self {
         let baseline_squares = square_sum(baseline);
-        let products = sum(baseline, candidate, |b, c| b * c);
+        let products = products(baseline, candidate);
         let scale = if baseline_squares == 0.0 { 0.0 } else { products / baseline_squares };
         let residual_squares = sum(baseline, candidate, |b, c| (c - scale * b).powi(2));
         Self { baseline_squares, products, residual_squares }
@@ -126,10 +134,19 @@ pub(crate) struct DistanceSums {
     elements: usize,
     /// The indices of the first two elements that differ.
     differences: Vec<usize>,
+    rows: Option<RowSums>,
 }
 
 impl DistanceSums {
+    /// With each run of `width` elements as a row.
+    pub(crate) fn by_rows(width: usize) -> Self {
+        Self { rows: Some(RowSums::new(width)), ..Self::default() }
+    }
+
     pub(crate) fn add(&mut self, baseline: &[f32], candidate: &[f32]) {
+        if let Some(rows) = &mut self.rows {
+            rows.add(self.elements, baseline, candidate);
+        }
         self.fit = self.fit.joined(Fit::of(baseline, candidate));
         self.ordered = self.ordered.with(baseline, candidate);
         self.is_baseline_finer = self.is_baseline_finer || !is_bf16(baseline);
@@ -161,12 +178,13 @@ impl DistanceSums {
                 [index] => Some(index),
                 _ => None,
             },
+            elements: self.elements,
+            rows: self.rows.as_ref().map(|rows| rows.finish(self.elements)).unwrap_or_default(),
         }
     }
 }
 
 impl Distance {
-    #[cfg(test)]
     pub(crate) fn between(baseline: &[f32], candidate: &[f32]) -> Self {
         let mut sums = DistanceSums::default();
         sums.add(baseline, candidate);
@@ -179,10 +197,9 @@ impl Distance {
         baseline: &TensorSet,
         candidate: &TensorSet,
     ) -> Result<Option<Self>, SpecError> {
-        if baseline.shape(name).is_none() || baseline.shape(name) != candidate.shape(name) {
-            return Ok(None);
-        }
-        let mut sums = DistanceSums::default();
+        let shape = baseline.shape(name).filter(|&shape| Some(shape) == candidate.shape(name));
+        let Some(shape) = shape else { return Ok(None) };
+        let mut sums = DistanceSums::by_rows(row_width(shape));
         TensorSet::read_pieces([baseline, candidate], name, |[due, seen]| sums.add(due, seen))?;
         let mut distance = sums.distance();
         // Reading rounds to f32, which must not make unequal f64 values equal.

@@ -1,6 +1,7 @@
 //! What is asked of whole sets of tensors, and the order in which backward meets them.
 
 mod distance;
+mod rows;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,11 +11,27 @@ use parity_spec::{SpecError, Table, TensorSet};
 use rayon::prelude::*;
 
 pub(crate) use self::distance::{Distance, DistanceSums, gap_squares, is_bf16, square_sum};
+pub(crate) use self::rows::OffRows;
 
 /// The upper one of two, and 0 of none.
 pub(crate) fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values.get(values.len() / 2).copied().unwrap_or(0.0)
+}
+
+/// 0 of none.
+pub(crate) fn root_mean_square(values: impl IntoIterator<Item = f64>) -> f64 {
+    let squares: Vec<f64> = values.into_iter().map(|value| value * value).collect();
+    (squares.iter().sum::<f64>() / squares.len().max(1) as f64).sqrt()
+}
+
+/// The mean of values that each come with the norm of their tensor, as if those were one tensor.
+pub(crate) fn over_all(values: impl IntoIterator<Item = (f64, f64)>) -> f64 {
+    let finite = values.into_iter().filter(|(value, norm)| (value * norm).is_finite());
+    let (sum, squares) = finite.fold((0.0, 0.0), |(sum, squares), (value, norm)| {
+        (sum + value * norm * norm, squares + norm * norm)
+    });
+    sum / squares
 }
 
 /// The L2 norm of all the tensors together.

@@ -7,7 +7,7 @@ use std::path::Path;
 use parity_judge::{Choice, Criterion, Evidence, Goldens, Noise, Terms};
 use parity_render::{file_stem, write_atomically};
 use parity_schema::record::{ArmRecord, Probe, Record, Setup};
-use parity_schema::record_folder::{TensorKind, copy_probe};
+use parity_schema::record_folder::{SAMPLES, TensorKind, copy_probe, copy_tensors};
 use parity_schema::result::PairResult;
 use serde::{Deserialize, Serialize};
 
@@ -98,6 +98,9 @@ impl PairToStore<'_> {
         let mut noise = evidence.noise.cloned();
         for (step, replay) in noise.iter_mut().flat_map(Noise::replays_mut) {
             *replay = copy_probe(replay, step, &folder.join(REPLAYS))?;
+        }
+        for (step, files) in noise.iter_mut().flat_map(Noise::samples_mut) {
+            *files = copy_tensors(files, SAMPLES, step, &folder.join(REPLAYS))?;
         }
         let baseline = match (self.baseline, evidence.baseline) {
             (Some(arm), Some(record)) => {
@@ -226,6 +229,10 @@ impl StoredPair {
         let mut pair: Self = parity_schema::from_stored_json(&text).map_err(refuse)?;
         for (_, replay) in pair.noise.iter_mut().flat_map(Noise::replays_mut) {
             anchor(replay, &folder.join(REPLAYS));
+        }
+        for file in pair.noise.iter_mut().flat_map(Noise::samples_mut).flat_map(|(_, files)| files)
+        {
+            *file = folder.join(REPLAYS).join(&file);
         }
         for (arm, name) in
             [(pair.baseline.as_mut(), BASELINE), (Some(&mut pair.candidate), CANDIDATE)]

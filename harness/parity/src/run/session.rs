@@ -118,6 +118,7 @@ fn engine_record(measured: Record, job: &Job) -> ArmRecord {
     arm.observed.ranks = Some(ranks);
     arm.observed.probe_steps = Some(job.probes.iter().map(|&step| step as i64).collect());
     arm.observed.exact_norm = true;
+    arm.observed.follows_contract = true;
     arm.observed.itemised_traces = true;
     arm
 }

@@ -13,7 +13,7 @@ use parity_judge::{
 };
 use parity_schema::record::{ArmRecord, Record};
 use parity_schema::recording::Recording;
-use parity_schema::result::PairResult;
+use parity_schema::result::{Check, PairResult};
 
 use super::pair::{PairRun, TrainedArm};
 use crate::arms::{ArmRunner, Orders, Run};
@@ -102,7 +102,9 @@ impl PairRun<'_> {
         result: &PairResult,
         candidate: &TrainedArm,
     ) -> Result<()> {
-        if !candidate.runner.arm().is_attached || candidate.has_run_twice {
+        // A call that is never waited for is a race, and its trace is evidence enough.
+        let is_traced = result.findings.first().is_some_and(|it| it.check == Check::Collectives);
+        if !candidate.runner.arm().is_attached || candidate.has_run_twice || is_traced {
             return Ok(());
         }
         let step = result.findings.first().and_then(|finding| finding.step).unwrap_or(1);
@@ -134,11 +136,10 @@ impl PairRun<'_> {
         {
             return Ok(None);
         }
-        let is_writable = |arm: &TrainedArm| {
-            arm.takes_orders() && recording(arm).is_some_and(|recording| recording.can_follow)
-        };
-        let can_follow =
-            is_writable(baseline) && is_writable(candidate) && self.pair.noise.is_empty();
+        let can_follow = baseline.takes_orders()
+            && candidate.takes_orders()
+            && attached::can_follow(&baseline.record, &candidate.record)
+            && self.pair.noise.is_empty();
         if !can_follow {
             for arm in [baseline, candidate].into_iter().filter(|arm| arm.runner.arm().is_attached)
             {

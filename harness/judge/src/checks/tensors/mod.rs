@@ -1,34 +1,38 @@
 //! Whole gradients, and recorded weights, tensor by tensor.
 
+mod report;
 mod sight;
 
 use std::collections::BTreeSet;
 
 use parity_schema::record::ArmRecord;
 use parity_schema::result::TensorGap;
-use parity_schema::words::{counted, listed};
+use parity_schema::words::listed;
 use parity_spec::{SpecError, TensorSet};
 
+use self::report::{MOST_FINDINGS, Topic, report};
 pub(super) use self::sight::WeightsSeen;
 use self::sight::{Bounds, claim_gradients};
-use super::causes;
 use super::probes::Trained;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::noise::TensorBound;
 use crate::tensors::{Distance, for_each, global_norm, sort_backward};
-use crate::{Comparison, Standard, Subject, attached};
+use crate::{Comparison, Rounding, Standard, Subject, attached};
 
-/// One wrong gradient spoils all that backward meets after it, and the first few say where.
-const MOST_FINDINGS: usize = 8;
-/// A bound above this would miss most wrong scales.
-const WIDE_BOUND: f64 = 0.25;
+/// A bound of a slope above this, with its noise, would miss a scale that is off by 25%.
+const WIDE_SLOPE: f64 = 0.2;
 
-/// A tensor that is outside its bound.
+/// A tensor against its bound, which it is mostly outside of.
+#[derive(Clone)]
 pub(super) struct Outlier<'a> {
     pub(super) name: &'a str,
+    pub(super) shape: Vec<usize>,
     pub(super) distance: Distance,
-    pub(super) bound: f64,
+    pub(super) bound: TensorBound,
+    pub(super) is_gradient: bool,
+    /// Whether it is a weight that is still as it was at the start.
+    pub(super) is_unmoved: bool,
 }
 
 /// Returns what was seen of the weights, which is the update's to claim.
@@ -49,13 +53,6 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen,
     }
     let trained = Trained::of(case)?;
     claim_gradients(case, &trained, &compared, findings);
-    let is_wide = |tensor: &TensorGap| tensor.bound.is_finite() && tensor.bound > WIDE_BOUND;
-    if findings.result.gradients.iter().any(is_wide) {
-        findings.note(
-            "some gradients are so noisy that a scale error of 25% would pass; fp32 would see more"
-                .into(),
-        );
-    }
     WeightsSeen::of(case, trained, &compared)
 }
 
@@ -114,9 +111,8 @@ fn compare<'a>(
     }
 
     let mut tensors = Vec::new();
-    let mut outliers = Vec::new();
+    let mut held = Vec::new();
     let mut unmatched = Vec::new();
-    let mut nonzero = 0;
     let known = case.shadow.filter(|_| subject == Subject::Gradients);
     let known = known.and_then(|shadow| shadow.distances.get(&step));
     let distance = |name: &str| match known {
@@ -128,21 +124,20 @@ fn compare<'a>(
             unmatched.push(name);
             continue;
         };
-        let TensorBound { bound, holds, is_true_zero } = match &rounding {
+        let bound = match &rounding {
             Some(rounding) => rounding.hold(name, &distance),
-            None => TensorBound { bound: 0.0, holds: distance.gap == 0.0, is_true_zero: false },
+            None => TensorBound::equal_bits(&distance),
         };
-        tensors.push((name.to_owned(), if is_true_zero { 0.0 } else { bound }));
-        let Distance { gap, scale, .. } = distance;
-        findings.differs |= gap != 0.0;
-        nonzero += usize::from(distance.baseline.norm != 0.0);
-        if subject == Subject::Gradients {
-            let row = TensorGap { step, tensor: name.into(), gap, bound, scale, passed: holds };
-            findings.result.gradients.push(row);
+        tensors.push((name.to_owned(), if bound.is_true_zero { 0.0 } else { bound.bound }));
+        findings.differs |= distance.gap != 0.0;
+        let is_gradient = subject == Subject::Gradients;
+        if is_gradient {
+            add_row(step, name, &distance, bound, findings);
         }
-        if !holds {
-            outliers.push(Outlier { name, distance, bound });
-        }
+        let is_unmoved =
+            !bound.holds && !is_gradient && step > 1 && has_not_moved(case, name, &candidate)?;
+        let shape = baseline.shape(name).unwrap_or_default().to_vec();
+        held.push(Outlier { name, shape, distance, bound, is_gradient, is_unmoved });
     }
 
     for &name in unmatched.iter().take(MOST_FINDINGS) {
@@ -155,56 +150,33 @@ fn compare<'a>(
         };
         topic.fail(name, &problem, findings);
     }
-    let all_are_off = outliers.len() == nonzero && nonzero > 1;
-    match causes::shared(&outliers) {
-        Some(cause) if all_are_off => {
-            let message = format!("at step {step} every {} {cause}", topic.noun);
-            findings.fail(topic.symptom, Some(step), Some(outliers[0].name), message);
-        }
-        _ => report_each(&outliers, &topic, findings),
-    }
-    let all_hold = outliers.is_empty() && unmatched.is_empty();
+    let whole_slope = rounding.as_ref().and_then(Rounding::whole_slope);
+    let all_hold = report(case, held, whole_slope, &topic, findings) && unmatched.is_empty();
     Ok(Some(Bounds { comparison, tensors, all_hold }))
 }
 
-fn report_each(outliers: &[Outlier], topic: &Topic, findings: &mut Findings) {
-    for (index, outlier) in outliers.iter().enumerate().take(MOST_FINDINGS) {
-        let mut problem = causes::describe(outlier);
-        if index == 0 && outliers.len() > 1 {
-            let all = counted(outliers.len(), "tensor");
-            problem += &format!("; it is the first in backward order of {all} that are off");
-        }
-        if index + 1 == MOST_FINDINGS && outliers.len() > MOST_FINDINGS {
-            let rest: Vec<String> =
-                outliers[MOST_FINDINGS..].iter().map(|it| it.name.to_owned()).collect();
-            problem += &format!("; also off: {}", listed(&rest));
-        }
-        topic.fail(outlier.name, &problem, findings);
-    }
-}
-
-/// What the findings of one comparison are about.
-struct Topic {
+fn add_row(
     step: i64,
-    symptom: Symptom,
-    noun: &'static str,
+    name: &str,
+    distance: &Distance,
+    bound: TensorBound,
+    findings: &mut Findings,
+) {
+    let Distance { gap, scale, .. } = *distance;
+    let TensorBound { bound, slope, holds, .. } = bound;
+    let row = TensorGap { step, tensor: name.into(), gap, bound, scale, passed: holds };
+    findings.result.gradients.push(row);
+    if slope.is_finite() && slope > WIDE_SLOPE {
+        findings.note(
+            "some gradients are so noisy that a scale error of 25% would pass; fp32 would see more"
+                .into(),
+        );
+    }
 }
 
-impl Topic {
-    fn of(comparison: &Comparison) -> Self {
-        let step = comparison.step;
-        match comparison.subject {
-            Subject::Gradients => Self { step, symptom: Symptom::Gradients, noun: "gradient" },
-            Subject::Weights if step <= 1 => {
-                Self { step, symptom: Symptom::Inputs, noun: "starting weight" }
-            }
-            Subject::Weights => Self { step, symptom: Symptom::State, noun: "weight" },
-        }
-    }
-
-    fn fail(&self, tensor: &str, problem: &str, findings: &mut Findings) {
-        let Self { step, symptom, noun } = *self;
-        let message = format!("at step {step} the {noun} of {tensor} {problem}");
-        findings.fail(symptom, Some(step), Some(tensor), message);
-    }
+/// Whether the candidate's weight in `now` is the one that it started with.
+fn has_not_moved(case: &Case, name: &str, now: &TensorSet) -> Result<bool, SpecError> {
+    let first = case.candidate.measured.probes.get(&1);
+    let start = TensorSet::open(first.map_or(&[], |probe| &probe.weights))?;
+    Ok(Distance::of(name, &start, now)?.is_some_and(|distance| distance.gap == 0.0))
 }

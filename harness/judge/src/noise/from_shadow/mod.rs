@@ -5,6 +5,7 @@
 //! shadow, with rounding noise on all that it takes, gives the bounds.
 
 mod curves;
+mod samples;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::resume_unwind;
@@ -12,12 +13,13 @@ use std::path::PathBuf;
 
 use parity_schema::float;
 use parity_schema::record::{ArmRecord, Curve, Probe, Record};
-use parity_schema::recording::RecordedStep;
+use parity_schema::recording::{Flips, RecordedStep};
 use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
 use super::from_variants::bound;
+use super::patterns::{Pool, Spread, Spreads, UNLIKE_WIDENING};
 use super::{Noise, NoiseError, ProbeNoise, RerunError, Rounding, norm_gap};
 use crate::attached::{self, Repetition, recorded};
 use crate::case::Side;
@@ -63,6 +65,9 @@ pub(crate) struct Shadowed {
     pub(crate) has_like_losses: bool,
     /// The tensors whose updates follow from the shadow's own gradients.
     pub(crate) own_gradients: Vec<String>,
+    /// By step and by the site of a router's scores, what pinning has changed.
+    #[serde(default)]
+    pub(crate) flips: BTreeMap<i64, BTreeMap<String, Flips>>,
     /// Saves reading the gradients again. A stored pair has none, and is judged from its files.
     #[serde(skip)]
     pub(crate) distances: Distances,
@@ -124,8 +129,9 @@ pub(super) fn measure(
     });
     let perturbed = vec![perturbed?];
     let mut runs = Runs { baseline, candidate, shadow, perturbed, format, distances: distances? };
-    // The first step is known to repeat. What a later one draws by chance would pass for rounding.
-    if attached::owes_bits(baseline) && runs.has_noise_grown() {
+    // What a step draws by chance would pass for rounding.
+    let is_first_step_unchecked = has_flipped(&runs.shadow, 1);
+    if attached::owes_bits(baseline) && (is_first_step_unchecked || runs.has_noise_grown()) {
         attached::check_shadow_repeats(&follow(None)?, &runs.kept_steps())?;
     }
 
@@ -145,6 +151,7 @@ pub(super) fn measure(
         updates: runs.updates(),
         has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
         own_gradients: runs.own_gradients(),
+        flips: runs.flips(),
         distances: runs.distances.clone(),
     };
     let mut notes = runs.notes();
@@ -152,7 +159,13 @@ pub(super) fn measure(
     let variants: Vec<&Record> = runs.perturbed.iter().map(|run| &run.measured).collect();
     notes.extend(bound(&mut free, &runs.shadow.measured, &variants, format.precision())?);
     probes.extend(free);
-    Ok(Noise { band: runs.band(), probes, notes, is_vouched: false, shadow: Some(shadowed) })
+    let sites = runs.sites()?;
+    Ok(Noise { band: runs.band(), probes, notes, is_vouched: false, shadow: Some(shadowed), sites })
+}
+
+/// Whether the shadow has sent any token to other experts than the baseline would.
+fn has_flipped(shadow: &ArmRecord, step: i64) -> bool {
+    recorded(shadow, step).is_some_and(|it| it.flips.values().any(|flips| flips.tokens > 0))
 }
 
 fn check_followed(
@@ -170,7 +183,8 @@ fn check_followed(
             listed(&names)
         )));
     }
-    if baseline.measured.digests.weights != candidate.measured.digests.weights {
+    let starts_alike = baseline.measured.digests.weights == candidate.measured.digests.weights;
+    if !starts_alike || has_flipped(shadow, 1) {
         return Ok(());
     }
     attached::check_repetition(Side::Baseline, baseline, shadow, Repetition::Shadow, reads_alike)
@@ -277,14 +291,46 @@ impl Runs<'_> {
         let mut steps = self.kept_steps();
         steps.retain(|step| !overflowed.contains(step));
         let row = self.format.row();
+        let spreads: BTreeMap<i64, Vec<Spreads>> =
+            steps.iter().map(|&step| (step, self.spreads(step))).collect();
+        let samples = spreads.values().flatten().collect();
+        let pool = Pool { samples, epsilon: row.epsilon, widening: self.widening() };
         let probe = |(step, errors)| {
             let distances = &self.distances[&step];
-            let rounding = Rounding::of_shadow(distances, &errors, row.tensor_floor, row.factor);
+            let mut rounding =
+                Rounding::of_shadow(distances, &errors, row.tensor_floor, row.factor);
+            let here = Vec::from_iter(spreads[&step].iter().filter(|it| !it.is_empty()));
+            if self.format.is_coarse() && !here.is_empty() {
+                rounding = rounding.with_patterns(&pool, &here);
+            }
             let gradients = gradient_files(&self.shadow, step).to_vec();
             let replay = Some(Probe { gradients, ..Probe::default() });
             ProbeNoise { step, subject: Subject::Gradients, replay, rounding: Some(rounding) }
         };
         self.errors(&steps, |it| &it.gradient_distances).into_iter().map(probe).collect()
+    }
+
+    fn widening(&self) -> f64 {
+        if attached::round_alike(self.baseline, self.candidate) { 1.0 } else { UNLIKE_WIDENING }
+    }
+
+    /// What each perturbation has done to the gradients of one step.
+    fn spreads(&self, step: i64) -> Vec<Spreads> {
+        let of_run = |recorded: &RecordedStep| {
+            let spread = |(name, distance): (&String, &Distance)| {
+                let norm = distance.baseline.norm;
+                let spread = Spread {
+                    gap: recorded.gradient_distances.get(name)? / norm,
+                    slope: *recorded.gradient_slopes.get(name)?,
+                    worst_row: *recorded.worst_rows.get(name)?,
+                    norm,
+                    elements: distance.elements,
+                };
+                (spread.gap + spread.worst_row).is_finite().then(|| (name.clone(), spread))
+            };
+            self.distances[&step].iter().filter_map(spread).collect()
+        };
+        self.perturbed.iter().filter_map(|run| recorded(run, step)).map(of_run).collect()
     }
 
     /// Those that a trainer keeps past the steps that the shadow has followed, with no bounds yet.

@@ -47,6 +47,7 @@ pub(super) fn drop_partial_steps(arm: &mut ArmRecord) {
     let recorded = arm.observed.recording.iter().flat_map(|recording| &recording.steps);
     let kept: Vec<i64> = recorded.take_while(|it| it.is_kept).map(|it| it.step).collect();
     arm.updated.retain(|step, _| kept.contains(step));
+    arm.samples.retain(|step, _| kept.contains(step));
     for (_, probe) in arm.measured.probes.iter_mut().filter(|(step, _)| !kept.contains(step)) {
         probe.gradients.clear();
     }

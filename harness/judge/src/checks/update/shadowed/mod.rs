@@ -4,6 +4,7 @@
 //! ones agree to fp32 rounding, whatever the model computes in.
 
 mod changes;
+mod settings;
 mod used;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,19 +15,18 @@ use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
 use self::changes::{Change, Weights, compare};
+use self::settings::other_rates;
 use self::used::UsedGradients;
 use crate::attached;
 use crate::case::Case;
 use crate::coverage::{BLIND, Seen, widest};
 use crate::findings::{Findings, Symptom};
 use crate::format::Format;
-use crate::noise::{Shadowed, norm_gap};
+use crate::noise::Shadowed;
 use crate::tensors::{Distance, sort_backward};
 
 /// An update, or a gradient's norm, may be off by this many times what the perturbation does to it.
 const NOISE_FACTOR: f64 = 8.0;
-/// Rates that are further apart than this are not one rate, computed in two ways.
-const RATE_TOLERANCE: f64 = 1e-5;
 /// An update that is held to this has no room for another rate.
 const SHARP_BOUND: f64 = 1e-3;
 
@@ -67,7 +67,7 @@ pub(in crate::checks) fn check(
 
         changes.retain(|change| !change.holds());
         sort_backward(&mut changes, None, |change| &change.name);
-        used.report(step, findings);
+        used.report(case, step, findings);
         if !has_failed && used.outliers.is_empty() {
             report(case, step, &changes, findings);
         }
@@ -134,28 +134,6 @@ fn check_master_weights(case: &Case, findings: &mut Findings) -> bool {
     seen != due
 }
 
-fn rates(arm: &ArmRecord, step: i64) -> Vec<f64> {
-    let mut steps = arm.observed.run.iter().flat_map(|run| &run.steps);
-    let mut rates = steps.find(|it| it.step == step).map(|it| it.rates.clone()).unwrap_or_default();
-    rates.sort_by(f64::total_cmp);
-    rates
-}
-
-/// In words, if both arms have rates at this step and they are not the same.
-fn other_rates(case: &Case, step: i64) -> Option<String> {
-    let due = rates(case.baseline, step);
-    let seen = rates(case.candidate, step);
-    let covers = |one: &[f64], other: &[f64]| {
-        one.iter().all(|&rate| other.iter().any(|&it| norm_gap(rate, it) <= RATE_TOLERANCE))
-    };
-    let spell = |rates: &[f64]| listed(&Vec::from_iter(rates.iter().map(|it| format!("{it:.3e}"))));
-    let differ =
-        !(due.is_empty() || seen.is_empty() || (covers(&due, &seen) && covers(&seen, &due)));
-    differ.then(|| {
-        format!("the learning rate is {} against the baseline's {}", spell(&seen), spell(&due))
-    })
-}
-
 /// Other rates are a finding, unless a sharp step has shown that they come to the same update.
 fn check_rates(case: &Case, sharp_steps: &[i64], findings: &mut Findings) {
     if findings.has_failed(Check::Update) {
@@ -173,10 +151,11 @@ fn report(case: &Case, step: i64, outliers: &[Change], findings: &mut Findings) 
     let Some(first) = outliers.first() else { return };
     let all = |is_so: fn(&Change) -> bool| outliers.iter().all(is_so);
     let Distance { gap, scale, residual, baseline, candidate, .. } = first.distance;
+    let factor = (residual < gap / 10.0).then_some(scale);
     let problem = if !candidate.norm.is_finite() {
         "is not finite".into()
     } else if all(|it| it.distance.candidate.norm == 0.0) {
-        "is zero".into()
+        "is zero, so it is not updated".into()
     } else if baseline.norm == 0.0 {
         "should be zero, and is not".into()
     } else {
@@ -184,7 +163,7 @@ fn report(case: &Case, step: i64, outliers: &[Change], findings: &mut Findings) 
         let size = format!("(a gap of {gap:.1e}, where rounding explains {explained:.1e})");
         if all(|it| it.is_rounded) {
             format!("leaves weights that are rounded to bf16 {size}")
-        } else if residual < gap / 10.0 {
+        } else if factor.is_some() {
             format!("is {scale:.4} times the baseline's {size}")
         } else {
             format!("is off {size}")
@@ -192,8 +171,8 @@ fn report(case: &Case, step: i64, outliers: &[Change], findings: &mut Findings) 
     };
     let mut message =
         format!("at step {step}, from the same gradients, the update of {} {problem}", first.name);
-    if let Some(rates) = other_rates(case, step) {
-        message += &format!("; {rates}");
+    for cause in settings::causes(case, step, factor) {
+        message += &format!("; {cause}");
     }
     if outliers.len() > 1 {
         message += &format!("; {} are off in all", counted(outliers.len(), "tensor"));

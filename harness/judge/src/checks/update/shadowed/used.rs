@@ -10,6 +10,7 @@ use crate::case::Case;
 use crate::checks::update::norm_roundings;
 use crate::findings::{Findings, Symptom};
 use crate::format::Format;
+use crate::layers::merged;
 use crate::noise::{UpdateNoise, norm_gap};
 use crate::tensors::{median, sort_backward};
 
@@ -17,6 +18,8 @@ use crate::tensors::{median, sort_backward};
 const CLIP_EPSILON: f64 = 1e-6;
 /// A smaller norm is given no more room for that, or a limit of 0 would excuse anything.
 const LEAST_CLIPPED_NORM: f64 = 1e-4;
+/// A factor that is this near to the one that clipping takes out is taken for it.
+const FACTOR_TOLERANCE: f64 = 1e-3;
 
 /// What became of one step's gradients between where they were read and the optimizer.
 pub(super) struct UsedGradients {
@@ -53,11 +56,28 @@ impl UsedGradients {
         Self { compared: outliers.len() + honest.len(), outliers, honest_gap: median(honest) }
     }
 
-    pub(super) fn report(&self, step: i64, findings: &mut Findings) {
+    fn names(&self, is_meant: impl Fn(f64) -> bool) -> String {
+        let meant = self.outliers.iter().filter(|(_, factor)| is_meant(*factor));
+        let names = Vec::from_iter(meant.map(|(name, _)| name.clone()));
+        if names.len() == self.compared { "every tensor".into() } else { listed(&merged(&names)) }
+    }
+
+    pub(super) fn report(&self, case: &Case, step: i64, findings: &mut Findings) {
+        let limit = recorded(case.baseline, step).and_then(|recorded| recorded.clip_norm);
+        let norm = case.candidate.measured.curve.at(step).and_then(|(_, norm)| norm);
+        let unclipped = norm.zip(limit).map(|(norm, limit)| norm / limit).filter(|&it| it > 1.0);
+        let is_unclipped =
+            |factor| unclipped.is_some_and(|it| norm_gap(it, factor) < FACTOR_TOLERANCE);
+        if let Some((first, factor)) = self.outliers.iter().find(|(_, it)| is_unclipped(*it)) {
+            let message = format!(
+                "at step {step} clipping misses {}: from the same gradients, the candidate's \
+                 optimizer gets {factor:.4} times what the baseline's gets, which is all of them",
+                self.names(is_unclipped)
+            );
+            return findings.fail(Symptom::Update, Some(step), Some(first), message);
+        }
         let Some((first, factor)) = self.outliers.first() else { return };
-        let names: Vec<String> = self.outliers.iter().map(|(name, _)| name.clone()).collect();
-        let which =
-            if names.len() == self.compared { "every tensor".into() } else { listed(&names) };
+        let which = self.names(|_| true);
         let message = format!(
             "at step {step}, from the same gradients, the candidate's optimizer gets {factor:.4} \
              times what the baseline's gets for {first}: clipping, or whatever follows it, differs \

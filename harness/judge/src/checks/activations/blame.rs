@@ -1,0 +1,182 @@
+//! Finds the module that adds a gap, among those that inherit it.
+
+use std::collections::BTreeMap;
+
+use parity_schema::words::listed;
+
+use crate::findings::{Findings, Symptom};
+use crate::noise::SiteBound;
+use crate::samples::{Compared, Kind, Site};
+
+/// From this gap on, two tensors may be different things, as a partial sum and a whole are.
+const GROSS_GAP: f64 = 0.3;
+/// About the share of its bound that an honest site uses.
+const HONEST_USE: f64 = 0.15;
+/// A site adds a gap if it uses this many times more of its bound than any before it.
+const LEAST_JUMP: f64 = 2.5;
+/// A rank is spared if its gap is below this share of the worst rank's.
+const SPARED_SHARE: f64 = 0.1;
+/// A slope is all of a gap if it leaves less than this share.
+const MOST_RESIDUAL: f64 = 0.5;
+
+/// One site against its bound.
+pub(super) struct Held {
+    pub(super) compared: Compared,
+    pub(super) bound: SiteBound,
+    /// The share of the bound.
+    used: f64,
+}
+
+impl Held {
+    /// `None` if its noise is not known.
+    pub(super) fn new(compared: Compared, bounds: &BTreeMap<String, SiteBound>) -> Option<Self> {
+        let bound = *bounds.get(&compared.site.name)?;
+        Some(Self { used: bound.used(&compared.distance), compared, bound })
+    }
+
+    pub(super) fn is_off(&self) -> bool {
+        self.used > 1.0
+    }
+
+    pub(super) fn is_gross(&self) -> bool {
+        self.is_off() && (self.compared.distance.gap >= GROSS_GAP || self.used.is_infinite())
+    }
+
+    pub(super) fn is_forward(&self) -> bool {
+        self.site().kind != Kind::Gradient
+    }
+
+    fn site(&self) -> &Site {
+        &self.compared.site
+    }
+
+    /// Such as `is off on rank 1 (a gap of …)`.
+    fn words(&self) -> String {
+        let Compared { distance, by_rank, .. } = &self.compared;
+        let mut words = if distance.residual < MOST_RESIDUAL * distance.gap {
+            format!("scaled by {:.4}", distance.scale)
+        } else {
+            "off".into()
+        };
+        let worst = by_rank.values().copied().fold(0.0, f64::max);
+        let ranks = by_rank.iter().filter(|(_, gap)| **gap >= SPARED_SHARE * worst);
+        let ranks = Vec::from_iter(ranks.map(|(rank, _)| rank.to_string()));
+        match ranks.len() {
+            _ if by_rank.len() == 1 => {}
+            count if count == by_rank.len() => words += " on every rank",
+            1 => words += &format!(" on rank {}", ranks[0]),
+            _ => words += &format!(" on ranks {}", listed(&ranks)),
+        }
+        format!(
+            "{words} (a gap of {:.1e}, {:.1} times what rounding explains)",
+            distance.gap, self.used
+        )
+    }
+}
+
+/// The nearest module around `module` that has an output among `sites`.
+fn enclosing<'a>(module: &str, sites: impl IntoIterator<Item = &'a Held>) -> Option<&'a Held> {
+    let encloses = |held: &&Held| {
+        let outer = &held.site().module;
+        let inner = module.strip_prefix(outer.as_str());
+        let is_inside =
+            inner.is_some_and(|it| it.starts_with('.') || (outer.is_empty() && !it.is_empty()));
+        held.site().kind == Kind::Output && is_inside
+    };
+    sites.into_iter().filter(encloses).max_by_key(|held| held.site().module.len())
+}
+
+/// Without the modules whose gross gap is gone in the module around them. A layout may leave a
+/// partial sum there, or order the tokens otherwise.
+pub(super) fn in_one_form(mut sites: Vec<Held>) -> Vec<Held> {
+    let is_healed = |held: &Held| {
+        let mut inner = held;
+        while inner.is_gross() {
+            match enclosing(&inner.site().module, &sites) {
+                Some(outer) if !outer.is_off() => return true,
+                Some(outer) => inner = outer,
+                None => return false,
+            }
+        }
+        false
+    };
+    let healed = sites.iter().filter(|held| held.is_forward() && is_healed(held));
+    let modules = Vec::from_iter(healed.map(|held| held.site().module.clone()));
+    sites.retain(|held| !(held.is_gross() && modules.contains(&held.site().module)));
+    sites
+}
+
+/// Up to the first site that is off, the one at which the gap jumps most. `Err` has that first site,
+/// if the gap only grows by degrees.
+fn source<'a>(sites: &[&'a Held]) -> Option<Result<&'a Held, &'a Held>> {
+    let first = sites.iter().position(|held| held.is_off())?;
+    let mut inherited = HONEST_USE;
+    let mut best = None;
+    let mut largest = LEAST_JUMP;
+    for &held in &sites[..=first] {
+        if held.used / inherited >= largest {
+            largest = held.used / inherited;
+            best = Some(held);
+        }
+        inherited = inherited.max(held.used);
+    }
+    Some(best.ok_or(sites[first]))
+}
+
+fn named(module: &str) -> &str {
+    if module.is_empty() { "the model" } else { module }
+}
+
+/// Names where forward parts. Returns whether it does.
+pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool {
+    let held = match source(sites) {
+        None => return false,
+        Some(Ok(held)) => held,
+        Some(Err(first)) => {
+            let message = format!(
+                "at step {step} the activations part by degrees, and no one module adds most of \
+                 the gap; by {} they are {}",
+                named(&first.site().module),
+                first.words()
+            );
+            findings.fail(Symptom::Activations, Some(step), None, message);
+            return true;
+        }
+    };
+    let Site { kind, module, .. } = held.site();
+    let around = enclosing(module, sites.iter().copied()).map_or("", |it| &it.site().module);
+    let (symptom, culprit, what) = match kind {
+        Kind::Input => {
+            (Symptom::Activations, around, format!("what it gives {} is", named(module)))
+        }
+        Kind::Scores => {
+            (Symptom::Routing, module.as_str(), "the scores that choose experts are".into())
+        }
+        Kind::Loss => (Symptom::Activations, "", "the tokens' losses are".into()),
+        Kind::Output | Kind::Gradient => {
+            (Symptom::Activations, module.as_str(), "its output is".into())
+        }
+    };
+    let place = if *kind == Kind::Loss { "the loss" } else { named(culprit) };
+    let message = format!("at step {step} the arms first part in {place}: {what} {}", held.words());
+    findings.fail_in(symptom, Some(step), culprit, message);
+    true
+}
+
+/// Names where backward parts, if it does after the loss.
+pub(super) fn blame_backward(step: i64, sites: &[Held], findings: &mut Findings) {
+    let backward = Vec::from_iter(sites.iter().filter(|held| !held.is_forward()));
+    let Some(Ok(held)) = source(&backward) else { return };
+    // A gradient that is wrong from the start says only that the loss is.
+    if backward[0].is_off() {
+        return;
+    }
+    let module = &held.site().module;
+    let message = format!(
+        "at step {step} forward agrees, and backward first parts on its way to {}: the gradient \
+         that reaches its output is {}",
+        named(module),
+        held.words()
+    );
+    findings.fail_in(Symptom::Backward, Some(step), module, message);
+}

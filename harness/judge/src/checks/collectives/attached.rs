@@ -1,0 +1,117 @@
+//! An attached arm declares no layout, so its calls are held to the baseline's, and to its own dtypes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase};
+use parity_schema::record::ArmRecord;
+use parity_schema::words::{call_name, counted};
+
+use crate::case::{Case, Side};
+use crate::findings::{Findings, Symptom};
+use crate::format::Format;
+use crate::{attached, traces};
+
+fn events(arm: &ArmRecord) -> impl Iterator<Item = &Event> {
+    arm.measured.traces.iter().flat_map(|trace| &trace.events)
+}
+
+/// Returns whether the baseline shards alike, so that a call which is missing would show.
+pub(super) fn check(case: &Case, findings: &mut Findings) -> bool {
+    check_waits(case, findings);
+    check_reductions(case, findings);
+    let wrappers = |arm: &ArmRecord| arm.observed.run.as_ref().map(|run| run.wrappers.clone());
+    let are_alike = wrappers(case.baseline) == wrappers(case.candidate)
+        && case.baseline.measured.traces.len() == case.candidate.measured.traces.len();
+    // A layout that is declared says for itself whether it gathers again.
+    if are_alike && !super::states_layout(case.candidate) {
+        check_gathers(case, findings);
+    }
+    are_alike
+}
+
+fn check_waits(case: &Case, findings: &mut Findings) {
+    let problems = |arm: &ArmRecord| {
+        let mut first_ranks = BTreeMap::new();
+        for trace in &arm.measured.traces {
+            for finding in traces::wait_findings(trace) {
+                first_ranks.entry(finding.message).or_insert(trace.rank);
+            }
+        }
+        first_ranks
+    };
+    let trusted = problems(case.baseline);
+    for (side, arm) in case.arms() {
+        for (problem, rank) in problems(arm) {
+            let message = format!("{problem} (the {side}'s rank {rank})");
+            // A framework may order its calls by other means, and the baseline is trusted.
+            if side == Side::Candidate && trusted.is_empty() {
+                findings.fail(Symptom::Collectives, Some(1), None, message);
+            } else {
+                findings.note(message);
+            }
+        }
+    }
+}
+
+fn format_of(dtype: Dtype) -> Option<Format> {
+    match dtype {
+        Dtype::Fp32 | Dtype::Fp64 => Some(Format::Fp32),
+        Dtype::Fp16 => Some(Format::Fp16),
+        Dtype::Bf16 => Some(Format::Bf16),
+        Dtype::Int8 | Dtype::Int32 | Dtype::Int64 | Dtype::Unknown => None,
+    }
+}
+
+/// The call that reduces gradients in the coarsest format, with that format.
+fn coarsest_reduction(arm: &ArmRecord) -> Option<(&Event, Format)> {
+    let reductions = events(arm).filter(|event| event.payload == Payload::Gradients);
+    let formats = reductions.filter_map(|event| Some((event, format_of(event.dtype)?)));
+    formats.max_by_key(|(_, format)| *format)
+}
+
+fn check_reductions(case: &Case, findings: &mut Findings) {
+    let Some((event, seen)) = coarsest_reduction(case.candidate) else { return };
+    let due = coarsest_reduction(case.baseline).map(|(_, format)| format);
+    if seen <= due.unwrap_or(Format::Fp32) {
+        return;
+    }
+    let name = call_name(event.phase, event.kind);
+    let mut message = format!("{name}: the candidate's gradients travel in {}", event.dtype);
+    // Gradients of bf16 weights are born in bf16, and many frameworks leave them so.
+    let recording = attached::recording(case.candidate);
+    let is_cast = recording.is_some_and(|recording| !recording.has_coarse_weights);
+    match due {
+        Some(due) => message += &format!(", and the baseline's in {}", due.name()),
+        None if is_cast => message += ", though it computes them for fp32 weights",
+        None => {}
+    }
+    if is_cast || (due.is_some() && attached::round_alike(case.baseline, case.candidate)) {
+        findings.fail(Symptom::Collectives, Some(1), None, message);
+    } else {
+        findings.note(message);
+    }
+}
+
+/// On its lowest rank.
+fn gathers(arm: &ArmRecord, phase: Phase, axis: Axis) -> usize {
+    let first = arm.measured.traces.iter().take(1).flat_map(|trace| &trace.events);
+    first.filter(|it| (it.kind, it.phase, it.axis) == (Kind::AllGather, phase, axis)).count()
+}
+
+fn check_gathers(case: &Case, findings: &mut Findings) {
+    let scatters = events(case.candidate)
+        .filter(|it| it.kind == Kind::ReduceScatter && it.payload == Payload::Gradients);
+    for axis in BTreeSet::from_iter(scatters.map(|event| event.axis)) {
+        let due = gathers(case.baseline, Phase::Backward, axis);
+        let is_sharded = gathers(case.candidate, Phase::Forward, axis) > 0;
+        if due > 0 && is_sharded && gathers(case.candidate, Phase::Backward, axis) == 0 {
+            let message = format!(
+                "{}: missing in the candidate, where the baseline makes {}, so its weights stay \
+                 gathered after forward; if that is meant, make it the baseline",
+                call_name(Phase::Backward, Kind::AllGather),
+                counted(due, "call")
+            );
+            findings.fail(Symptom::Collectives, Some(1), None, message);
+        }
+    }
+}

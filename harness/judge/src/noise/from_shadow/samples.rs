@@ -1,0 +1,35 @@
+//! What the shadow runs say of activations and of routers.
+
+use std::collections::BTreeMap;
+
+use parity_schema::recording::Flips;
+use parity_spec::SpecError;
+
+use super::Runs;
+use crate::attached::recorded;
+use crate::noise::SiteNoise;
+use crate::samples::Samples;
+
+impl Runs<'_> {
+    /// `None` if the shadow has no samples.
+    pub(super) fn sites(&self) -> Result<Option<SiteNoise>, SpecError> {
+        let overflowed = self.overflowed_steps();
+        let mut replays = self.shadow.samples.clone();
+        replays.retain(|step, _| self.distances.contains_key(step) && !overflowed.contains(step));
+        let mut honest = Vec::new();
+        for (step, files) in &replays {
+            let plain = Samples::open(files)?;
+            for moved in self.perturbed.iter().filter_map(|run| run.samples.get(step)) {
+                honest.extend(plain.compare(&Samples::open(moved)?));
+            }
+        }
+        let measure = || SiteNoise::measure(replays, &honest, self.format, self.widening());
+        Ok((!honest.is_empty()).then(measure))
+    }
+
+    pub(super) fn flips(&self) -> BTreeMap<i64, BTreeMap<String, Flips>> {
+        let of_step = |step| Some((step, recorded(&self.shadow, step)?.flips.clone()));
+        let steps = self.kept_steps().into_iter().filter_map(of_step);
+        steps.filter(|(_, flips)| !flips.is_empty()).collect()
+    }
+}

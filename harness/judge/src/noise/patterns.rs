@@ -1,0 +1,112 @@
+//! Bounds on the patterns that a bug leaves and rounding hardly does.
+//!
+//! In bf16 a gradient is honestly off by percents. But that error points every way, so little of it
+//! lies along the gradient, and it is spread over all the rows. docs/verdicts.md has the figures.
+
+use std::collections::BTreeMap;
+
+use parity_schema::float;
+use serde::{Deserialize, Serialize};
+
+use crate::tensors::{Distance, median, over_all, root_mean_square};
+
+/// A tensor's slope, the whole gradient's, and a row may be off by so many times their noise.
+const SLOPE_FACTOR: f64 = 6.0;
+const WHOLE_FACTOR: f64 = 5.0;
+const ROW_FACTOR: f64 = 7.0;
+/// The slopes of tensors partly cancel in the whole, and one sample may hide even this much.
+const LEAST_WHOLE_SHARE: f64 = 0.5;
+/// Arms that round in different places have errors that no perturbation imitates: equal values,
+/// such as a norm's first weights, all round one way.
+pub(super) const UNLIKE_WIDENING: f64 = 2.5;
+
+/// What honest rounding did to one tensor, relative to it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spread {
+    pub(crate) gap: f64,
+    /// The part of that which lies along the tensor.
+    pub(crate) slope: f64,
+    pub(crate) worst_row: f64,
+    pub(crate) norm: f64,
+    pub(crate) elements: usize,
+}
+
+impl From<&Distance> for Spread {
+    fn from(distance: &Distance) -> Self {
+        let &Distance { gap, scale, rows, baseline, elements, .. } = distance;
+        Self { gap, slope: scale - 1.0, worst_row: rows.worst, norm: baseline.norm, elements }
+    }
+}
+
+impl Spread {
+    /// The share of the gap that is slope, if there is a gap.
+    pub(super) fn share(&self) -> Option<f64> {
+        Some(self.slope / self.gap).filter(|share| share.is_finite())
+    }
+}
+
+/// By tensor, at one step of one honest run.
+pub(crate) type Spreads = BTreeMap<String, Spread>;
+
+/// The bounds of one step's gradients.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Patterns {
+    /// How far from 1 the slope of all the gradients together may be.
+    #[serde(with = "float")]
+    pub(crate) whole: f64,
+    /// And that of each.
+    #[serde(with = "float")]
+    pub(crate) slopes: BTreeMap<String, f64>,
+    /// How far off each one's worst row may be.
+    #[serde(with = "float")]
+    pub(crate) rows: BTreeMap<String, f64>,
+}
+
+/// All the honest samples that a pair has.
+pub(super) struct Pool<'a> {
+    pub(super) samples: Vec<&'a Spreads>,
+    /// The distance from 1 to the next number. One constant that is rounded moves every element.
+    pub(super) epsilon: f64,
+    /// 1, or [`UNLIKE_WIDENING`].
+    pub(super) widening: f64,
+}
+
+impl Pool<'_> {
+    fn of<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Spread> {
+        self.samples.iter().filter_map(move |sample| sample.get(name))
+    }
+
+    /// For the step whose own samples are `here`, and whose tensors have this honest `error`.
+    pub(super) fn patterns(&self, here: &[&Spreads], error: impl Fn(&str) -> f64) -> Patterns {
+        let all = self.samples.iter().flat_map(|sample| sample.values());
+        let usual_share = root_mean_square(all.filter_map(Spread::share));
+        let rows = |sample: &&Spreads| median(sample.values().map(|it| it.worst_row).collect());
+        let usual_row = here.iter().map(rows).fold(0.0, f64::max);
+        let mut patterns = Patterns { whole: self.whole(here, usual_share), ..Patterns::default() };
+        for (name, spread) in here.iter().flat_map(|sample| sample.iter()) {
+            let own_share = root_mean_square(self.of(name).filter_map(Spread::share));
+            // Noise that points every way still has this much along any one direction.
+            let least_share = (spread.elements as f64).sqrt().recip();
+            let slope = SLOPE_FACTOR * usual_share.max(own_share).max(least_share) * error(name);
+            let own_row = median(self.of(name).map(|it| it.worst_row).collect());
+            let row = ROW_FACTOR * spread.worst_row.max(own_row).max(usual_row).max(error(name));
+            widen(&mut patterns.slopes, name, self.widening * slope.hypot(self.epsilon));
+            widen(&mut patterns.rows, name, self.widening * row);
+        }
+        patterns
+    }
+
+    fn whole(&self, here: &[&Spreads], usual_share: f64) -> f64 {
+        let slope = |sample: &&Spreads| over_all(sample.values().map(|it| (it.slope, it.norm)));
+        let gap = |sample: &&Spreads| over_all(sample.values().map(|it| (it.gap.powi(2), it.norm)));
+        let seen = root_mean_square(self.samples.iter().map(slope).filter(|it| it.is_finite()));
+        let least =
+            LEAST_WHOLE_SHARE * usual_share * here.iter().map(gap).fold(0.0, f64::max).sqrt();
+        self.widening * (WHOLE_FACTOR * seen.max(least)).hypot(self.epsilon / 2.0)
+    }
+}
+
+fn widen(bounds: &mut BTreeMap<String, f64>, name: &str, bound: f64) {
+    let widest = bounds.entry(name.to_owned()).or_default();
+    *widest = widest.max(bound);
+}
