@@ -38,7 +38,7 @@ class Bug:
 
 
 BUGS = [
-    Bug("all-off-1%", "every gradient is scaled by 1.0"),
+    Bug("all-off-1%", "gradient is scaled by 1.0"),
     Bug("one-off-3%", "layers.1.attention.value.weight is scaled by 1.0"),
     Bug("rows-halved", "head.weight is scaled by 0.50 in rows 40 to 42"),
     Bug("expert-halved", "layers.1.mlp.down is scaled by 0.50 in slice 2", has_experts=True),

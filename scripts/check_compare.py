@@ -6,7 +6,7 @@ suites:
   swapped   the honest pairs among those, the other way round, so that each layout is written to
   planted   bugs in the update, planted in fixtures/compare/train.py, in bf16
   honest    variants of that script which differ by rounding alone, in fp32 and bf16
-  gpu       the Trainer, and that script under FSDP2 over NCCL, on one GPU
+  gpu       the Trainer, and our own scripts under DDP and FSDP2 over NCCL, on one GPU
 
 Run it with a Python that has scripts/requirements.txt. Other versions of packages are installed
 under ~/.cache/parity-released.
@@ -119,6 +119,17 @@ def gpu(_: range) -> Iterator[Trial]:
         yield Trial(f"FSDP2 as the baseline ({precision})", [fsdp2, single], False)
         yield Trial(f"FSDP2, late schedule ({precision})", [single, late], True, "update")
         yield Trial(f"compile ({precision})", [single, f"{single} --compile inductor"], False)
+    experts = "python decoder_train.py --device cuda --experts --precision bf16"
+    sharded = f"{experts} --parallel fsdp2"
+    yield Trial("experts, DDP", [experts, sharing_one_gpu(f"{experts} --attention sdpa")], False)
+    yield Trial("experts, FSDP2", [experts, sharing_one_gpu(f"{sharded} --recompute")], False)
+    for bug, check in (("all-off-1%", "gradients"), ("hidden-epsilon", "activations")):
+        yield Trial(f"experts, {bug}", [experts, f"{experts} --bug {bug}"], True, check)
+    for bug in ("bf16-reduction", "no-regather"):
+        commands = [sharing_one_gpu(sharded), sharing_one_gpu(f"{sharded} --bug {bug}")]
+        yield Trial(f"experts, {bug}", commands, True, "collectives")
+    unwaited = sharing_one_gpu(f"{experts} --parallel by-hand --bug unwaited")
+    yield Trial("experts, unwaited", [experts, unwaited], True, "collectives")
 
 
 def sharing_one_gpu(command: str) -> str:
@@ -166,7 +177,11 @@ def in_words(pair: Json) -> str:
     if pair["reason"] or pair["findings"]:
         return str(pair["reason"] or pair["findings"][0]["message"])
     shares = [it["gap"] / it["bound"] for it in pair["gradients"] if it["bound"] not in (0, "inf")]
-    return f"{pair['verdict']}, with {max(shares, default=0):.0%} of a gradient's bound used"
+    words = f"{pair['verdict']}, with {max(shares, default=0):.0%} of a gradient's bound used"
+    sites = [it for it in pair.get("activations", ()) if it["kind"] != "gradient"]
+    if shares := [float(it["gap"]) / float(it["bound"]) for it in sites]:
+        words += f", and {max(shares):.0%} of an activation's"
+    return words
 
 
 def attempt(binary: Path, trial: Trial) -> bool:

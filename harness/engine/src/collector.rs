@@ -13,6 +13,7 @@ use parity_spec::{Param, Table};
 
 use crate::job::Job;
 use crate::report::{DigestTerm, ExportFile, Report, StepReport};
+use crate::samples::Samples;
 use crate::saved_state;
 
 /// Each copy's digest, by parameter and then by the copy's lowest rank.
@@ -52,6 +53,7 @@ pub(crate) struct Collector<'a> {
     /// The current segment's ranks.
     ranks: usize,
     pending: BTreeMap<usize, BTreeMap<usize, StepReport>>,
+    samples: BTreeMap<usize, Samples>,
     seconds: Vec<f64>,
     loaded: AdamWState<Copies>,
     saved: AdamWState<Copies>,
@@ -67,6 +69,7 @@ impl<'a> Collector<'a> {
             writers: BTreeMap::new(),
             ranks: 0,
             pending: BTreeMap::new(),
+            samples: BTreeMap::new(),
             seconds: Vec::new(),
             loaded: AdamWState::default(),
             saved: AdamWState::default(),
@@ -96,6 +99,9 @@ impl<'a> Collector<'a> {
                     values = &values[run.len()..];
                 }
             }
+            Report::Sample { step, excerpt } => {
+                self.samples.entry(step).or_default().add(excerpt, values);
+            }
             Report::Step(report) => {
                 let step = report.step;
                 let reports = self.pending.entry(step).or_default();
@@ -103,6 +109,10 @@ impl<'a> Collector<'a> {
                 if reports.len() == self.ranks {
                     let reports = self.pending.remove(&step).unwrap_or_default();
                     self.merge_step(step as i64, reports.into_values().collect());
+                    if let Some(samples) = self.samples.remove(&step) {
+                        let written = samples.write(&self.job.samples_file(step));
+                        written.map_err(|error| Failure(error.to_string()))?;
+                    }
                     (self.progress)(step);
                 }
             }

@@ -32,7 +32,7 @@ pub struct Job {
     pub fault: Option<Fault>,
     /// Counted from 1. The optimizer starts fresh at the first.
     pub steps: RangeInclusive<usize>,
-    /// The steps whose whole gradients and routing are kept.
+    /// The steps whose whole gradients and routing are kept, with a sample of their activations.
     pub probes: Vec<usize>,
     /// Whether to record digests, replicas and traces, and each probe's weights and audit.
     pub watched: bool,
@@ -74,6 +74,11 @@ impl Job {
             attempt: 0,
             folder,
         }
+    }
+
+    /// Where the run leaves the sample of a probe's activations.
+    pub fn samples_file(&self, step: usize) -> PathBuf {
+        self.folder.join(format!("samples/step-{step}.safetensors"))
     }
 
     /// A resumed job is two segments, and any other is one.

@@ -16,6 +16,7 @@ mod memory;
 mod mesh;
 mod rank;
 mod report;
+mod samples;
 mod saved_state;
 mod schedule;
 mod seams;

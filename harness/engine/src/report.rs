@@ -9,6 +9,8 @@ use parity_schema::optimizer::StateSlot;
 use parity_schema::record::Audit;
 use serde::{Deserialize, Serialize};
 
+use crate::samples::Excerpt;
+
 /// A file of whole tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum ExportFile {
@@ -84,6 +86,11 @@ pub(crate) enum Report {
         file: ExportFile,
         tensor: String,
         runs: Vec<Range<usize>>,
+    },
+    /// Comes with its values.
+    Sample {
+        step: usize,
+        excerpt: Excerpt,
     },
     Step(Box<StepReport>),
 }

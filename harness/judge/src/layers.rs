@@ -7,11 +7,11 @@ fn pattern(name: &str) -> String {
 }
 
 /// Items whose names share a pattern, and that are `alike`. Groups keep the order of their first.
-pub(crate) fn grouped<'a, T>(
-    items: &'a [T],
+pub(crate) fn grouped<T>(
+    items: &[T],
     name: impl Fn(&T) -> &str,
     alike: impl Fn(&T, &T) -> bool,
-) -> Vec<Vec<&'a T>> {
+) -> Vec<Vec<&T>> {
     let mut groups: Vec<(String, Vec<&T>)> = Vec::new();
     for item in items {
         let own = pattern(name(item));

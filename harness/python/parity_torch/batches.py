@@ -50,7 +50,7 @@ class Batch:
         keys = torch.full_like(rows, NO_KEY, dtype=torch.long)
         for index, places in _documents(rows, beside("attention_mask"), beside("position_ids")):
             (digest,) = self.add_rows(rows[index, places][None])
-            keys[index, places] = digests.of_places(digest, len(places)) & KEY_MASK
+            keys[index, places] = digests.of_tokens(digest, len(places)) & KEY_MASK
         labels = beside("labels")
         self.count(int((keys != NO_KEY if labels is None else labels != IGNORED).sum()))
         return Tokens(keys)

@@ -46,9 +46,13 @@ def of_rows(rows: Tensor) -> list[int]:
     return _mix(_sum_rows(rows)).tolist()
 
 
-def of_places(row: int, length: int) -> Tensor:
+def of_places(count: int) -> Tensor:
+    return _mix(torch.arange(1, count + 1, device="cpu"))
+
+
+def of_tokens(row: int, length: int) -> Tensor:
     """A hash for each token of the row with this digest."""
-    return _mix(_mix(torch.arange(1, length + 1, device="cpu")) ^ row)
+    return _mix(of_places(length) ^ row)
 
 
 def added(shares: Iterable[int]) -> str:

@@ -12,7 +12,7 @@ Node = Any
 
 def nodes(output: Tensor, most: int | None = None) -> Iterator[Node]:
     """The nearest to `output` first."""
-    seen = set()
+    seen: set[Node] = set()
     waiting = deque([output.grad_fn])
     while waiting and len(seen) != most:
         node = waiting.popleft()
@@ -30,7 +30,7 @@ def dtypes_of(node: Node) -> set[torch.dtype]:
 
 def now() -> int:
     """Nodes are numbered as forward makes them. This is the next one's number."""
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def is_in_backward() -> bool:

@@ -153,7 +153,7 @@ class Recorder:
         step = self._step.step
         if not (step == 1 or self._is_kept() or self._is_probed()):
             return None
-        samples_modules = self._is_kept() and step <= SAMPLED_STEPS
+        samples_modules = self._is_probed() or (self._is_kept() and step <= SAMPLED_STEPS)
         pins = self._shadow.pins(step)
         watch = Watch(self._names, self._report, self._step, samples_modules, pins)
         if self._is_probed() and self._settings.tokens is not None and pins is None:
@@ -164,7 +164,7 @@ class Recorder:
         """Every rank must take part."""
         watch, self._watch = self._watch, None
         step = self._step.step
-        if watch is not None and self._is_kept():
+        if watch is not None and (self._is_kept() or self._is_probed()):
             watch.samples.save(self._settings.out, step, self._rank)
         if not self._is_probed():
             return

@@ -20,7 +20,7 @@ class _Layer(NamedTuple):
 
 
 def _layers(calls: list[Decided]) -> dict[str, list[_Layer]]:
-    """A router may choose groups first. Its first call has all the scores, and its last the experts."""
+    """A router may choose groups first. Its first call has the scores, and its last the experts."""
     passes: dict[str, list[_Layer]] = {}
     for call in calls:
         number = re.search(r"\b\d+\b", call.site.module)
@@ -35,7 +35,7 @@ def _layers(calls: list[Decided]) -> dict[str, list[_Layer]]:
 
 
 def tensors(by_rank: list[list[Decided]], batch: Tokens) -> dict[str, Tensor]:
-    """`N.scores` and `N.choices`, with a row for each token of `batch`. Empty if any is not known."""
+    """`N.scores` and `N.choices`, with a row for each token of `batch`. Empty if one is missing."""
     found = {}
     wanted = batch.keys.flatten()
     for number, passes in _layers([call for calls in by_rank for call in calls]).items():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from . import digests
 from .tensor_files import SAMPLES, save
 from .tokens import NO_KEY, with_keys
 
@@ -40,13 +41,13 @@ class _Rows:
 
 @cache
 def _signs(count: int, device: torch.device) -> Tensor:
-    bits = torch.randint(2, (count,), generator=torch.Generator().manual_seed(0), device="cpu")
-    return (2 * bits - 1).to(device, torch.float32)
+    """The built-in engine has the same."""
+    return (2 * (digests.of_places(count) & 1) - 1).to(device, torch.float32)
 
 
 def _folded(values: Tensor) -> Tensor:
     if values.shape[1] <= MOST_CHANNELS:
-        return values
+        return values * _signs(values.shape[1], values.device)
     padded = F.pad(values, (0, -values.shape[1] % MOST_CHANNELS))
     signed = padded * _signs(padded.shape[1], padded.device)
     return signed.view(len(values), -1, MOST_CHANNELS).sum(1)

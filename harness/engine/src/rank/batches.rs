@@ -9,6 +9,7 @@ use parity_spec::digest;
 use super::Rank;
 use crate::collectives::Call;
 use crate::label::Label;
+use crate::samples::Token;
 
 /// Losses are added as whole numbers of this, so their sum does not depend on the layout.
 const LOSS_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
@@ -85,6 +86,12 @@ impl Batches {
         let before = self.first_sequence + microbatch * self.microbatches[microbatch].sequences;
         let held = rank.positions.len();
         (before + token / held) * rank.job.training.seq_len + rank.positions[token % held]
+    }
+
+    /// The token with this index in the global batch, which must be one of this rank's.
+    pub(super) fn token(&self, rank: &Rank, index: usize) -> Token {
+        let seq_len = rank.job.training.seq_len;
+        Token::new(index, self.digests[index / seq_len - self.first_sequence], index % seq_len)
     }
 
     pub(super) fn mean_loss(&self, rank: &Rank, losses: &[f64]) -> Result<f64, Failure> {

@@ -1,4 +1,5 @@
-//! Watches one step's passes: the choices of experts and, when asked, every op's bits.
+//! Watches one step's passes: the choices of experts, a probe's activations and, when asked, every
+//! op's bits.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use super::Rank;
 use super::batches::Batches;
 use super::state::State;
 use crate::report::{ExportFile, OpDigestTerm, OpOrder, Report};
+use crate::samples::Excerpt;
 
 #[derive(Default)]
 pub(super) struct Seen {
@@ -143,11 +145,19 @@ impl Observer for StepObserver<'_> {
     }
 
     fn wants_taps(&self) -> bool {
-        self.rank.job.tapped_step == Some(self.step)
+        self.rank.job.tapped_step == Some(self.step) || self.rank.job.probes.contains(&self.step)
     }
 
     fn tap(&self, tap: Tap) -> Result<(), Failure> {
         if self.recomputing.get() {
+            return Ok(());
+        }
+        if self.rank.job.probes.contains(&self.step) {
+            let token = |place| self.batches.token(self.rank, self.global(place));
+            let (excerpt, values) = Excerpt::of(&tap, token)?;
+            self.rank.reporter.send(Report::Sample { step: self.step, excerpt }, &values)?;
+        }
+        if self.rank.job.tapped_step != Some(self.step) {
             return Ok(());
         }
         let values = tap.tensor.to_f32()?;

@@ -1,14 +1,20 @@
 //! Noise as a reference implementation shows it on one rank. The baseline has no part in that, so a
 //! bug in the baseline cannot widen its own bounds.
 
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
 use parity_schema::arm::Precision;
 use parity_schema::record::{Curve, Probe, Record};
 use parity_spec::{Table, TensorSet};
 
 use super::flips::{self, Flip};
 use super::{
-    Band, Noise, NoiseError, Perturbation, ProbeNoise, RerunError, Rounding, Trained, from_variants,
+    Band, Noise, NoiseError, Perturbation, ProbeNoise, RerunError, Rounding, SiteNoise, Trained,
+    from_variants,
 };
+use crate::format::Format;
+use crate::samples::{Compared, Samples};
 use crate::tensors::holds_routing;
 use crate::{Subject, precision};
 
@@ -42,6 +48,11 @@ pub trait Reference {
     /// `start` pinned.
     fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError>;
 
+    /// The files of the sample of activations that came with a `replay` of `step`, if any did.
+    fn samples(&self, _step: i64, _replay: &Probe) -> Vec<PathBuf> {
+        Vec::new()
+    }
+
     /// The probe of `step` in a run that goes no further. `None` if that run cannot be made.
     fn look(&self, _run: Look, _step: i64) -> Result<Option<Probe>, RerunError> {
         Ok(None)
@@ -69,7 +80,13 @@ pub enum Replayer {
 }
 
 pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise, NoiseError> {
-    let mut measurement = Measurement { pair, reference, notes: Vec::new() };
+    let mut measurement = Measurement {
+        pair,
+        reference,
+        notes: Vec::new(),
+        sampled: BTreeMap::new(),
+        honest: Vec::new(),
+    };
     let band = measurement.band()?;
 
     let mut probes = Vec::new();
@@ -90,20 +107,19 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         probes.extend(drifted);
         probes.sort_by_key(|probe| probe.step);
     }
-    Ok(Noise {
-        band,
-        probes,
-        notes: measurement.notes,
-        is_vouched: false,
-        shadow: None,
-        sites: None,
-    })
+    let format = Format::of_precision(pair.precision);
+    let sites = SiteNoise::measure(measurement.sampled, &measurement.honest, format, 1.0);
+    Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false, shadow: None, sites })
 }
 
 struct Measurement<'a> {
     pair: &'a Trained<'a>,
     reference: &'a dyn Reference,
     notes: Vec<String>,
+    /// By step, the baseline's samples from the candidate's weights.
+    sampled: BTreeMap<i64, Vec<PathBuf>>,
+    /// The reference's samples at those steps, against the same in a finer precision.
+    honest: Vec<Compared>,
 }
 
 impl Measurement<'_> {
@@ -200,6 +216,13 @@ impl Measurement<'_> {
             );
         } else {
             rounding = rounding.pinned();
+            let files = match &baseline_replay {
+                Some(replay) => reference.samples(step, replay),
+                None => self.pair.baseline_samples.get(&step).cloned().unwrap_or_default(),
+            };
+            self.sampled.insert(step, files);
+            let open = |replay| Samples::open(&reference.samples(step, replay));
+            self.honest.extend(open(&fine)?.compare(&open(&coarse)?));
         }
         let subject = Subject::Gradients;
         Ok(ProbeNoise { step, subject, replay: baseline_replay, rounding: Some(rounding) })

@@ -13,6 +13,7 @@ mod rounding;
 mod sites;
 mod vetting;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
@@ -27,9 +28,10 @@ pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
 pub use self::own::is_near_miss;
+pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
-pub(crate) use self::sites::{SiteBound, SiteNoise};
+pub(crate) use self::sites::{SITE_FACTOR, SiteBound, SiteNoise};
 pub use self::vetting::repeats_candidate;
 use crate::standard::WAYS_TO_NOISE;
 use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, checks, precision, steps};
@@ -199,6 +201,8 @@ impl Noise {
 /// A pair that has been trained, and whose noise is wanted.
 struct Trained<'a> {
     baseline: &'a Record,
+    /// By step, the files of its samples.
+    baseline_samples: &'a BTreeMap<i64, Vec<PathBuf>>,
     candidate: &'a Record,
     plan: &'a PairPlan,
     /// The coarser of the two that the arms compute in.
@@ -225,6 +229,7 @@ pub fn measure_noise(
     let reductions = precision::coarser(one.reduce_precision, other.reduce_precision);
     let pair = Trained {
         baseline: &baseline.measured,
+        baseline_samples: &baseline.samples,
         candidate: &evidence.candidate.measured,
         plan,
         precision,

@@ -16,6 +16,14 @@ const WHOLE_FACTOR: f64 = 5.0;
 const ROW_FACTOR: f64 = 7.0;
 /// The slopes of tensors partly cancel in the whole, and one sample may hide even this much.
 const LEAST_WHOLE_SHARE: f64 = 0.5;
+/// A mean is taken of at least so many steps, and counts as one of at most so many: their noise is
+/// not wholly independent.
+const LEAST_AVERAGED: usize = 3;
+const MOST_AVERAGED: f64 = 6.0;
+/// In last digits. One rounded constant moves the whole gradient by half of one. A norm's or a
+/// bias's gradient may be summed over tokens in the coarse format, and loses more.
+const WHOLE_BIAS: f64 = 0.5;
+const TENSOR_BIAS: f64 = 2.0;
 /// Arms that round in different places have errors that no perturbation imitates: equal values,
 /// such as a norm's first weights, all round one way.
 pub(super) const UNLIKE_WIDENING: f64 = 2.5;
@@ -48,15 +56,39 @@ impl Spread {
 /// By tensor, at one step of one honest run.
 pub(crate) type Spreads = BTreeMap<String, Spread>;
 
+/// How far from 1 rounding explains a slope to be.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct SlopeBound {
+    /// What differs from step to step.
+    #[serde(with = "float")]
+    noise: f64,
+    /// What may not, as when a constant is rounded.
+    bias: f64,
+}
+
+impl SlopeBound {
+    pub(crate) fn at_one_step(self) -> f64 {
+        self.noise.hypot(self.bias)
+    }
+}
+
+/// The mean of some steps' slopes, with its bound. `None` for too few.
+pub(crate) fn lasting(steps: &[(f64, SlopeBound)]) -> Option<(f64, f64)> {
+    let count = steps.len() as f64;
+    let mean = steps.iter().map(|(slope, _)| slope).sum::<f64>() / count;
+    let noise = root_mean_square(steps.iter().map(|(_, bound)| bound.noise));
+    let bias = steps.iter().map(|(_, bound)| bound.bias).fold(0.0, f64::max);
+    let bound = (noise / count.min(MOST_AVERAGED).sqrt()).hypot(bias);
+    (steps.len() >= LEAST_AVERAGED).then_some((mean, bound))
+}
+
 /// The bounds of one step's gradients.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Patterns {
     /// How far from 1 the slope of all the gradients together may be.
-    #[serde(with = "float")]
-    pub(crate) whole: f64,
+    pub(crate) whole: SlopeBound,
     /// And that of each.
-    #[serde(with = "float")]
-    pub(crate) slopes: BTreeMap<String, f64>,
+    pub(crate) slopes: BTreeMap<String, SlopeBound>,
     /// How far off each one's worst row may be.
     #[serde(with = "float")]
     pub(crate) rows: BTreeMap<String, f64>,
@@ -65,7 +97,7 @@ pub(crate) struct Patterns {
 /// All the honest samples that a pair has.
 pub(super) struct Pool<'a> {
     pub(super) samples: Vec<&'a Spreads>,
-    /// The distance from 1 to the next number. One constant that is rounded moves every element.
+    /// The distance from 1 to the next number.
     pub(super) epsilon: f64,
     /// 1, or [`UNLIKE_WIDENING`].
     pub(super) widening: f64,
@@ -90,23 +122,26 @@ impl Pool<'_> {
             let slope = SLOPE_FACTOR * usual_share.max(own_share).max(least_share) * error(name);
             let own_row = median(self.of(name).map(|it| it.worst_row).collect());
             let row = ROW_FACTOR * spread.worst_row.max(own_row).max(usual_row).max(error(name));
-            widen(&mut patterns.slopes, name, self.widening * slope.hypot(self.epsilon));
-            widen(&mut patterns.rows, name, self.widening * row);
+            patterns.slopes.insert(name.clone(), self.bound(slope, TENSOR_BIAS));
+            let widest = patterns.rows.entry(name.clone()).or_default();
+            *widest = widest.max(self.widening * row);
         }
         patterns
     }
 
-    fn whole(&self, here: &[&Spreads], usual_share: f64) -> f64 {
+    fn whole(&self, here: &[&Spreads], usual_share: f64) -> SlopeBound {
         let slope = |sample: &&Spreads| over_all(sample.values().map(|it| (it.slope, it.norm)));
         let gap = |sample: &&Spreads| over_all(sample.values().map(|it| (it.gap.powi(2), it.norm)));
         let seen = root_mean_square(self.samples.iter().map(slope).filter(|it| it.is_finite()));
         let least =
             LEAST_WHOLE_SHARE * usual_share * here.iter().map(gap).fold(0.0, f64::max).sqrt();
-        self.widening * (WHOLE_FACTOR * seen.max(least)).hypot(self.epsilon / 2.0)
+        self.bound(WHOLE_FACTOR * seen.max(least), WHOLE_BIAS)
     }
-}
 
-fn widen(bounds: &mut BTreeMap<String, f64>, name: &str, bound: f64) {
-    let widest = bounds.entry(name.to_owned()).or_default();
-    *widest = widest.max(bound);
+    fn bound(&self, noise: f64, last_digits: f64) -> SlopeBound {
+        SlopeBound {
+            noise: self.widening * noise,
+            bias: self.widening * last_digits * self.epsilon,
+        }
+    }
 }

@@ -8,7 +8,7 @@ use parity_schema::record::Probe;
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use super::patterns::{Patterns, Pool, Spread, Spreads};
+use super::patterns::{Patterns, Pool, SlopeBound, Spread, Spreads};
 use crate::format::Format;
 use crate::tensors::{Distance, median};
 use crate::{Subject, precision};
@@ -156,8 +156,15 @@ impl Rounding {
     }
 
     /// How far from 1 the slope of all the gradients together may be, if that was measured.
-    pub(crate) fn whole_slope(&self) -> Option<f64> {
+    pub(crate) fn whole_slope(&self) -> Option<SlopeBound> {
         self.patterns.as_ref().map(|patterns| patterns.whole)
+    }
+
+    /// The same of one, unless it is mostly noise, and so has no pattern to speak of.
+    pub(crate) fn slope(&self, tensor: &str) -> Option<SlopeBound> {
+        let error = self.errors.get(tensor)?.max(self.least);
+        let patterns = self.patterns.as_ref().filter(|_| self.factor * error < ALL_NOISE)?;
+        patterns.slopes.get(tensor).copied()
     }
 
     /// With `other`'s bounds where those are wider, but at most `most` times its own.
@@ -316,13 +323,10 @@ impl Rounding {
             let [bound, slope, row] = [f64::INFINITY; 3];
             return TensorBound { bound, slope, row, holds: true, is_true_zero };
         }
-        // A tensor that is mostly noise has no pattern to speak of.
-        let patterns = self.patterns.as_ref().filter(|_| bound < ALL_NOISE && !is_true_zero);
-        let sharp = |bounds: fn(&Patterns) -> &BTreeMap<String, f64>| {
-            patterns.and_then(|it| bounds(it).get(tensor).copied()).unwrap_or(f64::INFINITY)
-        };
-        let slope = sharp(|it| &it.slopes).min(SCALE_SHARE * bound);
-        let row = sharp(|it| &it.rows);
+        let sharp = self.slope(tensor).filter(|_| !is_true_zero);
+        let slope = sharp.map_or(f64::INFINITY, SlopeBound::at_one_step).min(SCALE_SHARE * bound);
+        let row = sharp.and(self.patterns.as_ref()).and_then(|patterns| patterns.rows.get(tensor));
+        let row = row.copied().unwrap_or(f64::INFINITY);
         let scale_holds = (distance.scale - 1.0).abs() <= slope || bound.is_infinite();
         let is_lost = !is_true_zero && self.is_lost(tensor, error, distance);
         let holds = distance.gap <= bound && scale_holds && distance.rows.worst <= row && !is_lost;

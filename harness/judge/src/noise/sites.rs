@@ -12,7 +12,9 @@ use crate::samples::Compared;
 use crate::tensors::{Distance, root_mean_square};
 
 /// A site may be off by this many times its noise, in each statistic.
-const FACTOR: f64 = 8.0;
+pub(crate) const SITE_FACTOR: f64 = 6.0;
+/// In fp32 the gradients see all that matters, and this leaves room for another kernel's sums.
+const FINE_WIDENING: f64 = 8.0;
 
 /// What the candidate's samples are held to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -63,10 +65,10 @@ impl SiteBound {
             largest(&mut spreads.iter().map(|it| (it.elements as f64).sqrt().recip()));
         let slope = if format.is_coarse() { share.max(least_share) * gap } else { gap };
         Self {
-            gap: widening * FACTOR * gap,
-            slope: widening * (FACTOR * slope).hypot(row.epsilon / 2.0),
-            token: widening * FACTOR * token,
-            margin: widening * FACTOR * largest(&mut honest.iter().map(|it| it.largest_gap)),
+            gap: widening * SITE_FACTOR * gap,
+            slope: widening * (SITE_FACTOR * slope).hypot(row.epsilon / 2.0),
+            token: widening * SITE_FACTOR * token,
+            margin: widening * SITE_FACTOR * largest(&mut honest.iter().map(|it| it.largest_gap)),
         }
     }
 }
@@ -78,7 +80,8 @@ impl SiteNoise {
         honest: &[Compared],
         format: Format,
         widening: f64,
-    ) -> Self {
+    ) -> Option<Self> {
+        let widening = if format.is_coarse() { widening } else { FINE_WIDENING };
         let mut by_site: BTreeMap<&String, Vec<&Compared>> = BTreeMap::new();
         for compared in honest {
             by_site.entry(&compared.site.name).or_default().push(compared);
@@ -86,6 +89,7 @@ impl SiteNoise {
         let bound = |(name, all): (&String, Vec<&Compared>)| {
             (name.clone(), SiteBound::of(&all, format, widening))
         };
-        Self { replays, bounds: by_site.into_iter().map(bound).collect() }
+        let bounds = by_site.into_iter().map(bound).collect();
+        (!honest.is_empty()).then_some(Self { replays, bounds })
     }
 }

@@ -48,7 +48,8 @@ impl BuiltInRunner<'_> {
             job.probes = vec![last];
             job.tapped_step = Some(last);
         } else if variation.attempt != Attempt::Repeat {
-            job.probes = vec![1, last];
+            let is_short = variation.steps.is_none() && self.inputs()?.probes_every_step(last);
+            job.probes = if is_short { (1..=last).collect() } else { vec![1, last] };
         }
         Ok(job)
     }

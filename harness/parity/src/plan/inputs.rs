@@ -14,6 +14,10 @@ use super::sizes::GIB;
 use crate::scenario::{Arm, Kind, Model, ModelSource};
 use crate::{Error, Result, Scenario};
 
+/// Each probe costs three more steps, and five copies of the model on disk.
+const MOST_PROBES: usize = 8;
+const MOST_PROBED_ELEMENTS: usize = 1 << 28;
+
 /// A weight is held as an f32 while it is drawn, and once more while it is written.
 const DRAWING_BYTES_PER_WEIGHT: f64 = 8.0;
 
@@ -80,6 +84,12 @@ impl Inputs {
 }
 
 impl EngineInputs {
+    /// Whether a run of `steps` is so short and so small that each of them can be a probe.
+    pub(crate) fn probes_every_step(&self, steps: usize) -> bool {
+        let elements: usize = self.table.params.iter().map(|param| param.elements()).sum();
+        steps <= MOST_PROBES && steps.saturating_mul(elements) <= MOST_PROBED_ELEMENTS
+    }
+
     /// An honest, unwatched run of all the steps.
     pub(crate) fn job(&self, strategy: Strategy) -> Job {
         let tokens = self.tokens.clone();

@@ -1,6 +1,7 @@
 //! Makes the honest runs that the judge asks for.
 
 use std::cell::RefCell;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parity_engine::{Job, TransportKind};
@@ -214,6 +215,12 @@ impl Reference for EngineReference<'_> {
         let probe = run.record.measured.probes[&step].clone();
         self.runs.borrow_mut().push(run);
         Ok(probe)
+    }
+
+    fn samples(&self, step: i64, replay: &Probe) -> Vec<PathBuf> {
+        let runs = self.runs.borrow();
+        let own = runs.iter().find(|run| run.record.measured.probes.get(&step) == Some(replay));
+        own.and_then(|run| run.record.samples.get(&step).cloned()).unwrap_or_default()
     }
 
     fn look(&self, run: Look, step: i64) -> Result<Option<Probe>, RerunError> {

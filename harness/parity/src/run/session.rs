@@ -117,6 +117,9 @@ fn engine_record(measured: Record, job: &Job) -> ArmRecord {
     arm.observed.optimizer = Some(Optimizer::AdamW);
     arm.observed.ranks = Some(ranks);
     arm.observed.probe_steps = Some(job.probes.iter().map(|&step| step as i64).collect());
+    let samples = job.probes.iter().map(|&step| (step as i64, job.samples_file(step)));
+    arm.samples =
+        samples.filter(|(_, it)| it.exists()).map(|(step, it)| (step, vec![it])).collect();
     arm.observed.exact_norm = true;
     arm.observed.follows_contract = true;
     arm.observed.itemised_traces = true;

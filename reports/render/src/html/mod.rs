@@ -1,6 +1,7 @@
 //! `report.html`: one file, with no script and nothing to fetch.
 
 mod collectives;
+mod depth;
 mod facts;
 mod gradient_map;
 mod matrix;

@@ -3,6 +3,7 @@
 use parity_schema::judged::JudgedPair;
 
 use super::collectives::due_and_seen;
+use super::depth::gap_by_depth;
 use super::facts;
 use super::gradient_map::gradient_maps;
 use super::step_table::step_table;
@@ -55,6 +56,8 @@ impl<'a> PairView<'a> {
             filled_percent: (share.clamp(0.0, 1.0) * 100.0).ceil() as u32,
             exceeded: share > 1.0,
         });
+        // A page of many passes stays small.
+        let depth = unfolded.then(|| gap_by_depth(pair)).flatten();
         let appendices = [facts::of_checks(pair), step_table(pair), Some(facts::of_arms(pair))];
         Self {
             id,
@@ -68,7 +71,11 @@ impl<'a> PairView<'a> {
             rerun: printable(&pair.rerun),
             plot: if has_steps { plot } else { "" },
             meters: meters.collect(),
-            sections: gradient_maps(pair).into_iter().chain(due_and_seen(pair)).collect(),
+            sections: gradient_maps(pair)
+                .into_iter()
+                .chain(depth)
+                .chain(due_and_seen(pair))
+                .collect(),
             appendices: appendices.into_iter().flatten().collect(),
         }
     }

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use parity_schema::words::listed;
 
 use crate::findings::{Findings, Symptom};
-use crate::noise::SiteBound;
+use crate::noise::{SITE_FACTOR, SiteBound};
 use crate::samples::{Compared, Kind, Site};
 
 /// From this gap on, two tensors may be different things, as a partial sum and a whole are.
 const GROSS_GAP: f64 = 0.3;
+/// Once the gradients have failed, a site that uses this share of its bound says where.
+const TELLING_USE: f64 = 0.45;
 /// About the share of its bound that an honest site uses.
 const HONEST_USE: f64 = 0.15;
 /// A site adds a gap if it uses this many times more of its bound than any before it.
@@ -36,6 +38,10 @@ impl Held {
 
     pub(super) fn is_off(&self) -> bool {
         self.used > 1.0
+    }
+
+    pub(super) fn is_telling(&self) -> bool {
+        self.used > TELLING_USE
     }
 
     pub(super) fn is_gross(&self) -> bool {
@@ -68,8 +74,9 @@ impl Held {
             _ => words += &format!(" on ranks {}", listed(&ranks)),
         }
         format!(
-            "{words} (a gap of {:.1e}, {:.1} times what rounding explains)",
-            distance.gap, self.used
+            "{words} (a gap of {:.1e}, {:.1} times its noise)",
+            distance.gap,
+            SITE_FACTOR * self.used
         )
     }
 }
@@ -89,13 +96,14 @@ fn enclosing<'a>(module: &str, sites: impl IntoIterator<Item = &'a Held>) -> Opt
 /// Without the modules whose gross gap is gone in the module around them. A layout may leave a
 /// partial sum there, or order the tokens otherwise.
 pub(super) fn in_one_form(mut sites: Vec<Held>) -> Vec<Held> {
+    let last_output = sites.iter().rfind(|held| held.site().kind == Kind::Output);
     let is_healed = |held: &Held| {
         let mut inner = held;
         while inner.is_gross() {
             match enclosing(&inner.site().module, &sites) {
                 Some(outer) if !outer.is_off() => return true,
                 Some(outer) => inner = outer,
-                None => return false,
+                None => return last_output.is_some_and(|last| !last.is_off()),
             }
         }
         false
@@ -106,21 +114,33 @@ pub(super) fn in_one_form(mut sites: Vec<Held>) -> Vec<Held> {
     sites
 }
 
-/// Up to the first site that is off, the one at which the gap jumps most. `Err` has that first site,
-/// if the gap only grows by degrees.
-fn source<'a>(sites: &[&'a Held]) -> Option<Result<&'a Held, &'a Held>> {
-    let first = sites.iter().position(|held| held.is_off())?;
+enum Source<'a> {
+    /// The gap jumps here.
+    Jump(&'a Held),
+    /// It grows by degrees, and is first beyond rounding here.
+    Drift(&'a Held),
+}
+
+/// Looks as far as the first site that is off, or else at all.
+fn source<'a>(sites: &[&'a Held]) -> Option<Source<'a>> {
+    let first_off = sites.iter().position(|held| held.is_off());
     let mut inherited = HONEST_USE;
     let mut best = None;
     let mut largest = LEAST_JUMP;
-    for &held in &sites[..=first] {
-        if held.used / inherited >= largest {
+    for &held in &sites[..first_off.map_or(sites.len(), |first| first + 1)] {
+        if held.is_telling() && held.used / inherited >= largest {
             largest = held.used / inherited;
             best = Some(held);
         }
         inherited = inherited.max(held.used);
     }
-    Some(best.ok_or(sites[first]))
+    best.map(Source::Jump).or(first_off.map(|first| Source::Drift(sites[first])))
+}
+
+/// The module that calls this one. A list of layers calls none.
+fn parent(module: &str) -> &str {
+    let (outer, own) = module.rsplit_once('.').unwrap_or(("", module));
+    if own.parse::<usize>().is_ok() { parent(outer) } else { outer }
 }
 
 fn named(module: &str) -> &str {
@@ -131,8 +151,8 @@ fn named(module: &str) -> &str {
 pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool {
     let held = match source(sites) {
         None => return false,
-        Some(Ok(held)) => held,
-        Some(Err(first)) => {
+        Some(Source::Jump(held)) => held,
+        Some(Source::Drift(first)) => {
             let message = format!(
                 "at step {step} the activations part by degrees, and no one module adds most of \
                  the gap; by {} they are {}",
@@ -144,7 +164,7 @@ pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool
         }
     };
     let Site { kind, module, .. } = held.site();
-    let around = enclosing(module, sites.iter().copied()).map_or("", |it| &it.site().module);
+    let around = parent(module);
     let (symptom, culprit, what) = match kind {
         Kind::Input => {
             (Symptom::Activations, around, format!("what it gives {} is", named(module)))
@@ -166,9 +186,9 @@ pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool
 /// Names where backward parts, if it does after the loss.
 pub(super) fn blame_backward(step: i64, sites: &[Held], findings: &mut Findings) {
     let backward = Vec::from_iter(sites.iter().filter(|held| !held.is_forward()));
-    let Some(Ok(held)) = source(&backward) else { return };
+    let Some(Source::Jump(held)) = source(&backward) else { return };
     // A gradient that is wrong from the start says only that the loss is.
-    if backward[0].is_off() {
+    if backward[0].is_telling() {
         return;
     }
     let module = &held.site().module;

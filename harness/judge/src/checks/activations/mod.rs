@@ -78,7 +78,8 @@ fn failing_step(steps: &Steps, parted: Option<i64>) -> Option<(i64, Vec<&Held>)>
     steps.iter().find_map(|(&step, sites)| {
         let counts = |held: &&Held| parted == Some(step) || !held.is_off() || is_lasting(held);
         let forward = Vec::from_iter(sites.iter().filter(|it| it.is_forward()).filter(counts));
-        forward.iter().any(|held| held.is_off()).then_some((step, forward))
+        let shows = |held: &&Held| held.is_off() || (parted == Some(step) && held.is_telling());
+        forward.iter().any(shows).then_some((step, forward))
     })
 }
 

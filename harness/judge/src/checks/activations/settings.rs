@@ -29,9 +29,14 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
     }
     check_dropout(own, other, findings);
     check_dtypes(case, findings);
-    if let Some(other) = other {
-        check_epsilons(own, other, findings);
-    }
+    let configured = case.baseline.observed.setup.as_ref().filter(|_| other.is_none());
+    let configured = configured.and_then(|setup| setup.model["rms_norm_eps"].as_f64());
+    // DeepSeek's latent norms do not take their epsilon from the config.
+    let due = |name: &str| match other {
+        Some(other) => other.epsilons.get(name).copied(),
+        None => configured.filter(|_| !name.ends_with("_a_layernorm")),
+    };
+    check_epsilons(own, due, findings);
 }
 
 fn check_dropout(own: &Recording, other: Option<&Recording>, findings: &mut Findings) {
@@ -50,12 +55,12 @@ fn check_dropout(own: &Recording, other: Option<&Recording>, findings: &mut Find
     }
 }
 
-fn check_epsilons(own: &Recording, other: &Recording, findings: &mut Findings) {
-    let both =
-        |(name, &seen): (&String, &f64)| Some((name.clone(), seen, *other.epsilons.get(name)?));
+fn check_epsilons(own: &Recording, due: impl Fn(&str) -> Option<f64>, findings: &mut Findings) {
+    let both = |(name, &seen): (&String, &f64)| Some((name.clone(), seen, due(name)?));
     let mut norms = Vec::from_iter(own.epsilons.iter().filter_map(both));
     norms.retain(|&(_, seen, due)| norm_gap(due, seen) > EPSILON_TOLERANCE);
     let Some((first, seen, due)) = norms.first() else { return };
+    let [seen, due] = [seen, due].map(|&epsilon| epsilon as f32);
     let mut message = format!("{first} has an epsilon of {seen:e}, and the baseline's of {due:e}");
     if norms.len() > 1 {
         let rest = Vec::from_iter(norms[1..].iter().map(|(name, ..)| name.clone()));

@@ -15,8 +15,8 @@ use crate::tensors::{median, root_mean_square};
 
 /// Weights that agree to this share are equal but for rounding.
 const EQUAL: f64 = 0.01;
-/// Unequal weights move a gradient by about as much as they vary, and not by this many times that.
-const MOST_GAP_BY_SPREAD: f64 = 3.0;
+/// Unequal weights move every gradient by as much as they vary, to within this factor.
+const GAP_BY_SPREAD: f64 = 4.0;
 /// A divisor explains a scale if it leaves less than this share of it.
 const MOST_UNEXPLAINED: f64 = 0.25;
 /// Two divisors that are further apart differ by more than some tokens.
@@ -117,8 +117,9 @@ fn mean_of_means(own: &Passes, other: Option<&Passes>, gaps: &[&TensorGap]) -> O
     let spreads = (own.spread(), other.map_or(0.0, Passes::spread));
     let uneven = if spreads.0 >= spreads.1 { own } else { other? };
     let usual_gap = median(gaps.iter().map(|it| it.gap).collect());
-    let is_widespread = 4 * gaps.iter().filter(|it| !it.passed).count() >= gaps.len();
-    let explains = is_widespread && usual_gap <= MOST_GAP_BY_SPREAD * uneven.spread();
+    let failed_gap = median(gaps.iter().filter(|it| !it.passed).map(|it| it.gap).collect());
+    let explains = usual_gap * GAP_BY_SPREAD >= uneven.spread()
+        && failed_gap <= GAP_BY_SPREAD * uneven.spread();
     if (spreads.0 - spreads.1).abs() < SAME_SPREAD || !uneven.has_equal_passes() || !explains {
         return None;
     }

@@ -117,7 +117,9 @@ impl<'a> Clues<'a> {
     }
 
     fn scale_words(&self, scale: PureScale) -> String {
-        let Some(whole) = scale.whole_number().filter(|_| self.may_guess) else {
+        // No divisor is one tensor's alone.
+        let is_shared = self.outliers.len() > 1;
+        let Some(whole) = scale.whole_number().filter(|_| self.may_guess && is_shared) else {
             return scale.words();
         };
         let arm = self.case.candidate;

@@ -1,5 +1,6 @@
 //! Whole gradients, and recorded weights, tensor by tensor.
 
+mod lasting;
 mod report;
 mod sight;
 
@@ -10,13 +11,14 @@ use parity_schema::result::TensorGap;
 use parity_schema::words::listed;
 use parity_spec::{SpecError, TensorSet};
 
+use self::lasting::Slopes;
 use self::report::{MOST_FINDINGS, Topic, report};
 pub(super) use self::sight::WeightsSeen;
 use self::sight::{Bounds, claim_gradients};
 use super::probes::Trained;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
-use crate::noise::TensorBound;
+use crate::noise::{SlopeBound, TensorBound};
 use crate::tensors::{Distance, for_each, global_norm, sort_backward};
 use crate::{Comparison, Rounding, Standard, Subject, attached};
 
@@ -39,17 +41,21 @@ pub(super) struct Outlier<'a> {
 pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen, SpecError> {
     check_ops(case, findings);
     let mut compared = Vec::new();
+    let mut slopes = Slopes::default();
     for comparison in case.comparisons {
         if is_told_by_digests(case, comparison, findings) {
             continue;
         }
-        let Some(bounds) = compare(case, comparison, findings)? else { continue };
+        let Some(bounds) = compare(case, comparison, &mut slopes, findings)? else { continue };
         let all_hold = bounds.all_hold;
         compared.push(bounds);
         // Once two arms have parted, what follows from their own weights says nothing new.
         if !all_hold {
             break;
         }
+    }
+    if compared.iter().all(|bounds| bounds.all_hold) {
+        slopes.check(case, findings);
     }
     let trained = Trained::of(case)?;
     claim_gradients(case, &trained, &compared, findings);
@@ -91,6 +97,7 @@ fn is_told_by_digests(case: &Case, comparison: &Comparison, findings: &Findings)
 fn compare<'a>(
     case: &Case,
     comparison: &'a Comparison,
+    slopes: &mut Slopes,
     findings: &mut Findings,
 ) -> Result<Option<Bounds<'a>>, SpecError> {
     let Comparison { step, subject, .. } = *comparison;
@@ -151,6 +158,10 @@ fn compare<'a>(
         topic.fail(name, &problem, findings);
     }
     let whole_slope = rounding.as_ref().and_then(Rounding::whole_slope);
+    if let Some(rounding) = rounding.as_ref().filter(|_| subject == Subject::Gradients) {
+        slopes.add(&held, rounding);
+    }
+    let whole_slope = whole_slope.map(SlopeBound::at_one_step);
     let all_hold = report(case, held, whole_slope, &topic, findings) && unmatched.is_empty();
     Ok(Some(Bounds { comparison, tensors, all_hold }))
 }

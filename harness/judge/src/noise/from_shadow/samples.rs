@@ -23,8 +23,7 @@ impl Runs<'_> {
                 honest.extend(plain.compare(&Samples::open(moved)?));
             }
         }
-        let measure = || SiteNoise::measure(replays, &honest, self.format, self.widening());
-        Ok((!honest.is_empty()).then(measure))
+        Ok(SiteNoise::measure(replays, &honest, self.format, self.widening()))
     }
 
     pub(super) fn flips(&self) -> BTreeMap<i64, BTreeMap<String, Flips>> {

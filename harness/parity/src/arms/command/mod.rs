@@ -32,7 +32,7 @@ use self::worktree::SourceTree;
 use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Orders, Origin, Run, Variation, outside_key};
 use crate::plan::{Inputs, PlannedScenario};
 use crate::run::{NeedsKey, Session};
-use crate::scenario::{self, Arm, Model, ModelSource, Trainer};
+use crate::scenario::{self, Arm, Kind, Model, ModelSource, Trainer};
 use crate::scratch::Scratch;
 use crate::{Error, Event, Options, Result, python, shell_line};
 
@@ -258,7 +258,12 @@ impl CommandRunner<'_> {
         };
         let checkpoint_path = checkpoint.as_ref().map(|view| view.path());
         let tokens = inputs.and_then(|inputs| Some(inputs.stream.as_ref()?.path.as_path()));
-        let handover = Handover::new(&folder, &source.root, checkpoint_path, tokens)?;
+        let mut handover = Handover::new(&folder, &source.root, checkpoint_path, tokens)?;
+        // The engine can replay any step from a trainer's weights. Two trainers have the shadow.
+        let has_engine = self.scenario.arms().any(|arm| matches!(arm.kind, Kind::BuiltIn { .. }));
+        let engine = self.scenario.engine_inputs().filter(|_| has_engine);
+        handover.probes_every_step =
+            engine.zip(steps).is_some_and(|(inputs, steps)| inputs.probes_every_step(steps));
         let mut placeholders = self.placeholders(steps, &handover);
         let mut run = if is_attached || orders.is_some() {
             let orders = orders.cloned().unwrap_or_default();

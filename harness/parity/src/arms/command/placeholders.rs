@@ -67,6 +67,8 @@ pub(super) struct Handover {
     port: Value,
     checkpoint: Option<String>,
     tokens: Option<String>,
+    /// Whether the trainer is to keep the tensors of every step, and not only of a few.
+    pub(super) probes_every_step: bool,
 }
 
 impl Handover {
@@ -87,6 +89,7 @@ impl Handover {
             port: free?.port().into(),
             checkpoint: checkpoint.map(text),
             tokens: tokens.map(text),
+            probes_every_step: false,
         })
     }
 
@@ -105,6 +108,7 @@ impl Handover {
             port: "{port}".into(),
             checkpoint: has_seed.then(|| "{checkpoint}".into()),
             tokens: has_tokens.then(|| "{tokens}".into()),
+            probes_every_step: false,
         }
     }
 }
@@ -124,7 +128,8 @@ impl Placeholders {
         let data = scenario.data.as_ref();
         let train = scenario.train.as_ref();
         let layout = arm.strategy.layout;
-        let early = (1..=EARLY_PROBES).filter(|&step| steps.is_none_or(|last| step < last));
+        let first = steps.filter(|_| handover.probes_every_step).unwrap_or(EARLY_PROBES);
+        let early = (1..=first).filter(|&step| steps.is_none_or(|last| step < last));
         let run = json!({
             "format": parity_schema::FORMAT,
             "steps": steps,

@@ -1,0 +1,134 @@
+//! Some tokens' activations at a probe, in the form that the Python package gives a trainer's.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use parity_nn::{Failure, Tap};
+use parity_spec::digest::mix;
+use parity_spec::{HostTensor, SpecError, write_tensors};
+use serde::{Deserialize, Serialize};
+
+use crate::report::OpOrder;
+
+/// Those with the lowest keys are kept. A trainer keeps more, and so has these too.
+const MOST_TOKENS: usize = 32;
+/// A wider row is folded to this width, with random signs, which keeps its distances.
+const MOST_CHANNELS: usize = 128;
+/// A key is stored as two fp32 values, each of which holds so many bits exactly.
+const HALF_KEY_BITS: u32 = 24;
+/// The op whose output no module of a checkpoint has, and the module that it is the input of.
+const ATTENTION: [&str; 2] = ["self_attn.softmax", "self_attn.o_proj"];
+
+/// Sorts by its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Token {
+    key: u64,
+    /// In the global batch, where two sequences may be equal.
+    index: usize,
+}
+
+impl Token {
+    /// `sequence` is the digest of its sequence's inputs.
+    pub(crate) fn new(index: usize, sequence: u64, position: usize) -> Self {
+        let hash = mix(mix(position as u64 + 1) ^ mix(sequence));
+        Self { key: hash % (1 << (2 * HALF_KEY_BITS)), index }
+    }
+}
+
+/// One rank's columns of some tokens, at one op. Its values travel beside it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Excerpt {
+    order: OpOrder,
+    op: String,
+    is_gradient: bool,
+    /// One past its last column.
+    width: usize,
+    tokens: Vec<Token>,
+}
+
+impl Excerpt {
+    /// `token` names one by its place in the microbatch. Each gets [`MOST_CHANNELS`] values.
+    pub(crate) fn of(
+        tap: &Tap,
+        token: impl Fn(usize) -> Token,
+    ) -> Result<(Self, Vec<f32>), Failure> {
+        let rows = 0..tap.tensor.rows();
+        let mut lowest = Vec::from_iter(rows.map(|row| (token(tap.first_token + row), row as i64)));
+        lowest.sort_unstable();
+        lowest.truncate(MOST_TOKENS);
+        let (tokens, rows): (Vec<Token>, Vec<i64>) = lowest.into_iter().unzip();
+
+        let columns = tap.first_column..tap.first_column + tap.tensor.cols();
+        let sign = |column: usize| if mix(column as u64 + 1) & 1 == 1 { 1.0 } else { -1.0 };
+        let signs: Vec<f32> = columns.clone().map(sign).collect();
+        let values = tap.tensor.gather_rows(&rows).to_f32()?;
+        let mut folded = vec![0.0; tokens.len() * MOST_CHANNELS];
+        for (row, sums) in values.chunks(signs.len().max(1)).zip(folded.chunks_mut(MOST_CHANNELS)) {
+            for ((column, value), sign) in columns.clone().zip(row).zip(&signs) {
+                sums[column % MOST_CHANNELS] += if value.is_finite() { sign * value } else { 0.0 };
+            }
+        }
+        let order = OpOrder::of(tap);
+        let op = tap.op.to_owned();
+        Ok((Self { order, op, is_gradient: tap.gradient, width: columns.end, tokens }, folded))
+    }
+}
+
+/// One op's output or gradient, from all the ranks.
+struct Site {
+    op: String,
+    is_gradient: bool,
+    width: usize,
+    rows: BTreeMap<Token, [f32; MOST_CHANNELS]>,
+}
+
+impl Site {
+    /// `None` for one that no trainer has.
+    fn name(&self) -> Option<String> {
+        let (kind, module) = match (self.op.strip_suffix(ATTENTION[0]), self.is_gradient) {
+            (Some(_), true) => return None,
+            (Some(layer), false) => ("input", format!("{layer}{}", ATTENTION[1])),
+            (None, true) => ("gradient", self.op.clone()),
+            (None, false) => ("output", self.op.clone()),
+        };
+        Some(format!("{kind}|{}|0|{module}", self.width))
+    }
+
+    fn table(&self) -> HostTensor {
+        let channels = self.width.min(MOST_CHANNELS);
+        let mut values = Vec::new();
+        for (Token { key, .. }, row) in &self.rows {
+            values.extend([key >> HALF_KEY_BITS, key % (1 << HALF_KEY_BITS)].map(|it| it as f32));
+            values.extend_from_slice(&row[..channels]);
+        }
+        HostTensor { shape: vec![self.rows.len(), 2 + channels], values }
+    }
+}
+
+/// Of one step, in the order of execution.
+#[derive(Default)]
+pub(crate) struct Samples(BTreeMap<OpOrder, Site>);
+
+impl Samples {
+    pub(crate) fn add(&mut self, excerpt: Excerpt, values: &[f32]) {
+        let Excerpt { order, op, is_gradient, width, tokens } = excerpt;
+        let empty = Site { op, is_gradient, width, rows: BTreeMap::new() };
+        let site = self.0.entry(order).or_insert(empty);
+        site.width = site.width.max(width);
+        for (token, part) in tokens.into_iter().zip(values.chunks(MOST_CHANNELS)) {
+            let sums = site.rows.entry(token).or_insert([0.0; MOST_CHANNELS]);
+            sums.iter_mut().zip(part).for_each(|(sum, value)| *sum += value);
+        }
+        while site.rows.len() > MOST_TOKENS {
+            site.rows.pop_last();
+        }
+    }
+
+    /// As rank 0's, since a row has columns from several.
+    pub(crate) fn write(&self, path: &Path) -> Result<(), SpecError> {
+        let named = |(order, site): (usize, &Site)| {
+            Some((format!("0|{order}|{}", site.name()?), site.table()))
+        };
+        write_tensors(path, &Vec::from_iter(self.0.values().enumerate().filter_map(named)))
+    }
+}
