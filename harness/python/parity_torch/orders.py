@@ -21,6 +21,8 @@ class Perturbation:
 
     weights: float
     gradients: float
+    # Tells one draw of it from another.
+    seed: int = 0
 
 
 @dataclass(frozen=True)

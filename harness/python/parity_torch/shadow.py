@@ -144,7 +144,8 @@ class Shadow:
 
     def _noisy(self, whole: Tensor, size: float, what: str) -> Tensor:
         """Drawn for the whole tensor, so that every rank and every layout gets the same."""
-        start = zlib.crc32(f"{self._step} {what}".encode()) % NOISE_STARTS
+        seed = self._orders.perturbation.seed if self._orders.perturbation else 0
+        start = zlib.crc32(f"{seed} {self._step} {what}".encode()) % NOISE_STARTS
         count = max(1, min(whole.numel(), NOISE_PERIOD))
         noise = _noise(whole.device)[start : start + count]
         values = as_vector(whole)

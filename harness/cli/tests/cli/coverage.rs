@@ -41,15 +41,15 @@ fn every_check_has_its_steps_and_either_a_sensitivity_or_a_reason() {
         [table, sandbox.read("parity-out/summary.md"), sandbox.read("parity-out/report.html")]
     {
         assert_has(&page, "inputs 3/3 exactly");
-        assert_has(&page, "gradients 2/2 to ");
+        assert_has(&page, "gradients 3/3 to ");
     }
-    assert_has(&sandbox.parity("report parity-out --out again", 0).stdout, "gradients 2/2 to ");
+    assert_has(&sandbox.parity("report parity-out --out again", 0).stdout, "gradients 3/3 to ");
 }
 
 #[test]
 fn a_missing_probe_is_reported_and_fails_require() {
     let require = "require = ['gradients']";
-    assert_eq!(steps_seen(&copied("", require).first_pair("run", 0), "gradients"), [2, 2]);
+    assert_eq!(steps_seen(&copied("", require).first_pair("run", 0), "gradients"), [3, 3]);
     let lacks = "lacks the candidate's gradients at step 3";
     for edit in ["rm grads/step-3*", "rm grads/step-3* parity-record.json"] {
         copied(edit, require).cannot_judge(lacks);
@@ -77,7 +77,7 @@ fn update_does_not_pass_with_no_weights_seen() {
     let require = "require = ['update']";
     copied("", require).parity("run", 0);
     copied("rm -r weights parity-record.json", require).cannot_judge("no weights after an update");
-    copied("rm -r weights", require).cannot_judge("lacks the tensors that were audited at step 3");
+    copied("rm -r weights", require).cannot_judge("lacks the tensors that were audited at step 2");
 }
 
 #[test]

@@ -101,7 +101,7 @@ fn the_result_has_the_fields_of_the_contract() {
         "checks": {
             "inputs": "passed", "loss": "passed", "grad_norm": "passed", "gradients": "passed",
             "update": "passed", "replicas": "passed", "collectives": "passed", "repeat": "passed",
-            "routing": "not run", "golden": "not run"
+            "routing": "not run", "golden": "not run", "activations": "not run"
         }
     });
     for (key, due) in fields.as_object().unwrap() {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
 use parity_schema::record::{Curve, Probe, Record};
-use parity_spec::{Table, TensorSet};
+use parity_spec::{SpecError, Table, TensorSet};
 
 use super::flips::{self, Flip};
 use super::{
@@ -15,11 +15,14 @@ use super::{
 };
 use crate::format::Format;
 use crate::samples::{Compared, Samples};
-use crate::tensors::holds_routing;
+use crate::tensors::{Distance, for_each, holds_routing};
 use crate::{Subject, precision};
 
 /// One token that goes to another expert moves a run as far as this precision's rounding does.
 const FLIP_PRECISION: Precision = Precision::Bf16;
+/// A step whose gradients miss their bounds by at most this factor gets so many more samples.
+const NEAR_MISS: f64 = 3.0;
+const TAIL_SAMPLES: u64 = 3;
 
 /// An honest implementation of a pair's training, on one rank. The tensors of its records must last
 /// until the verdict.
@@ -47,6 +50,17 @@ pub trait Reference {
     /// One step, from the weights of `start` or at step 1 from the seed, and with the routing of
     /// `start` pinned.
     fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError>;
+
+    /// As [`Self::replay`] by the reference, with those weights perturbed. `None` if it cannot.
+    fn replay_perturbed(
+        &self,
+        _precision: Precision,
+        _perturbation: Perturbation,
+        _step: i64,
+        _start: &Probe,
+    ) -> Result<Option<Probe>, RerunError> {
+        Ok(None)
+    }
 
     /// The files of the sample of activations that came with a `replay` of `step`, if any did.
     fn samples(&self, _step: i64, _replay: &Probe) -> Vec<PathBuf> {
@@ -110,6 +124,18 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
     let format = Format::of_precision(pair.precision);
     let sites = SiteNoise::measure(measurement.sampled, &measurement.honest, format, 1.0);
     Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false, shadow: None, sites })
+}
+
+/// Whether some of the gradients in `seen` are out of their bounds, and none is far out.
+fn is_near_miss(rounding: &Rounding, due: Option<&Probe>, seen: &Probe) -> Result<bool, SpecError> {
+    let due = TensorSet::open(due.map_or(&[], |probe| &probe.gradients))?;
+    let seen = TensorSet::open(&seen.gradients)?;
+    let mut misses = Vec::new();
+    for (name, distance) in for_each(due.names(), |name| Distance::of(name, &due, &seen))? {
+        let held = distance.map(|distance| (distance.gap, rounding.hold(name, &distance)));
+        misses.extend(held.filter(|(_, it)| !it.holds).map(|(gap, it)| gap / it.bound));
+    }
+    Ok(!misses.is_empty() && misses.iter().all(|&miss| miss <= NEAR_MISS))
 }
 
 struct Measurement<'a> {
@@ -224,8 +250,24 @@ impl Measurement<'_> {
             let open = |replay| Samples::open(&reference.samples(step, replay));
             self.honest.extend(open(&fine)?.compare(&open(&coarse)?));
         }
+        let due = baseline_replay.as_ref().or(self.baseline_first_step());
+        if Format::of_precision(precision).is_coarse() && is_near_miss(&rounding, due, probe)? {
+            rounding = rounding.with_tails(&fine, &self.perturbed_steps(step, &start)?)?;
+        }
         let subject = Subject::Gradients;
         Ok(ProbeNoise { step, subject, replay: baseline_replay, rounding: Some(rounding) })
+    }
+
+    /// An error of low rank is like one number, and one sample of that may be small by chance.
+    fn perturbed_steps(&self, step: i64, start: &Probe) -> Result<Vec<Probe>, NoiseError> {
+        let precision = self.pair.precision;
+        let mut probes = Vec::new();
+        for seed in 1..=TAIL_SAMPLES {
+            let perturbation = Perturbation { seed, relative: precision::row(precision).roundoff };
+            let probe = self.reference.replay_perturbed(precision, perturbation, step, start);
+            probes.extend(probe.map_err(NoiseError::Rerun)?);
+        }
+        Ok(probes)
     }
 
     /// Where no step can be replayed, tensors are compared as they are, drift and all.

@@ -16,6 +16,8 @@ const WHOLE_FACTOR: f64 = 5.0;
 const ROW_FACTOR: f64 = 7.0;
 /// The slopes of tensors partly cancel in the whole, and one sample may hide even this much.
 const LEAST_WHOLE_SHARE: f64 = 0.5;
+/// Two arms' rounding is at most this many times the part of it that lies across the gradient.
+const RESIDUAL_FACTOR: f64 = 3.0;
 /// A mean is taken of at least so many steps, and counts as one of at most so many: their noise is
 /// not wholly independent.
 const LEAST_AVERAGED: usize = 3;
@@ -86,12 +88,45 @@ pub(crate) fn lasting(steps: &[(f64, SlopeBound)]) -> Option<(f64, f64)> {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Patterns {
     /// How far from 1 the slope of all the gradients together may be.
-    pub(crate) whole: SlopeBound,
+    whole: SlopeBound,
+    /// The relative gap of all of them together, in the run that this was measured on.
+    #[serde(with = "float")]
+    whole_gap: f64,
     /// And that of each.
     pub(crate) slopes: BTreeMap<String, SlopeBound>,
     /// How far off each one's worst row may be.
     #[serde(with = "float")]
     pub(crate) rows: BTreeMap<String, f64>,
+}
+
+impl Patterns {
+    /// For arms that are `residual` apart beside their slope. If they round almost alike, as
+    /// accumulation does, then little of a slope can be rounding.
+    pub(super) fn whole(&self, residual: f64) -> SlopeBound {
+        let share = (RESIDUAL_FACTOR * residual / self.whole_gap).min(1.0);
+        SlopeBound { noise: share * self.whole.noise, ..self.whole }
+    }
+
+    /// Allows for one more sample, of which only `share` counts.
+    pub(super) fn widen(&mut self, sample: &Spreads, share: f64) {
+        for (name, spread) in sample {
+            if let Some(SlopeBound { noise, .. }) = self.slopes.get_mut(name) {
+                *noise = noise.max(share * SLOPE_FACTOR * spread.slope.abs());
+            }
+            if let Some(row) = self.rows.get_mut(name) {
+                *row = row.max(share * ROW_FACTOR * spread.worst_row);
+            }
+        }
+        self.whole.noise = self.whole.noise.max(share * WHOLE_FACTOR * whole_slope(sample).abs());
+    }
+}
+
+fn whole_slope(sample: &Spreads) -> f64 {
+    over_all(sample.values().map(|it| (it.slope, it.norm)))
+}
+
+fn whole_gap(sample: &Spreads) -> f64 {
+    over_all(sample.values().map(|it| (it.gap.powi(2), it.norm))).sqrt()
 }
 
 /// All the honest samples that a pair has.
@@ -114,7 +149,9 @@ impl Pool<'_> {
         let usual_share = root_mean_square(all.filter_map(Spread::share));
         let rows = |sample: &&Spreads| median(sample.values().map(|it| it.worst_row).collect());
         let usual_row = here.iter().map(rows).fold(0.0, f64::max);
-        let mut patterns = Patterns { whole: self.whole(here, usual_share), ..Patterns::default() };
+        let whole_gap = here.iter().map(|sample| whole_gap(sample)).fold(0.0, f64::max);
+        let whole = self.whole(LEAST_WHOLE_SHARE * usual_share * whole_gap);
+        let mut patterns = Patterns { whole, whole_gap, ..Patterns::default() };
         for (name, spread) in here.iter().flat_map(|sample| sample.iter()) {
             let own_share = root_mean_square(self.of(name).filter_map(Spread::share));
             // Noise that points every way still has this much along any one direction.
@@ -129,13 +166,10 @@ impl Pool<'_> {
         patterns
     }
 
-    fn whole(&self, here: &[&Spreads], usual_share: f64) -> SlopeBound {
-        let slope = |sample: &&Spreads| over_all(sample.values().map(|it| (it.slope, it.norm)));
-        let gap = |sample: &&Spreads| over_all(sample.values().map(|it| (it.gap.powi(2), it.norm)));
-        let seen = root_mean_square(self.samples.iter().map(slope).filter(|it| it.is_finite()));
-        let least =
-            LEAST_WHOLE_SHARE * usual_share * here.iter().map(gap).fold(0.0, f64::max).sqrt();
-        self.bound(WHOLE_FACTOR * seen.max(least), WHOLE_BIAS)
+    fn whole(&self, least_noise: f64) -> SlopeBound {
+        let slopes = self.samples.iter().map(|sample| whole_slope(sample));
+        let seen = root_mean_square(slopes.filter(|slope| slope.is_finite()));
+        self.bound(WHOLE_FACTOR * seen.max(least_noise), WHOLE_BIAS)
     }
 
     fn bound(&self, noise: f64, last_digits: f64) -> SlopeBound {

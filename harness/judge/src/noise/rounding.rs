@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::patterns::{Patterns, Pool, SlopeBound, Spread, Spreads};
 use crate::format::Format;
-use crate::tensors::{Distance, median};
+use crate::tensors::{Distance, median, over_all};
 use crate::{Subject, precision};
 
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
@@ -23,6 +23,8 @@ const UNMEASURED_BOUND: f64 = 0.9;
 const ALL_NOISE: f64 = 1.0;
 /// A tensor that keeps less than this share of its norm has vanished.
 const VANISHED: f64 = 0.01;
+/// A perturbed step has its own rounding and the perturbation's, so only this much of it counts.
+const TAIL_SHARE: f64 = 0.5;
 /// Routers score in this, whatever the rest of the model computes in.
 const SCORE_PRECISION: Precision = Precision::Fp32;
 
@@ -155,9 +157,37 @@ impl Rounding {
         self
     }
 
-    /// How far from 1 the slope of all the gradients together may be, if that was measured.
-    pub(crate) fn whole_slope(&self) -> Option<SlopeBound> {
-        self.patterns.as_ref().map(|patterns| patterns.whole)
+    /// Allows for the tails that `perturbed` steps show against the `finer` one.
+    pub(super) fn with_tails(
+        mut self,
+        finer: &Probe,
+        perturbed: &[Probe],
+    ) -> Result<Self, SpecError> {
+        let reference = TensorSet::open(&finer.gradients)?;
+        for probe in perturbed {
+            let moved = TensorSet::open(&probe.gradients)?;
+            let spreads =
+                Self::default().measure_tensors(Subject::Gradients, &reference, &moved)?;
+            for (name, error) in &mut self.errors {
+                *error = error.max(spreads.get(name).map_or(0.0, |it| TAIL_SHARE * it.gap));
+            }
+            self.patterns.iter_mut().for_each(|patterns| patterns.widen(&spreads, TAIL_SHARE));
+        }
+        Ok(self)
+    }
+
+    /// The slope of all these gradients together, and its bound if that was measured.
+    pub(crate) fn hold_whole<'a>(
+        &self,
+        distances: impl Iterator<Item = &'a Distance> + Clone,
+    ) -> Option<(f64, SlopeBound)> {
+        let mean = |part: fn(&Distance) -> f64| {
+            over_all(distances.clone().map(|it| (part(it), it.baseline.norm)))
+        };
+        let slope = mean(|it| it.scale);
+        let residual = (mean(|it| it.gap.powi(2)) - (slope - 1.0).powi(2)).max(0.0).sqrt();
+        let patterns = self.patterns.as_ref().filter(|_| slope.is_finite())?;
+        Some((slope, patterns.whole(residual)))
     }
 
     /// The same of one, unless it is mostly noise, and so has no pattern to speak of.

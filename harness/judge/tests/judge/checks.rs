@@ -94,7 +94,7 @@ fn a_wrong_gradient_is_named_with_the_cause_that_its_pattern_shows() {
         (&due.map(|value| 3.0 * value)[..], "exactly 3 times too large"),
         (&due.map(|value| value / 2.0), "half its size"),
         (&due.map(|value| f32::from_bits(value.to_bits() & 0xffff_0000)), "rounded to bf16"),
-        (&[0.3, -0.7, 0.0, 0.0], "partial sum"),
+        (&[0.3, -0.7, 0.0, 0.0], "has only 41% of the baseline's in it"),
         (&[0.3, -0.7, 0.12, 0.9], "one element, number 2"),
         (&[0.0; 4], "is zero"),
         (&[f32::NAN; 4], "is not finite"),

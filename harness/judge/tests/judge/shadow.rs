@@ -417,7 +417,7 @@ fn other_rates_fail_where_the_update_is_too_small_to_show_them() {
 }
 
 #[test]
-fn dropout_rates_that_the_control_has_hidden_get_a_note() {
+fn dropout_that_the_control_has_hidden_still_fails() {
     let result = against_honest(&Trainer { recording: json!({"drop_rates": [0.9]}), ..honest() });
-    assert!(result.notes.iter().any(|note| note.contains("dropout rates are [0.9]")));
+    assert_first_finding(&result, Check::Activations, "dropout of 0.9, and the baseline with no");
 }

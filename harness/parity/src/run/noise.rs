@@ -153,6 +153,24 @@ impl EngineReference<'_> {
         run.map_err(|error| error.in_run(PURPOSE))
     }
 
+    /// One step of `job`, from the weights and with the routing of `start`.
+    fn train_step(&self, mut job: Job, step: i64, start: &Probe) -> Result<Probe> {
+        job.steps = step as usize..=step as usize;
+        job.probes = vec![step as usize];
+        job.pinned_routing = start.routing.clone();
+        if step > 1 {
+            job.weights = start.weights.clone();
+        }
+        let run = if step == 1 && start.routing.is_empty() {
+            self.train_shared(&job)?
+        } else {
+            Arc::new(self.train_alone(&job)?)
+        };
+        let probe = run.record.measured.probes[&step].clone();
+        self.runs.borrow_mut().push(run);
+        Ok(probe)
+    }
+
     /// For a job that does not depend on the candidate, and so serves other pairs too.
     fn train_shared(&self, job: &Job) -> Result<Arc<Run>> {
         let key = RunKey::of_job(self.pair.scenario, job, TransportKind::Local);
@@ -195,26 +213,24 @@ impl Reference for EngineReference<'_> {
     }
 
     fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError> {
-        let mut job = match replayer {
+        let job = match replayer {
             Replayer::Reference(precision) => self.job(precision),
             Replayer::Baseline => {
                 self.baseline.replayable_job().ok_or("the baseline cannot run a step again")?
             }
         };
-        job.steps = step as usize..=step as usize;
-        job.probes = vec![step as usize];
-        job.pinned_routing = start.routing.clone();
-        if step > 1 {
-            job.weights = start.weights.clone();
-        }
-        let run = if step == 1 && start.routing.is_empty() {
-            self.train_shared(&job)?
-        } else {
-            Arc::new(self.train_alone(&job)?)
-        };
-        let probe = run.record.measured.probes[&step].clone();
-        self.runs.borrow_mut().push(run);
-        Ok(probe)
+        Ok(self.train_step(job, step, start)?)
+    }
+
+    fn replay_perturbed(
+        &self,
+        precision: Precision,
+        perturbation: Perturbation,
+        step: i64,
+        start: &Probe,
+    ) -> Result<Option<Probe>, RerunError> {
+        let job = Job { perturbation: Some(perturbation), ..self.job(precision) };
+        Ok(Some(self.train_step(job, step, start)?))
     }
 
     fn samples(&self, step: i64, replay: &Probe) -> Vec<PathBuf> {

@@ -9,7 +9,7 @@ fn the_terminal_shows_each_verdict_with_its_findings_and_what_was_not_run() {
         &text,
         &[
             "PASS",
-            "5/10 [1] [2]",
+            "5/11 [1] [2]",
             "FAIL",
             "diverged",
             "collectives (step 1): the backward all_reduce ran in bf16",

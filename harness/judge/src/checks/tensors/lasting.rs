@@ -8,7 +8,7 @@ use super::Outlier;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::noise::{SlopeBound, lasting};
-use crate::tensors::{over_all, sort_backward};
+use crate::tensors::sort_backward;
 use crate::{Rounding, Subject, layers};
 
 /// Each step's slope, with its bound.
@@ -27,11 +27,13 @@ fn off(history: &History) -> Option<(f64, f64)> {
 
 impl Slopes {
     /// One more step's gradients.
-    pub(super) fn add(&mut self, tensors: &[Outlier], rounding: &Rounding) {
-        let whole =
-            over_all(tensors.iter().map(|it| (it.distance.scale, it.distance.baseline.norm)));
-        self.whole
-            .extend(rounding.whole_slope().filter(|_| whole.is_finite()).map(|it| (whole, it)));
+    pub(super) fn add(
+        &mut self,
+        tensors: &[Outlier],
+        whole: Option<(f64, SlopeBound)>,
+        rounding: &Rounding,
+    ) {
+        self.whole.extend(whole);
         for Outlier { name, distance, bound, .. } in tensors {
             if let Some(slope) = rounding.slope(name).filter(|_| !bound.is_true_zero) {
                 self.tensors.entry(name.to_string()).or_default().push((distance.scale, slope));

@@ -18,9 +18,9 @@ use self::sight::{Bounds, claim_gradients};
 use super::probes::Trained;
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
-use crate::noise::{SlopeBound, TensorBound};
+use crate::noise::TensorBound;
 use crate::tensors::{Distance, for_each, global_norm, sort_backward};
-use crate::{Comparison, Rounding, Standard, Subject, attached};
+use crate::{Comparison, Standard, Subject, attached};
 
 /// A bound of a slope above this, with its noise, would miss a scale that is off by 25%.
 const WIDE_SLOPE: f64 = 0.2;
@@ -157,12 +157,11 @@ fn compare<'a>(
         };
         topic.fail(name, &problem, findings);
     }
-    let whole_slope = rounding.as_ref().and_then(Rounding::whole_slope);
+    let whole = rounding.as_ref().and_then(|it| it.hold_whole(held.iter().map(|it| &it.distance)));
     if let Some(rounding) = rounding.as_ref().filter(|_| subject == Subject::Gradients) {
-        slopes.add(&held, rounding);
+        slopes.add(&held, whole, rounding);
     }
-    let whole_slope = whole_slope.map(SlopeBound::at_one_step);
-    let all_hold = report(case, held, whole_slope, &topic, findings) && unmatched.is_empty();
+    let all_hold = report(case, held, whole, &topic, findings) && unmatched.is_empty();
     Ok(Some(Bounds { comparison, tensors, all_hold }))
 }
 

@@ -6,7 +6,7 @@ use super::Outlier;
 use crate::case::Case;
 use crate::checks::causes::Clues;
 use crate::findings::{Findings, Symptom};
-use crate::tensors::over_all;
+use crate::noise::SlopeBound;
 use crate::{Comparison, Subject, layers};
 
 /// One wrong gradient spoils all that backward meets after it, and the first few say where.
@@ -16,18 +16,18 @@ pub(super) const MOST_FINDINGS: usize = 8;
 pub(super) fn report(
     case: &Case,
     mut tensors: Vec<Outlier>,
-    whole_bound: Option<f64>,
+    whole: Option<(f64, SlopeBound)>,
     topic: &Topic,
     findings: &mut Findings,
 ) -> bool {
     let step = topic.step;
     let outliers = Vec::from_iter(tensors.iter().filter(|it| !it.bound.holds).cloned());
-    let whole = over_all(tensors.iter().map(|it| (it.distance.scale, it.distance.baseline.norm)));
-    let exceeded = whole_bound.filter(|&bound| (whole - 1.0).abs() > bound);
+    let whole = whole.map(|(slope, bound)| (slope, bound.at_one_step()));
+    let exceeded = whole.filter(|&(slope, bound)| (slope - 1.0).abs() > bound);
     if outliers.is_empty() && exceeded.is_none() {
         return true;
     }
-    let size = exceeded.map(|bound| format!(" (rounding explains a slope of 1 ± {bound:.4})"));
+    let size = exceeded.map(|(_, bound)| format!(" (rounding explains a slope of 1 ± {bound:.4})"));
     let clues = Clues::new(case, step, &outliers, findings);
     tensors.retain(|it| it.distance.baseline.norm != 0.0 && !it.bound.is_true_zero);
     let are_all_off = tensors.len() > 1 && (outliers.len() == tensors.len() || exceeded.is_some());
@@ -37,8 +37,8 @@ pub(super) fn report(
     if let Some(words) = shared {
         let message = format!("at step {step} every {} {words}{size}", topic.noun);
         findings.fail(topic.symptom, Some(step), Some(tensors[0].name), message);
-    } else if outliers.is_empty() {
-        let message = format!("at step {step} the whole gradient has a slope of {whole:.4}{size}");
+    } else if let Some((slope, _)) = exceeded.filter(|_| outliers.is_empty()) {
+        let message = format!("at step {step} the whole gradient is scaled by {slope:.3}{size}");
         findings.fail(topic.symptom, Some(step), None, message);
     } else {
         report_each(&clues, &outliers, topic, findings);

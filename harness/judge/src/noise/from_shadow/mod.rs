@@ -52,6 +52,19 @@ pub struct ShadowPerturbation {
     pub weights: f64,
     /// On each gradient, for the update.
     pub gradients: f64,
+    /// Tells one draw of the noise from another.
+    pub seed: u64,
+}
+
+impl ShadowPerturbation {
+    /// In fp32, a near tie that flips in the candidate flips under one of two opposite noises. In a
+    /// coarse format ties flip anyway, and the risk is a first draw that was small by chance.
+    fn another(self, format: Format) -> Self {
+        if format.is_coarse() {
+            return Self { seed: self.seed + 1, ..self };
+        }
+        Self { weights: -self.weights, gradients: -self.gradients, ..self }
+    }
 }
 
 /// What a shadow run adds to a pair's noise.
@@ -121,10 +134,11 @@ pub(super) fn measure(
         .max(Format::seen(baseline, |it| &it.activations));
     let weights = format.row().perturbation;
     let gradients = gradient_perturbation(baseline, candidate);
+    let first = ShadowPerturbation { weights, gradients, seed: 0 };
     // Reading the tensors takes cores that a trainer leaves idle.
     let (perturbed, distances) = std::thread::scope(|scope| {
         let reading = scope.spawn(|| distances(&shadow, candidate));
-        let perturbed = follow(Some(ShadowPerturbation { weights, gradients }));
+        let perturbed = follow(Some(first));
         (perturbed, reading.join().unwrap_or_else(|panic| resume_unwind(panic)))
     });
     let perturbed = vec![perturbed?];
@@ -137,11 +151,9 @@ pub(super) fn measure(
 
     let mut probes = runs.gradient_probes();
     let mut outliers = runs.steps_with_outliers(&probes);
-    // A near tie that flips in the candidate flips under one of two opposite perturbations. A bug
-    // seldom spares a step.
+    // A bug seldom spares a step.
     if outliers > 0 && outliers < probes.len() {
-        let opposite = ShadowPerturbation { weights: -weights, gradients: -gradients };
-        runs.perturbed.push(follow(Some(opposite))?);
+        runs.perturbed.push(follow(Some(first.another(format)))?);
         probes = runs.gradient_probes();
         outliers = runs.steps_with_outliers(&probes);
     }
