@@ -12,7 +12,7 @@ use crate::samples::Compared;
 use crate::tensors::{Distance, root_mean_square};
 
 /// A site may be off by this many times its noise, in each statistic.
-pub(crate) const SITE_FACTOR: f64 = 6.0;
+const FACTOR: f64 = 6.0;
 /// In fp32 the gradients see all that matters, and this leaves room for another kernel's sums.
 const FINE_WIDENING: f64 = 8.0;
 
@@ -28,6 +28,9 @@ pub(crate) struct SiteNoise {
 /// What rounding explains at one site.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct SiteBound {
+    /// What honest runs differ by, in relative L2.
+    #[serde(with = "float")]
+    pub(crate) noise: f64,
     /// In relative L2.
     #[serde(with = "float")]
     pub(crate) gap: f64,
@@ -65,10 +68,11 @@ impl SiteBound {
             largest(&mut spreads.iter().map(|it| (it.elements as f64).sqrt().recip()));
         let slope = if format.is_coarse() { share.max(least_share) * gap } else { gap };
         Self {
-            gap: widening * SITE_FACTOR * gap,
-            slope: widening * (SITE_FACTOR * slope).hypot(row.epsilon / 2.0),
-            token: widening * SITE_FACTOR * token,
-            margin: widening * SITE_FACTOR * largest(&mut honest.iter().map(|it| it.largest_gap)),
+            noise: gap,
+            gap: widening * FACTOR * gap,
+            slope: widening * (FACTOR * slope).hypot(row.epsilon / 2.0),
+            token: widening * FACTOR * token,
+            margin: widening * FACTOR * largest(&mut honest.iter().map(|it| it.largest_gap)),
         }
     }
 }

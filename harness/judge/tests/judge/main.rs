@@ -3,6 +3,7 @@
 mod checks;
 mod coverage;
 mod goldens;
+mod inside;
 mod noise;
 mod shadow;
 mod standard;

@@ -59,11 +59,6 @@ fn honest() -> Trainer {
     }
 }
 
-fn over(mut base: Value, changes: &Value) -> Value {
-    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    base
-}
-
 impl Trainer {
     fn run(&self, tensors: &Tensors) -> ArmRecord {
         let mut arm = arm(&LOSSES.map(|loss| loss * self.loss));

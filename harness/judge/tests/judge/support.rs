@@ -29,6 +29,12 @@ pub(crate) fn setup(preset: &str) -> Setup {
     }
 }
 
+/// `base`, with the keys of `changes` in place of its own.
+pub(crate) fn over(mut base: serde_json::Value, changes: &serde_json::Value) -> serde_json::Value {
+    base.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    base
+}
+
 pub(crate) fn verdict_of(evidence: &Evidence) -> JudgedPair {
     decide(evidence, PairResult::unjudged("test".into(), "pair".into(), evidence.terms.expected()))
 }

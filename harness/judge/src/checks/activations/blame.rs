@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use parity_schema::words::listed;
 
 use crate::findings::{Findings, Symptom};
-use crate::noise::{SITE_FACTOR, SiteBound};
+use crate::noise::SiteBound;
 use crate::samples::{Compared, Kind, Site};
 
 /// From this gap on, two tensors may be different things, as a partial sum and a whole are.
@@ -74,9 +74,8 @@ impl Held {
             _ => words += &format!(" on ranks {}", listed(&ranks)),
         }
         format!(
-            "{words} (a gap of {:.1e}, {:.1} times its noise)",
-            distance.gap,
-            SITE_FACTOR * self.used
+            "{words} (a gap of {:.1e}, where its noise is {:.1e})",
+            distance.gap, self.bound.noise
         )
     }
 }

@@ -167,7 +167,8 @@ fn other_term(own: &Passes, other: &Passes) -> Option<String> {
         "the term of the loss beside the cross-entropy, such as an auxiliary loss, is {factor:.2} \
          times the baseline's"
     );
-    let ranks = own.arm.observed.ranks? as f64 / other.arm.observed.ranks? as f64;
+    let [seen_ranks, due_ranks] = [own, other].map(|it| it.arm.observed.ranks.unwrap_or(1) as f64);
+    let ranks = seen_ranks / due_ranks;
     if [factor / ranks, factor * ranks].iter().any(|it| (it - 1.0).abs() < RANKS_TOLERANCE) {
         words += ", so it is scaled by the number of ranks";
     }

@@ -1,0 +1,365 @@
+//! Small errors in bf16, and what shows inside a model. The trainer here has three modules in a
+//! row, and noise of 1% on its gradients and of 0.3% on its activations.
+
+use parity_judge::{
+    ArmPlan, Criterion, Evidence, NoiseSource, PairPlan, RerunError, ShadowPerturbation, Shadowing,
+    Terms, measure_noise,
+};
+use parity_schema::arm::Precision;
+use parity_schema::judged::JudgedPair;
+use parity_schema::record::{ArmRecord, Probe};
+use parity_schema::result::{Check, Status};
+use parity_spec::HostTensor;
+use parity_spec::digest::{mix, of_text};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const SIDE: usize = 32;
+const WEIGHTS: [&str; 3] = ["layers.0.weight", "layers.1.weight", "head.weight"];
+const SITES: [&str; 7] = [
+    "output|32|0|layers.0",
+    "input|32|0|layers.1.out",
+    "output|32|0|layers.1.out",
+    "output|32|0|layers.1",
+    "scores|32|0|head",
+    "gradient|32|0|layers.1",
+    "gradient|32|0|layers.0",
+];
+const GRADIENT_NOISE: f32 = 0.01;
+const SITE_NOISE: f32 = 0.003;
+
+/// Changes the values of a gradient or a site, given the step and its name.
+type Bug = fn(i64, &str, &mut [f32]);
+
+/// Of unit variance.
+fn drawn(what: &str) -> Vec<f32> {
+    let uniform = |index: usize| (mix(of_text(what) ^ index as u64) >> 40) as f32 / 2f32.powi(24);
+    (0..SIDE * SIDE).map(|index| (uniform(index) - 0.5) * 12f32.sqrt()).collect()
+}
+
+fn scale(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
+fn add_noise(values: &mut [f32], size: f32, seed: &str) {
+    values.iter_mut().zip(drawn(seed)).for_each(|(value, noise)| *value += size * noise);
+}
+
+#[derive(Clone)]
+struct Trainer {
+    /// Names its own rounding. The baseline has none.
+    rounding: &'static str,
+    bug: Bug,
+    /// These are laid over `recording.json`, and each of its steps.
+    recording: Value,
+    step: Value,
+    /// Each call of rank 0, as its phase, kind, dtype, payload and wait.
+    calls: &'static [&'static str],
+    batch: &'static str,
+}
+
+fn baseline() -> Trainer {
+    let (recording, step) = (json!({}), json!({}));
+    Trainer { rounding: "", bug: |_, _, _| {}, recording, step, calls: &[], batch: "batch" }
+}
+
+fn honest() -> Trainer {
+    Trainer { rounding: "candidate", ..baseline() }
+}
+
+impl Trainer {
+    fn values(&self, step: i64, name: &str, noise: f32) -> Vec<f32> {
+        let mut values = drawn(&format!("{step} {name}"));
+        if !self.rounding.is_empty() {
+            add_noise(&mut values, noise, &format!("{step} {name} {}", self.rounding));
+        }
+        (self.bug)(step, name, &mut values);
+        values
+    }
+
+    fn samples(&self, step: i64) -> Vec<(String, HostTensor)> {
+        let table = |(order, site): (usize, &&str)| {
+            let rows = self.values(step, site, SITE_NOISE);
+            let keyed =
+                rows.chunks(SIDE).zip(0..).map(|(row, key)| [&[0.0, key as f32], row].concat());
+            let values = keyed.flatten().collect();
+            (format!("0|{order}|{site}"), HostTensor { shape: vec![SIDE, SIDE + 2], values })
+        };
+        SITES.iter().enumerate().map(table).collect()
+    }
+
+    fn run(&self, tensors: &Tensors) -> ArmRecord {
+        let mut arm = arm(&[5.0; 6]);
+        let mut steps = Vec::new();
+        for step in 1..=6 {
+            let gradient = |name: &str| {
+                let values = self.values(step, name, GRADIENT_NOISE);
+                (name.to_owned(), HostTensor { shape: vec![SIDE, SIDE], values })
+            };
+            let gradients = tensors.file(&WEIGHTS.map(gradient));
+            arm.measured.probes.insert(step, Probe { gradients, ..Probe::default() });
+            arm.measured.digests.batches.insert(step, self.batch.into());
+            arm.updated.insert(step, Vec::new());
+            arm.samples.insert(step, tensors.file(&self.samples(step)));
+            let each = |value: f64| Value::from_iter(WEIGHTS.map(|name| (name, value)));
+            let plain = json!({
+                "step": step,
+                "gradient_distances": each(f64::from(GRADIENT_NOISE) * SIDE as f64),
+                "gradient_slopes": each(0.003),
+                "worst_rows": each(0.015),
+            });
+            steps.push(over(plain, &self.step));
+        }
+        let run = json!({"dtypes": {"compute": ["bfloat16"]}, "steps": [{"tokens": 1}]});
+        arm.observed.run = serde_json::from_value(run).unwrap();
+        let recording = over(json!({"is_attached": true, "steps": steps}), &self.recording);
+        arm.observed.recording = serde_json::from_value(recording).unwrap();
+        if !self.calls.is_empty() {
+            let events = Vec::from_iter(self.calls.iter().map(|call| event(call)));
+            let trace = json!([{"rank": 0, "step": 1, "events": events}]);
+            arm.measured.traces = serde_json::from_value(trace).unwrap();
+        }
+        arm
+    }
+}
+
+fn event(call: &str) -> Value {
+    let keys = ["phase", "kind", "dtype", "payload", "wait"];
+    let rest =
+        json!({"axis": "world", "elements": 99, "unit": "", "start_us": 0, "duration_us": 0});
+    over(Value::from_iter(keys.into_iter().zip(call.split(' '))), &rest)
+}
+
+struct Shadow<'a>(&'a Trainer, &'a Tensors);
+
+impl Shadowing for Shadow<'_> {
+    fn follow(&self, perturbation: Option<ShadowPerturbation>) -> Result<ArmRecord, RerunError> {
+        let rounding = perturbation.map_or("", |_| "perturbed");
+        Ok(Trainer { rounding, ..self.0.clone() }.run(self.1))
+    }
+
+    fn reads_alike(&self) -> bool {
+        true
+    }
+}
+
+fn between(baseline: &Trainer, candidate: &Trainer) -> JudgedPair {
+    let tensors = Tensors::new();
+    let (due, seen) = (baseline.run(&tensors), candidate.run(&tensors));
+    let terms = Terms::new(Criterion::Noise);
+    let mut evidence = Evidence::new(Some(&due), &seen, &terms);
+    let arm = ArmPlan::recorded(Precision::Bf16);
+    let source = NoiseSource::Shadow(&Shadow(baseline, &tensors));
+    let noise = measure_noise(&evidence, &PairPlan::new(arm, arm), source).unwrap();
+    evidence.noise = Some(&noise);
+    verdict_of(&evidence)
+}
+
+fn with_bug(bug: Bug) -> JudgedPair {
+    between(&baseline(), &Trainer { bug, ..honest() })
+}
+
+fn spoil_gradients(_: i64, name: &str, values: &mut [f32]) {
+    if name.ends_with("weight") {
+        add_noise(values, 0.2, "bug");
+    }
+}
+
+#[test]
+fn rounding_passes_in_gradients_and_activations() {
+    let result = between(&baseline(), &honest());
+    assert_passes(&result, Check::Gradients);
+    assert_passes(&result, Check::Activations);
+    assert_eq!(result.activations.len(), SITES.len());
+}
+
+#[test]
+fn one_percent_on_every_gradient_shows_over_the_steps() {
+    let result = with_bug(|_, name, values| {
+        scale(values, if name.ends_with("weight") { 1.01 } else { 1.0 })
+    });
+    assert_first_finding(
+        &result,
+        Check::Gradients,
+        "over 6 steps the whole gradient is scaled by 1.010",
+    );
+}
+
+#[test]
+fn three_percent_on_one_gradient_shows_at_one_step() {
+    let result = with_bug(|step, name, values| {
+        scale(values, if (step, name) == (4, WEIGHTS[0]) { 1.03 } else { 1.0 });
+    });
+    assert_first_finding(
+        &result,
+        Check::Gradients,
+        "at step 4 the gradient of layers.0.weight is scaled by 1.03",
+    );
+}
+
+#[test]
+fn one_row_shows_though_the_tensor_is_within_its_bound() {
+    let result = with_bug(|_, name, values| {
+        scale(&mut values[5 * SIDE..6 * SIDE], if name == WEIGHTS[2] { 0.8 } else { 1.0 });
+    });
+    assert_first_finding(&result, Check::Gradients, "is scaled by 0.80 in row 5 (a row's gap");
+}
+
+#[test]
+fn a_finding_that_repeats_in_every_layer_is_made_once() {
+    let result = with_bug(|_, name, values| {
+        scale(values, if WEIGHTS[..2].contains(&name) { 0.7 } else { 1.0 });
+    });
+    assert_first_finding(&result, Check::Gradients, "the same holds for 1 more of layers.*.weight");
+    assert_eq!(result.findings.len(), 1);
+    assert!(!result.findings[0].message.contains("reduction"));
+}
+
+#[test]
+fn a_module_is_blamed_for_what_it_adds_and_not_for_what_it_inherits() {
+    // The gap comes in below its bound, and only a later module takes it beyond that.
+    let result = with_bug(|step, name, values| {
+        spoil_gradients(step, name, values);
+        let sizes = [0.0, 0.012, 0.02, 0.02];
+        SITES
+            .iter()
+            .zip(sizes)
+            .filter(|it| *it.0 == name)
+            .for_each(|it| add_noise(values, it.1, "bug"));
+    });
+    assert_first_finding(
+        &result,
+        Check::Activations,
+        "in layers.1: what it gives layers.1.out is off",
+    );
+    assert_eq!(json!(result)["findings"][0]["module"], "layers.1");
+    let read: JudgedPair = serde_json::from_value(json!(result)).unwrap();
+    assert_eq!(read, result);
+}
+
+#[test]
+fn an_activation_that_is_slightly_off_at_every_step_fails_by_itself() {
+    let result =
+        with_bug(|_, name, values| scale(values, if name == SITES[0] { 0.99 } else { 1.0 }));
+    assert_first_finding(&result, Check::Activations, "in layers.0: its output is scaled by 0.9");
+    assert_eq!(result.checks[&Check::Gradients], Status::Passed);
+}
+
+#[test]
+fn a_flip_at_one_step_and_a_partial_sum_are_no_findings() {
+    let flip = with_bug(|step, name, values| {
+        scale(&mut values[..SIDE], if (step, name) == (2, SITES[0]) { 0.0 } else { 1.0 });
+    });
+    assert_passes(&flip, Check::Activations);
+    let partial: Bug = |_, name, values| scale(values, if name == SITES[2] { 0.5 } else { 1.0 });
+    assert_passes(&with_bug(partial), Check::Activations);
+    let beside_a_bug = with_bug(|step, name, values| {
+        spoil_gradients(step, name, values);
+        scale(values, if name == SITES[2] { 0.5 } else { 1.0 });
+    });
+    assert_eq!(beside_a_bug.checks[&Check::Activations], Status::Passed);
+}
+
+#[test]
+fn where_forward_agrees_backward_is_searched_whatever_its_scale() {
+    let result = with_bug(|step, name, values| {
+        spoil_gradients(step, name, values);
+        scale(values, if name.starts_with("gradient") { 4.0 } else { 1.0 });
+        scale(values, if name == SITES[6] { 1.2 } else { 1.0 });
+    });
+    let last = result.findings.len() - 1;
+    assert!(result.findings[last].message.contains("backward first parts on its way to layers.0"));
+    assert_eq!(result.finding_modules[&last], "layers.0");
+}
+
+#[test]
+fn pinning_is_fair_only_on_near_ties() {
+    let pinned = |margin: f64| {
+        let step = json!({"flips": {SITES[4]: {"tokens": 3, "margin": margin}}});
+        between(&Trainer { step, ..baseline() }, &honest())
+    };
+    assert_passes(&pinned(0.01), Check::Routing);
+    assert_first_finding(
+        &pinned(0.5),
+        Check::Routing,
+        "the router in head sends tokens to experts",
+    );
+}
+
+#[test]
+fn a_coarser_softmax_and_another_epsilon_are_named() {
+    let with = |dtype: &str, epsilon: f64| {
+        let ops = json!([{"op": "softmax", "module": "layers.1", "dtype": dtype}]);
+        Trainer { recording: json!({"ops": ops, "epsilons": {"norm": epsilon}}), ..baseline() }
+    };
+    let (fine, coarse) = (with("float32", 1e-6), with("bfloat16", 1e-6));
+    let result = between(&fine, &coarse);
+    assert_first_finding(&result, Check::Activations, "the softmax in layers.1 in bf16");
+    assert_passes(&between(&coarse, &fine), Check::Activations);
+    // A fused kernel has no softmax to be held to.
+    assert!(between(&baseline(), &coarse).notes.iter().any(|note| note.contains("softmax")));
+    let result = between(&fine, &with("float32", 1e-5));
+    assert_first_finding(&result, Check::Activations, "norm has an epsilon of 1e-5");
+}
+
+#[test]
+fn collectives_are_held_to_the_baselines() {
+    const GATHER: &str = "forward all_gather bf16 unknown waited";
+    const REGATHER: &str = "backward all_gather bf16 unknown waited";
+    const SCATTER: &str = "backward reduce_scatter fp32 gradients waited";
+    let against = |calls| {
+        let recording = json!({"has_coarse_weights": true});
+        let due = Trainer { calls: &[GATHER, REGATHER, SCATTER], recording, ..baseline() };
+        between(&due, &Trainer { calls, ..due.clone() })
+    };
+    let activations = &[GATHER, REGATHER, "backward all_reduce bf16 activations waited", SCATTER];
+    assert_passes(&against(activations), Check::Collectives);
+    for (calls, words) in [
+        (&[GATHER, SCATTER][..], "backward all-gather: missing"),
+        (&[GATHER, REGATHER, "backward reduce_scatter bf16 gradients waited"], "travel in bf16"),
+        (&[GATHER, REGATHER, "backward reduce_scatter fp32 gradients never"], "never waited for"),
+    ] {
+        assert_first_finding(&against(calls), Check::Collectives, words);
+    }
+}
+
+/// Each pass as its targets, their summed weights, and the loss's other term.
+fn passes(each: &[(u64, f64, f64)]) -> Value {
+    let pass = |&(targets, weights, other): &(u64, f64, f64)| {
+        let loss = 5.0 * weights + other;
+        json!({"targets": targets, "weights": weights, "cross_entropy": 5.0 * weights, "loss": loss})
+    };
+    json!({"microbatches": Vec::from_iter(each.iter().map(pass))})
+}
+
+#[test]
+fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
+    let scaled: Bug =
+        |_, name, values| scale(values, if name.ends_with("weight") { 0.96 } else { 1.0 });
+    let message = |bug, step| {
+        let due = Trainer { step: passes(&[(96, 1.0, 0.1)]), ..baseline() };
+        between(&due, &Trainer { bug, step, ..honest() }).findings[0].message.clone()
+    };
+    let means = passes(&[(36, 0.5, 0.05), (60, 0.5, 0.05)]);
+    let divided = passes(&[(96, 0.96, 0.096)]);
+    assert!(message(spoil_gradients, means.clone()).contains("from 36 to 60 targets"));
+    assert!(message(scaled, divided.clone()).contains("a divisor of 100 and the baseline's of 96"));
+    assert!(message(spoil_gradients, passes(&[(96, 1.0, 0.2)])).contains("is 2.00 times the"));
+    let one_tensor: Bug =
+        |_, name, values| scale(values, if name == WEIGHTS[0] { 2.0 } else { 1.0 });
+    assert!(!message(one_tensor, means).contains("mean of means"));
+    assert!(!message(spoil_gradients, divided).contains("divisor"));
+}
+
+#[test]
+fn missing_parts_are_named_and_after_different_data_nothing_is_guessed() {
+    let mut step = passes(&[(48, 0.5, 0.0); 3]);
+    step["missing_parts"] = json!({"head.weight": [[0, 1], [0, 2]]});
+    let lacking = Trainer { bug: spoil_gradients, step, ..honest() };
+    let result = between(&baseline(), &lacking);
+    assert_first_finding(&result, Check::Gradients, "keeps only the last of 3 microbatches");
+    let result = between(&baseline(), &Trainer { batch: "other", ..lacking });
+    assert_first_finding(&result, Check::Inputs, "different batches");
+    assert!(result.findings.iter().all(|finding| !finding.message.contains("partial sum")));
+}

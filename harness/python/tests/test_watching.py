@@ -1,0 +1,128 @@
+"""What is seen inside a step: activations, routers, the loss's parts and collectives."""
+
+import pytest
+import safetensors.torch
+import torch
+from parity_torch import parts, vectors
+from parity_torch.batches import Batch
+from parity_torch.reports import RankReport, StepReport
+from parity_torch.routers import Pins
+from parity_torch.samples import MOST_TOKENS
+from parity_torch.tensor_files import SAMPLES, StepReader
+from parity_torch.watch import Watch
+from parity_torch.workers import Workers
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+TOKENS = torch.randint(50, (6, 40), generator=torch.Generator().manual_seed(0))
+
+
+class Routed(nn.Module):
+    def __init__(self, nudge=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = nn.Embedding(50, 200)
+        self.router = nn.Linear(200, 4)
+        self.head = nn.Linear(200, 50)
+        self.nudge = nudge * torch.arange(4)
+        self.choices = []
+
+    def route(self, x):
+        shares, choices = (self.router(x) + self.nudge).topk(2)
+        self.choices.append(choices.sort().values)
+        return x * shares.sum(-1, keepdim=True)
+
+    def forward(self, tokens):
+        return self.head(checkpoint(self.route, self.embed(tokens), use_reentrant=False))
+
+
+def watched(folder, model, batches, pins=None):
+    names = {id(module): name for name, module in model.named_modules()}
+    step = StepReport(1)
+    watch = Watch(names, RankReport(is_attached=True), step, True, pins)
+    for tokens in batches:
+        watch.start_batch(Batch().add_call([tokens], {}))
+        with watch.watching():
+            logits = model(tokens).flatten(0, 1)
+            loss = F.cross_entropy(logits, tokens.flatten(), ignore_index=0) + 0.25
+            watch.before_backward(loss, 1.0)
+            loss.backward()
+    watch.samples.save(folder, 1, 0)
+    tables = safetensors.torch.load_file(next((folder / SAMPLES).iterdir()))
+    return step, {name.split("|", 2)[2]: table for name, table in tables.items()}
+
+
+def test_any_split_of_a_batch_samples_the_same_tokens_and_leaves_torch_as_it_was(tmp_path):
+    plain = nn.Module.__call__, torch.topk, torch.Tensor.topk
+    _, whole = watched(tmp_path / "whole", Routed(), [TOKENS])
+    _, split = watched(tmp_path / "split", Routed(), TOKENS.flip(0).chunk(3))
+    assert len(whole["output|200|0|embed"]) == MOST_TOKENS
+    for site in ("output|200|0|embed", "output|50|0|head", "loss|1|0|"):
+        torch.testing.assert_close(split[site], whole[site])
+    assert plain == (nn.Module.__call__, torch.topk, torch.Tensor.topk)
+
+
+def test_a_shadow_takes_the_leaders_experts_in_forward_and_when_it_recomputes(tmp_path):
+    leader, shadow = Routed(), Routed(nudge=0.03)
+    watched(tmp_path, leader, [TOKENS])
+    pins = Pins(StepReader(Workers(), tmp_path, SAMPLES, 1))
+    step, _ = watched(tmp_path / "shadow", shadow, TOKENS.chunk(2), pins)
+    assert torch.equal(torch.cat(shadow.choices[0::2]), leader.choices[0])
+    assert torch.equal(torch.cat(shadow.choices[1::2]), leader.choices[0])
+    (flips,) = step.flips.values()
+    assert flips.tokens > 0
+    assert 0 < flips.margin < 0.1
+
+
+def test_scores_of_other_tokens_are_not_pinned(tmp_path):
+    watched(tmp_path, Routed(), [TOKENS])
+    shadow = Routed()
+    shadow.embed.register_forward_hook(lambda _, args, output: output.flip(0))
+    pins = Pins(StepReader(Workers(), tmp_path, SAMPLES, 1))
+    step, _ = watched(tmp_path / "shadow", shadow, [TOKENS], pins)
+    assert [flips.tokens for flips in step.flips.values()] == [0]
+
+
+def test_a_loss_is_taken_apart_into_its_targets_and_its_other_terms(tmp_path):
+    step, _ = watched(tmp_path, Routed(), [TOKENS])
+    (microbatch,) = step.microbatches
+    assert microbatch.targets == TOKENS.count_nonzero()
+    assert microbatch.weights == pytest.approx(1)
+    assert microbatch.loss - microbatch.cross_entropy == pytest.approx(0.25, abs=1e-5)
+
+
+def test_a_part_is_missing_only_if_the_others_make_up_the_gradient():
+    a, b, c, other = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
+    by_rank = [{1: a, 2: b}, {1: c}]
+    assert parts.missing((a + b + c) / 2, by_rank) == []
+    assert parts.missing(b + c, by_rank) == [(0, 1)]
+    assert parts.missing(b + c + other / 4, by_rank) == []
+    assert parts.missing(a, [{1: a}, {1: a.clone()}]) == []
+
+
+def test_a_gaps_slope_and_its_worst_row_are_relative_to_the_reference():
+    reference = torch.ones(8, 16)
+    gap = torch.zeros(8, 16).index_fill(0, torch.tensor(3), -0.5)
+    assert vectors.slope(gap, reference) == -0.5 / 8
+    assert vectors.worst_row(gap, reference) == 0.5
+
+
+DECODER = "decoder_train.py --precision bf16 --experts"
+FSDP2 = f"torchrun --nproc-per-node 2 {DECODER} --parallel fsdp2"
+
+
+def test_experts_in_bf16_are_pinned_and_judged_again_from_their_records(folder):
+    required = "--require", "routing,activations,collectives"
+    pair = folder.compare(0, f"python {DECODER}", FSDP2, *required, "--steps", "2", "--records")
+    assert pair["coverage"]["gradients"]["sensitivity"] < 0.3
+    calls = {(it["phase"], it["kind"]): it["count"] for it in pair["candidate"]["collectives"]}
+    assert calls["backward", "all_gather"] == 3
+    assert calls["backward", "reduce_scatter"] == 4
+    assert folder.parity(0, "judge") == pair
+
+
+def test_a_missing_all_gather_is_named_where_every_bit_is_equal(folder):
+    pair = folder.compare(1, FSDP2, f"{FSDP2} --bug no-regather", "--steps", "1")
+    assert "backward all-gather: missing" in pair["findings"][0]["message"]
+    assert pair["checks"]["gradients"] == "passed"
