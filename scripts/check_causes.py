@@ -4,6 +4,7 @@
 suites:
   bugs    each bug in fixtures/compare/decoder_train.py, against the same script without it
   honest  variants of that script, and of fixtures/compare/train.py, that differ by rounding alone
+  long    the same for 20 steps, of which only the first keeps whole tensors
 
 A cause is right if the pair's first finding has the words that are listed for its bug.
 """
@@ -12,7 +13,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -103,6 +104,11 @@ def honest(seed: int, precision: str) -> Iterator[tuple[Trial, str]]:
             )
 
 
+def long(seed: int, precision: str) -> Iterator[tuple[Trial, str]]:
+    for trial, words in honest(seed, precision):
+        yield replace(trial, flags=["--steps", "20", "--disk", "0"]), words
+
+
 def attempt(binary: Path, task: tuple[Trial, str]) -> tuple[bool, bool]:
     """Whether the verdict is right, and whether the cause is."""
     trial, words = task
@@ -116,7 +122,7 @@ def attempt(binary: Path, task: tuple[Trial, str]) -> tuple[bool, bool]:
 
 
 def main() -> int:
-    suites = {"bugs": bugs, "honest": honest}
+    suites = {"bugs": bugs, "honest": honest, "long": long}
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter)
     parser.add_argument("binary", type=Path)

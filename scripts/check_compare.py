@@ -61,6 +61,7 @@ class Trial:
     check: str | None = None
     pins: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    flags: list[str] = field(default_factory=list)
 
 
 def released(_: range) -> Iterator[Trial]:
@@ -168,7 +169,7 @@ def compare(binary: Path, trial: Trial) -> tuple[int, Json | str]:
     with tempfile.TemporaryDirectory() as folder:
         for script in [*RELEASED.glob("*.py"), *TRAINERS.glob("*.py")]:
             shutil.copy(script, folder)
-        command = [str(binary), "compare", *trial.commands, "--json"]
+        command = [str(binary), "compare", *trial.commands, *trial.flags, "--json"]
         run = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     return run.returncode, json.loads(run.stdout)["pairs"][0] if run.stdout else run.stderr
 

@@ -2,17 +2,20 @@
 //!
 //! docs/your-trainer.md gives the format of their files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use parity_spec::{SpecError, TensorSet};
 
-use crate::tensors::{Distance, DistanceSums};
+use crate::tensors::{Distance, DistanceSums, gap_squares, square_sum};
 
 /// A row begins with its token's key, in so many values.
 const KEY_COLUMNS: usize = 2;
 /// Fewer tokens in common are no sample.
 const LEAST_TOKENS: usize = 2;
+
+/// The bits of a token's key, which sort as it does.
+type Key = [u32; KEY_COLUMNS];
 
 /// What a site holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,7 +93,7 @@ impl Table {
         Ok(Some(Self { values: tensors.read(name)?.values, ..table }))
     }
 
-    fn rows(&self) -> impl Iterator<Item = ([u32; KEY_COLUMNS], &[f32])> {
+    fn rows(&self) -> impl Iterator<Item = (Key, &[f32])> {
         let rows = self.values.chunks_exact(self.columns);
         rows.map(|row| ([row[0].to_bits(), row[1].to_bits()], &row[KEY_COLUMNS..]))
     }
@@ -100,6 +103,8 @@ impl Table {
 pub(crate) struct Samples {
     /// By the name of their site.
     tables: BTreeMap<String, Vec<Table>>,
+    /// By module, the name of the site of its gradient.
+    gradients: BTreeMap<String, String>,
 }
 
 /// Two runs at one site.
@@ -110,6 +115,8 @@ pub(crate) struct Compared {
     pub(crate) distance: Distance,
     /// Of one element, and not relative.
     pub(crate) largest_gap: f64,
+    /// How much the first run's tokens differ from each other, relative to them.
+    pub(crate) variation: f64,
     /// The relative gap on each of the other run's ranks.
     pub(crate) by_rank: BTreeMap<usize, f64>,
 }
@@ -123,7 +130,19 @@ impl Samples {
                 tables.entry(table.site.name.clone()).or_default().push(table);
             }
         }
-        Ok(Self { tables })
+        let sites = tables.values().map(|it| &it[0].site).filter(|it| it.kind == Kind::Gradient);
+        let gradients = sites.map(|site| (site.module.clone(), site.name.clone())).collect();
+        Ok(Self { tables, gradients })
+    }
+
+    /// Those that get no gradient at this site's module, as padding does. They may hold anything.
+    fn idle_tokens(&self, site: &Site) -> BTreeSet<Key> {
+        if matches!(site.kind, Kind::Loss | Kind::Gradient) {
+            return BTreeSet::new();
+        }
+        let tables = self.gradients.get(&site.module).and_then(|name| self.tables.get(name));
+        let rows = tables.into_iter().flatten().flat_map(Table::rows);
+        rows.filter(|(_, row)| row.iter().all(|&it| it == 0.0)).map(|(key, _)| key).collect()
     }
 
     /// Every site at which both have some of the same tokens: forward, the loss, then backward.
@@ -139,21 +158,57 @@ impl Samples {
         let mut backward_scale = None;
         for due in sites {
             let Some(seen) = other.tables.get(&due[0].site.name) else { continue };
+            let idle = self.idle_tokens(&due[0].site);
             let mut divisor = 1.0;
             if due[0].site.kind == Kind::Gradient {
-                let fitted = || compare_site(due, seen, 1.0).map(|it| it.distance.scale as f32);
+                let fitted =
+                    || compare_site(due, seen, &idle, 1.0).map(|it| it.distance.scale as f32);
                 backward_scale = backward_scale.or_else(|| fitted().filter(|it| it.is_normal()));
                 divisor = backward_scale.unwrap_or(1.0);
             }
-            compared.extend(compare_site(due, seen, divisor));
+            compared.extend(compare_site(due, seen, &idle, divisor));
         }
         compared
     }
 }
 
+/// By key, but for the `idle` tokens and those that a key does not tell apart.
+fn known_rows<'a>(tables: &'a [Table], idle: &BTreeSet<Key>) -> BTreeMap<Key, &'a [f32]> {
+    let mut known = BTreeMap::new();
+    let mut unclear = Vec::new();
+    for (key, row) in tables.iter().flat_map(Table::rows) {
+        if known.insert(key, row).is_some_and(|twin| twin != row) {
+            unclear.push(key);
+        }
+    }
+    // The highest key's twin may have been cut from the sample.
+    if !unclear.is_empty() {
+        known.pop_last();
+    }
+    for key in idle.iter().chain(&unclear) {
+        known.remove(key);
+    }
+    known
+}
+
+/// How far these rows are from their mean, relative to them.
+fn variation(rows: &BTreeMap<Key, &[f32]>, width: usize) -> f64 {
+    let mut mean = vec![0.0; width];
+    for row in rows.values() {
+        mean.iter_mut().zip(*row).for_each(|(sum, value)| *sum += value / rows.len() as f32);
+    }
+    let squares: f64 = rows.values().map(|row| square_sum(row)).sum();
+    (rows.values().map(|row| gap_squares(row, &mean)).sum::<f64>() / squares).sqrt()
+}
+
 /// The values of `seen` are first divided by `divisor`.
-fn compare_site(due: &[Table], seen: &[Table], divisor: f32) -> Option<Compared> {
-    let known: BTreeMap<_, _> = due.iter().flat_map(Table::rows).collect();
+fn compare_site(
+    due: &[Table],
+    seen: &[Table],
+    idle: &BTreeSet<Key>,
+    divisor: f32,
+) -> Option<Compared> {
+    let known = known_rows(due, idle);
     let width = due[0].columns - KEY_COLUMNS;
     let mut sums = DistanceSums::by_rows(width);
     let mut by_rank = BTreeMap::new();
@@ -180,6 +235,7 @@ fn compare_site(due: &[Table], seen: &[Table], divisor: f32) -> Option<Compared>
         site,
         distance,
         largest_gap: largest_gap.into(),
+        variation: variation(&known, width),
         by_rank,
     })
 }

@@ -21,6 +21,7 @@ pub const PYTHON_PACKAGE: &[(&str, &str)] = carried![
     "parity_torch/arguments.py",
     "parity_torch/attach.py",
     "parity_torch/batches.py",
+    "parity_torch/choosing.py",
     "parity_torch/collectives.py",
     "parity_torch/controls.py",
     "parity_torch/digests.py",

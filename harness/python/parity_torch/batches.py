@@ -40,7 +40,9 @@ class Batch:
         first = local(first)
         rows = first.reshape(len(first) if first.dim() > 1 else 1, -1)
         if rows.is_floating_point():
-            return Tokens(torch.tensor(self.add_rows(rows), device="cpu")[:, None] & KEY_MASK)
+            return Tokens(
+                torch.tensor(self.add_rows(rows), device="cpu")[:, None] & KEY_MASK, False
+            )
 
         def beside(name: str) -> Tensor | None:
             other = arguments.get(name)

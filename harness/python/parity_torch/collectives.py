@@ -107,8 +107,9 @@ class Tracer:
     def close(self, has_seen_next_step: bool) -> None:
         self.stop()
         self._waits.switch(False)
-        if not has_seen_next_step:
-            for event in self._open.values():
+        # A script may wait later for a handle that it keeps, but gradients are due by now.
+        for event in self._open.values():
+            if event["payload"] != "gradients" or not has_seen_next_step:
                 event["wait"] = "unchecked"
         self._open = {}
 

@@ -65,7 +65,7 @@ class _CrossEntropy:
         samples: Samples,
         tokens: Tokens | None,
     ) -> None:
-        targets = node._saved_target
+        targets = node._saved_target.long()
         # Autograd gives a negative index as an unsigned one.
         ignored = (node._saved_ignore_index + 2**63) % 2**64 - 2**63
         self._is_counted = targets != ignored

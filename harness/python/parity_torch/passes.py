@@ -84,7 +84,8 @@ class Passes:
             watch = self._run.watch()
         with self._inside():
             if watch is None or not isinstance(entry, nn.Module):
-                return call(*args, **kwargs)
+                with watch.looking_away() if watch else nullcontext():
+                    return call(*args, **kwargs)
             with watch.watching():
                 return watch.call(self._plain_call, entry, *args, **kwargs)
 

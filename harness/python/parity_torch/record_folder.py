@@ -34,6 +34,10 @@ def _joined(by_rank: Iterable[dict[str, float]]) -> dict[str, float | str]:
     return {name: _for_json(value) for own in by_rank for name, value in own.items()}
 
 
+def _norms(report: StepReport) -> dict[str, float]:
+    return {name: math.sqrt(squares) for name, squares in report.squares.items()}
+
+
 def _microbatches(by_rank: list[StepReport]) -> list[dict[str, object]]:
     """Ranks that saw the same rows count once."""
     first = {frozenset(by_rank[rank].batch.rows): rank for rank in reversed(range(len(by_rank)))}
@@ -133,6 +137,7 @@ class RecordFolder:
                 "checksums": checksums if step == 1 else {},
                 "is_kept": is_kept,
                 "reads_early": by_rank[0].reads_early,
+                "gradient_norms": {} if is_kept else _joined(map(_norms, by_rank)),
                 "used_norm": _for_json(math.hypot(*used.values())) if used else None,
                 "used_norms": {name: _for_json(it) for name, it in used.items() if is_kept},
                 "gradient_distances": _joined(it.distances.get(GRADIENTS, {}) for it in by_rank),
@@ -201,6 +206,7 @@ def _recording(by_rank: list[RankReport]) -> dict[str, Any]:
         "tensors": tensors,
         "drop_rates": sorted({rate for report in by_rank for rate in report.drop_rates}),
         "autocasts": any(report.autocasts for report in by_rank),
+        "is_partly_compiled": any(report.is_partly_compiled for report in by_rank),
         "has_coarse_weights": any(report.has_coarse_weights for report in by_rank),
         "ops": [
             {"op": op, "module": module, "dtype": dtype}

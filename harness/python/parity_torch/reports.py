@@ -75,6 +75,7 @@ class RankReport:
     # Those that it trains with, or would but for the control.
     drop_rates: set[float] = field(default_factory=set)
     autocasts: bool = False
+    is_partly_compiled: bool = False
     # Whether it computes with weights that are coarser than fp32.
     has_coarse_weights: bool = False
     # Each delicate op, the module that it is in, and its dtype.

@@ -21,6 +21,7 @@ class Tokens:
 
     # [rows, length], on the CPU.
     keys: Tensor
+    is_text: bool = True
 
     def table(self, tensor: object) -> tuple[Tensor, Tensor] | None:
         """A key for each token, and `tensor` with a row for each. None if it has no such rows."""

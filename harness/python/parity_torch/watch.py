@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import graphs, losses
+from . import choosing, graphs, losses
 from .arguments import tensors_in
 from .layouts import local
 from .patching import Function, Patches
@@ -63,14 +63,14 @@ class Watch:
         self._tokens: Tokens | None = None
         self._stack: list[str] = []
         self._occurrences = Counter[tuple[str, str]]()
-        self._latest_output = (0, 0)
+        self._is_aside = False
         # From which node of the graph on each module ran, and each batch.
         self._modules_from: list[tuple[int, str]] = [(0, "")]
         self._tokens_from: list[tuple[int, Tokens | None]] = [(0, None)]
         self._patches = Patches(
             (nn.Module, "__call__", self.call),
-            (torch, "topk", self._topk),
-            (Tensor, "topk", self._topk),
+            *((torch, name, partial(self._choose, name)) for name in choosing.SIGNATURES),
+            *((Tensor, name, partial(self._choose, name)) for name in choosing.SIGNATURES),
             (F, "dropout", self._dropout),
             (F, "scaled_dot_product_attention", self._attend),
         )
@@ -84,7 +84,18 @@ class Watch:
         return self._patches.switched(True)
 
     def looking_away(self) -> AbstractContextManager[None]:
+        self._report.is_partly_compiled = True
         return self._patches.switched(False)
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """For ops of our own, which neither this, autograd nor a selective checkpoint may count."""
+        self._is_aside = True
+        try:
+            with torch.no_grad(), _disable_current_modes():
+                yield
+        finally:
+            self._is_aside = False
 
     def call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         if torch.compiler.is_dynamo_compiling():
@@ -123,43 +134,40 @@ class Watch:
         if not self._samples_modules or self._tokens is None:
             return
         occurrence = self._occurrence(kind, module)
-        with _aside():
+        with self._aside():
             for _, tensor in tensors_in("", value):
                 if (table := self._tokens.table(tensor)) is not None:
                     break
             else:
                 return
-            identity = (tensor.data_ptr(), graphs.now())
-            if kind == OUTPUT or identity != self._latest_output:
-                self.samples.add(Site(kind, module, occurrence, table[1].shape[1]), *table)
-        if kind == OUTPUT:
-            self._latest_output = identity
+            self.samples.add(Site(kind, module, occurrence, table[1].shape[1]), *table)
         if kind == OUTPUT and tensor.requires_grad:
             site = Site(GRADIENT, module, occurrence, table[1].shape[1])
             tensor.register_hook(partial(self._sample_gradient, site, self._tokens))
 
     def _sample_gradient(self, site: Site, tokens: Tokens, gradient: Tensor | None) -> None:
-        with _aside():
+        with self._aside():
             if (table := tokens.table(gradient)) is not None:
                 self.samples.add(site, *table)
 
-    def _topk(self, original: Function, /, *args: Any, **kwargs: Any) -> object:
-        own = original(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or self._tokens is None:
-            return own
-        given = dict(zip(("input", "k", "dim", "largest"), args, strict=False)) | kwargs
-        scores = given["input"]
-        is_routing = given.get("dim", -1) in (-1, scores.dim() - 1) and given.get("largest", True)
-        if not is_routing or type(scores) is not Tensor or not scores.is_floating_point():
-            return own
+    def _choose(self, name: str, original: Function, /, *args: Any, **kwargs: Any) -> object:
+        result = original(*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling() or self._tokens is None or self._is_aside:
+            return result
+        choice = choosing.read(name, args, kwargs, result)
+        if choice is None:
+            return result
         pinned = None
-        with _aside():
+        with self._aside():
             if _is_first_pass():
                 site = Site(SCORES, self._module(), self._occurrence(SCORES, self._module()))
-                pinned = self.routers.choose(site, self._tokens, scores.detach(), own.indices)
+                scores = choice.scores.detach()
+                pinned = self.routers.choose(site, self._tokens, scores, choice.indices)
             elif graphs.is_in_backward():
-                pinned = self.routers.choose_again(scores)
-        return own if pinned is None else type(own)((scores.gather(-1, pinned), pinned))
+                pinned = self.routers.choose_again(choice.scores)
+        return (
+            result if pinned is None else choosing.rebuilt(result, choice._replace(indices=pinned))
+        )
 
     def _dropout(self, original: Function, /, *args: Any, **kwargs: Any) -> object:
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
@@ -181,7 +189,7 @@ class Watch:
         """`scale` is the loss scale that `loss` carries."""
         if self._step.step == 1 and not self._step.microbatches:
             self._note_dtypes(loss)
-        with _aside():
+        with self._aside():
             microbatch = losses.Microbatch(float(local(loss)) / scale)
             self._step.microbatches.append(microbatch)
             tokens_at = partial(_at, self._tokens_from)
@@ -211,10 +219,3 @@ def _is_compiled(module: nn.Module) -> bool:
     return (
         "_orig_mod" in module._modules or getattr(module, "_compiled_call_impl", None) is not None
     )
-
-
-@contextmanager
-def _aside() -> Iterator[None]:
-    """For ops of our own, which neither autograd nor a selective checkpoint may count."""
-    with torch.no_grad(), _disable_current_modes():
-        yield

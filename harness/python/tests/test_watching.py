@@ -19,19 +19,21 @@ TOKENS = torch.randint(50, (6, 40), generator=torch.Generator().manual_seed(0))
 
 
 class Routed(nn.Module):
-    def __init__(self, nudge=0.0):
+    def __init__(self, nudge=0.0, choose=lambda scores: scores.topk(2).indices):
         super().__init__()
         torch.manual_seed(0)
         self.embed = nn.Embedding(50, 200)
         self.router = nn.Linear(200, 4)
         self.head = nn.Linear(200, 50)
         self.nudge = nudge * torch.arange(4)
+        self.choose = choose
         self.choices = []
 
     def route(self, x):
-        shares, choices = (self.router(x) + self.nudge).topk(2)
+        scores = self.router(x) + self.nudge
+        choices = self.choose(scores)
         self.choices.append(choices.sort().values)
-        return x * shares.sum(-1, keepdim=True)
+        return x * scores.gather(-1, choices).sum(-1, keepdim=True)
 
     def forward(self, tokens):
         return self.head(checkpoint(self.route, self.embed(tokens), use_reentrant=False))
@@ -63,8 +65,21 @@ def test_any_split_of_a_batch_samples_the_same_tokens_and_leaves_torch_as_it_was
     assert plain == (nn.Module.__call__, torch.topk, torch.Tensor.topk)
 
 
-def test_a_shadow_takes_the_leaders_experts_in_forward_and_when_it_recomputes(tmp_path):
-    leader, shadow = Routed(), Routed(nudge=0.03)
+CHOOSERS = {
+    "topk": lambda scores: scores.topk(2).indices,
+    "sort": lambda scores: torch.sort(scores, descending=True).indices[..., :2],
+    "argsort": lambda scores: scores.argsort(-1, descending=True)[..., :2],
+    "max": lambda scores: scores.max(-1, keepdim=True).indices,
+    "argmax": lambda scores: scores.argmax(-1)[..., None],
+}
+
+
+@pytest.mark.parametrize(
+    "ways", ["topk topk", "sort topk", "topk argsort", "argsort sort", "max argmax", "argmax max"]
+)
+def test_a_shadow_takes_the_leaders_experts_in_forward_and_when_it_recomputes(tmp_path, ways):
+    one, other = map(CHOOSERS.get, ways.split())
+    leader, shadow = Routed(0.0, one), Routed(0.03, other)
     watched(tmp_path, leader, [TOKENS])
     pins = Pins(StepReader(Workers(), tmp_path, SAMPLES, 1))
     step, _ = watched(tmp_path / "shadow", shadow, TOKENS.chunk(2), pins)
@@ -73,6 +88,19 @@ def test_a_shadow_takes_the_leaders_experts_in_forward_and_when_it_recomputes(tm
     (flips,) = step.flips.values()
     assert flips.tokens > 0
     assert 0 < flips.margin < 0.1
+
+
+def test_a_choice_that_the_shadow_has_masked_is_no_near_tie(tmp_path):
+    def keeping_the_best(scores):
+        is_masked = scores < scores.amax(-1, keepdim=True)
+        # These tokens' own second choice is masked too, which must not hide the last one's.
+        is_masked[-1, -1] = scores[-1, -1] == scores[-1, -1].sort().values[-2]
+        return scores.masked_fill(is_masked, -torch.inf).topk(2).indices
+
+    watched(tmp_path, Routed(), [TOKENS])
+    pins = Pins(StepReader(Workers(), tmp_path, SAMPLES, 1))
+    step, _ = watched(tmp_path / "shadow", Routed(choose=keeping_the_best), [TOKENS], pins)
+    assert [flips.margin for flips in step.flips.values()] == [torch.inf]
 
 
 def test_scores_of_other_tokens_are_not_pinned(tmp_path):

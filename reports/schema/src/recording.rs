@@ -26,6 +26,8 @@ pub struct Recording {
     /// A digest of its starting weights in the trainer's own form, if it exports them in another.
     /// It can follow a run that has the same.
     pub own_form: Option<String>,
+    /// Whether some of its passes ran in compiled code, where nothing was watched.
+    pub is_partly_compiled: bool,
     /// Whether an autocast shows in its graph.
     pub autocasts: bool,
     /// Whether it computes with weights that are coarser than fp32.
@@ -137,6 +139,9 @@ pub struct RecordedStep {
     pub is_kept: bool,
     /// Whether they were read where they are clipped, and not at the optimizer.
     pub reads_early: bool,
+    /// The norm of each gradient before clipping, where whole tensors were not kept.
+    #[serde(with = "float")]
+    pub gradient_norms: BTreeMap<String, f64>,
     /// Their norm as the optimizer used them.
     #[serde(with = "float")]
     pub used_norm: Option<f64>,

@@ -10,7 +10,7 @@ use crate::precision;
 /// The band is this many times the honest gap: a few runs are few samples of a long-tailed drift.
 pub(super) const FACTOR: f64 = 8.0;
 /// Gaps grow in bursts, and two runs seldom have theirs at the same step.
-const LOOKAHEAD_STEPS: i64 = 10;
+pub(super) const LOOKAHEAD_STEPS: i64 = 10;
 /// Nothing has been amplified before the first update, so later steps widen step 1 at most this much.
 const FIRST_STEP_WIDENING: f64 = 4.0;
 /// How far a flipped token moves a run varies more than rounding does.

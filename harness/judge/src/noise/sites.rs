@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::patterns::Spread;
 use crate::format::Format;
 use crate::samples::Compared;
-use crate::tensors::{Distance, root_mean_square};
+use crate::tensors::{Distance, median, root_mean_square};
 
 /// A site may be off by this many times its noise, in each statistic.
 const FACTOR: f64 = 6.0;
@@ -72,7 +72,7 @@ impl SiteBound {
             gap: widening * FACTOR * gap,
             slope: widening * (FACTOR * slope).hypot(row.epsilon / 2.0),
             token: widening * FACTOR * token,
-            margin: widening * FACTOR * largest(&mut honest.iter().map(|it| it.largest_gap)),
+            margin: widening * FACTOR * median(honest.iter().map(|it| it.largest_gap).collect()),
         }
     }
 }

@@ -240,8 +240,9 @@ fn a_module_is_blamed_for_what_it_adds_and_not_for_what_it_inherits() {
 
 #[test]
 fn an_activation_that_is_slightly_off_at_every_step_fails_by_itself() {
-    let result =
-        with_bug(|_, name, values| scale(values, if name == SITES[0] { 0.99 } else { 1.0 }));
+    let result = with_bug(|_, name, values| {
+        scale(values, if SITES[..4].contains(&name) { 0.99 } else { 1.0 })
+    });
     assert_first_finding(&result, Check::Activations, "in layers.0: its output is scaled by 0.9");
     assert_eq!(result.checks[&Check::Gradients], Status::Passed);
 }
@@ -362,4 +363,36 @@ fn missing_parts_are_named_and_after_different_data_nothing_is_guessed() {
     let result = between(&baseline(), &Trainer { batch: "other", ..lacking });
     assert_first_finding(&result, Check::Inputs, "different batches");
     assert!(result.findings.iter().all(|finding| !finding.message.contains("partial sum")));
+}
+
+#[test]
+fn a_bias_that_the_caller_adds_and_tokens_that_get_no_gradient_are_no_findings() {
+    let deferred = with_bug(|_, name, values| {
+        values.iter_mut().filter(|_| name == SITES[2]).for_each(|value| *value += 0.05);
+    });
+    assert_passes(&deferred, Check::Activations);
+
+    fn pad(_: i64, name: &str, values: &mut [f32]) {
+        scale(&mut values[..SIDE], if name.starts_with("gradient") { 0.0 } else { 1.0 });
+    }
+    let skipping: Bug = |step, name, values| {
+        pad(step, name, values);
+        scale(&mut values[..SIDE], if [SITES[0], SITES[3]].contains(&name) { 0.0 } else { 1.0 });
+    };
+    let result =
+        between(&Trainer { bug: pad, ..baseline() }, &Trainer { bug: skipping, ..honest() });
+    assert_passes(&result, Check::Activations);
+}
+
+#[test]
+fn dropout_that_compiled_code_may_hide_and_a_small_reduction_are_no_findings() {
+    let dropping = Trainer { recording: json!({"drop_rates": [0.1]}), ..baseline() };
+    let compiled = Trainer { recording: json!({"is_partly_compiled": true}), ..honest() };
+    assert_passes(&between(&dropping, &compiled), Check::Activations);
+    assert_first_finding(&between(&dropping, &honest()), Check::Activations, "with no dropout");
+
+    let recording = json!({"tensors": [{"name": "w", "elements": 9999, "is_trained": true}]});
+    let calls = &["backward all_reduce bf16 gradients waited"];
+    let logging = Trainer { recording, calls, ..honest() };
+    assert_passes(&between(&baseline(), &logging), Check::Collectives);
 }

@@ -80,8 +80,11 @@ impl Trainer {
             observed.push(json!({"step": step, "rates": [self.rates[index]], "tokens": 32}));
             let norms = json!({"a": self.used, "b": 1.0});
             let digest = format!("{gradient:?}");
-            let plain =
+            let mut plain =
                 json!({"step": step, "rows": [4, 32], "gradients": digest, "used_norms": norms});
+            if step > self.kept_steps {
+                plain["gradient_norms"] = json!({"a": self.gradient[index], "b": 1.0});
+            }
             recorded.push(over(plain, &self.step));
         }
         let start = tensors.vectors(&NAMES.map(|name| (name, &[1.0, -2.0][..])));
@@ -295,6 +298,17 @@ fn past_the_kept_steps_the_rates_are_still_held_and_the_coverage_says_so() {
     assert!(result.notes.iter().any(|note| note.contains("kept for 1 step of 3")));
     let result = between(&short, &Trainer { rates: [0.125, 0.125, 0.25], ..short.clone() });
     assert_first_finding(&result, Check::Update, "at step 3 the learning rate is 2.500e-1");
+}
+
+#[test]
+fn past_the_kept_steps_each_gradients_norm_is_still_held() {
+    let short = Trainer { kept_steps: 1, ..honest() };
+    let drifted = Trainer { gradient: [1.0, 1.01, 1.02], ..short.clone() };
+    assert_passes(&between(&short, &drifted), Check::Gradients);
+    for (factor, words) in [(0.5, "of a has 0.500 times"), (0.0, "of a has 0.000 times")] {
+        let result = between(&short, &Trainer { gradient: [1.0, factor, 1.0], ..short.clone() });
+        assert_first_finding(&result, Check::Gradients, words);
+    }
 }
 
 #[test]

@@ -10,6 +10,10 @@ use crate::samples::{Compared, Kind, Site};
 
 /// From this gap on, two tensors may be different things, as a partial sum and a whole are.
 const GROSS_GAP: f64 = 0.3;
+/// So may two that are this far apart, as a share of how their tokens differ from each other.
+const OTHER_TOKENS: f64 = 0.7;
+/// A site that uses less of its bound has inherited nothing.
+const QUIET_USE: f64 = 0.25;
 /// Once the gradients have failed, a site that uses this share of its bound says where.
 const TELLING_USE: f64 = 0.45;
 /// About the share of its bound that an honest site uses.
@@ -45,7 +49,10 @@ impl Held {
     }
 
     pub(super) fn is_gross(&self) -> bool {
-        self.is_off() && (self.compared.distance.gap >= GROSS_GAP || self.used.is_infinite())
+        let Compared { distance, variation, .. } = &self.compared;
+        let is_of_other_tokens = distance.residual >= OTHER_TOKENS * variation;
+        self.is_off()
+            && (distance.gap >= GROSS_GAP || is_of_other_tokens || self.used.is_infinite())
     }
 
     pub(super) fn is_forward(&self) -> bool {
@@ -80,37 +87,39 @@ impl Held {
     }
 }
 
-/// The nearest module around `module` that has an output among `sites`.
-fn enclosing<'a>(module: &str, sites: impl IntoIterator<Item = &'a Held>) -> Option<&'a Held> {
-    let encloses = |held: &&Held| {
-        let outer = &held.site().module;
-        let inner = module.strip_prefix(outer.as_str());
-        let is_inside =
-            inner.is_some_and(|it| it.starts_with('.') || (outer.is_empty() && !it.is_empty()));
-        held.site().kind == Kind::Output && is_inside
-    };
-    sites.into_iter().filter(encloses).max_by_key(|held| held.site().module.len())
+fn encloses(outer: &str, module: &str) -> bool {
+    let rest = module.strip_prefix(outer);
+    rest.is_some_and(|rest| rest.starts_with('.') || (outer.is_empty() && !rest.is_empty()))
 }
 
-/// Without the modules whose gross gap is gone in the module around them. A layout may leave a
-/// partial sum there, or order the tokens otherwise.
-pub(super) fn in_one_form(mut sites: Vec<Held>) -> Vec<Held> {
-    let last_output = sites.iter().rfind(|held| held.site().kind == Kind::Output);
-    let is_healed = |held: &Held| {
-        let mut inner = held;
-        while inner.is_gross() {
-            match enclosing(&inner.site().module, &sites) {
-                Some(outer) if !outer.is_off() => return true,
-                Some(outer) => inner = outer,
-                None => return last_output.is_some_and(|last| !last.is_off()),
-            }
+/// Without the sites whose gap is gone in the module around them. One arm may leave a partial sum
+/// there, order the tokens otherwise, or add a bias later.
+pub(super) fn in_one_form(sites: Vec<Held>) -> Vec<Held> {
+    // From the last to the first, so that a gap which is only handed on is gone already.
+    let mut kept: Vec<Held> = Vec::new();
+    let mut healed = Vec::new();
+    for held in sites.into_iter().rev() {
+        if held.is_off() && held.is_forward() && is_gone(&held, &kept) {
+            healed.push(held.site().module.clone());
+        } else {
+            kept.push(held);
         }
-        false
-    };
-    let healed = sites.iter().filter(|held| held.is_forward() && is_healed(held));
-    let modules = Vec::from_iter(healed.map(|held| held.site().module.clone()));
-    sites.retain(|held| !(held.is_gross() && modules.contains(&held.site().module)));
-    sites
+    }
+    kept.retain(|held| held.is_forward() || !healed.contains(&held.site().module));
+    kept.reverse();
+    kept
+}
+
+/// `later` has the sites that follow, the last first.
+fn is_gone(held: &Held, later: &[Held]) -> bool {
+    let outputs = Vec::from_iter(later.iter().rev().filter(|it| it.site().kind == Kind::Output));
+    let around = outputs.iter().position(|it| encloses(&it.site().module, &held.site().module));
+    let inside = &outputs[..around.map_or(outputs.len(), |index| index + 1)];
+    match inside.last() {
+        Some(outer) if held.is_gross() => !outer.is_off(),
+        Some(_) => inside.iter().all(|it| it.used < QUIET_USE),
+        None => false,
+    }
 }
 
 enum Source<'a> {

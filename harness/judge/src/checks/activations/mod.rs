@@ -28,6 +28,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
     let Some(noise) = case.sites else {
         let why = "the arms' modules were not both watched from the same weights";
         findings.claim(Check::Activations).not_run(why);
+        routers::check(case, &Steps::new(), findings);
         return Ok(());
     };
     let steps = hold(case, noise)?;
@@ -41,7 +42,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
     {
         blame_backward(step, sites, findings);
     }
-    routers::check(case, noise, &steps, findings);
+    routers::check(case, &steps, findings);
     claim(&steps, findings);
 
     let shown = findings.first_step(Check::Activations).or(parted);

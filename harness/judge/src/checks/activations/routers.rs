@@ -7,10 +7,9 @@ use super::Steps;
 use crate::case::Case;
 use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
-use crate::noise::SiteNoise;
 use crate::samples::{Kind, Site};
 
-pub(super) fn check(case: &Case, noise: &SiteNoise, steps: &Steps, findings: &mut Findings) {
+pub(super) fn check(case: &Case, steps: &Steps, findings: &mut Findings) {
     let Some(shadow) = case.shadow.filter(|shadow| !shadow.flips.is_empty()) else { return };
     let mut seen = Seen::default();
     let mut flipped = 0;
@@ -24,7 +23,8 @@ pub(super) fn check(case: &Case, noise: &SiteNoise, steps: &Steps, findings: &mu
             .for_each(|bound| seen.add(bound));
         for (name, flips) in routers {
             flipped += flips.tokens;
-            let margin = noise.bounds.get(name).map_or(0.0, |bound| bound.margin);
+            let margin =
+                case.sites.and_then(|it| it.bounds.get(name)).map_or(0.0, |bound| bound.margin);
             let is_told =
                 [Check::Routing, Check::Activations].iter().any(|&it| findings.has_failed(it));
             if flips.margin > margin && !is_told {

@@ -45,13 +45,21 @@ fn check_dropout(own: &Recording, other: Option<&Recording>, findings: &mut Find
         [] => "no dropout".to_owned(),
         _ => format!("dropout of {}", listed(&Vec::from_iter(rates.iter().map(f64::to_string)))),
     };
-    if own.drop_rates != due {
-        let message = format!(
-            "the candidate trains with {}, and the baseline with {}",
-            words(&own.drop_rates),
-            words(due)
-        );
+    if own.drop_rates == due {
+        return;
+    }
+    let message = format!(
+        "the candidate trains with {}, and the baseline with {}",
+        words(&own.drop_rates),
+        words(due)
+    );
+    let lacks = |rates: &[f64], others: &[f64]| others.iter().any(|rate| !rates.contains(rate));
+    let is_sure = (lacks(&own.drop_rates, due) && !own.is_partly_compiled)
+        || (lacks(due, &own.drop_rates) && !other.is_some_and(|it| it.is_partly_compiled));
+    if is_sure {
         findings.fail(Symptom::Settings, None, None, message);
+    } else {
+        findings.note(format!("outside compiled code, {message}"));
     }
 }
 

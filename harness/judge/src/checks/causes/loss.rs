@@ -106,8 +106,9 @@ pub(in crate::checks) fn explain(case: &Case, findings: &mut Findings) {
     }
     let other = other.as_ref();
     let cause = mean_of_means(&own, other, &gaps)
-        .or_else(|| divisor(&own, other, &gaps))
-        .or_else(|| other_term(&own, other?));
+        // Label smoothing is such a term, and looks like a divisor too.
+        .or_else(|| other_term(&own, other?))
+        .or_else(|| divisor(&own, other, &gaps));
     if let Some(cause) = cause {
         findings.add_cause(step, &cause);
     }

@@ -11,6 +11,10 @@ use crate::findings::{Findings, Symptom};
 use crate::format::Format;
 use crate::{attached, traces};
 
+/// What all ranks together reduce after backward is of metrics, if it is under this share of the
+/// trained weights.
+const LEAST_GRADIENT_SHARE: f64 = 0.05;
+
 fn events(arm: &ArmRecord) -> impl Iterator<Item = &Event> {
     arm.measured.traces.iter().flat_map(|trace| &trace.events)
 }
@@ -62,11 +66,20 @@ fn format_of(dtype: Dtype) -> Option<Format> {
     }
 }
 
-/// The call that reduces gradients in the coarsest format, with that format.
+/// A call that reduces gradients in the coarsest format, with that format.
 fn coarsest_reduction(arm: &ArmRecord) -> Option<(&Event, Format)> {
-    let reductions = events(arm).filter(|event| event.payload == Payload::Gradients);
-    let formats = reductions.filter_map(|event| Some((event, format_of(event.dtype)?)));
-    formats.max_by_key(|(_, format)| *format)
+    let mut by_format: BTreeMap<Format, (&Event, u64)> = BTreeMap::new();
+    for event in events(arm).filter(|event| event.payload == Payload::Gradients) {
+        if let Some(format) = format_of(event.dtype) {
+            by_format.entry(format).or_insert((event, 0)).1 += event.elements;
+        }
+    }
+    let tensors = attached::recording(arm).into_iter().flat_map(|recording| &recording.tensors);
+    let trained: u64 = tensors.filter(|it| it.is_trained).map(|it| it.elements).sum();
+    let is_large = |elements: u64| elements as f64 >= LEAST_GRADIENT_SHARE * trained as f64;
+    let (&format, &(event, _)) =
+        by_format.iter().rfind(|(_, (_, elements))| is_large(*elements))?;
+    Some((event, format))
 }
 
 fn check_reductions(case: &Case, findings: &mut Findings) {

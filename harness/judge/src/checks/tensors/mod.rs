@@ -1,6 +1,7 @@
 //! Whole gradients, and recorded weights, tensor by tensor.
 
 mod lasting;
+mod norms;
 mod report;
 mod sight;
 
@@ -56,6 +57,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<WeightsSeen,
     }
     if compared.iter().all(|bounds| bounds.all_hold) {
         slopes.check(case, findings);
+        norms::check(case, findings);
     }
     let trained = Trained::of(case)?;
     claim_gradients(case, &trained, &compared, findings);

@@ -5,6 +5,7 @@
 //! shadow, with rounding noise on all that it takes, gives the bounds.
 
 mod curves;
+mod norms;
 mod samples;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,6 +19,7 @@ use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
+use self::norms::NormNoise;
 use super::from_variants::bound;
 use super::patterns::{Pool, Spread, Spreads, UNLIKE_WIDENING};
 use super::{Noise, NoiseError, ProbeNoise, RerunError, Rounding, norm_gap};
@@ -81,6 +83,9 @@ pub(crate) struct Shadowed {
     /// By step and by the site of a router's scores, what pinning has changed.
     #[serde(default)]
     pub(crate) flips: BTreeMap<i64, BTreeMap<String, Flips>>,
+    /// For the later steps, whose whole tensors were not kept.
+    #[serde(default)]
+    pub(crate) norms: Vec<NormNoise>,
     /// Saves reading the gradients again. A stored pair has none, and is judged from its files.
     #[serde(skip)]
     pub(crate) distances: Distances,
@@ -164,6 +169,7 @@ pub(super) fn measure(
         has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
         own_gradients: runs.own_gradients(),
         flips: runs.flips(),
+        norms: runs.norms(),
         distances: runs.distances.clone(),
     };
     let mut notes = runs.notes();

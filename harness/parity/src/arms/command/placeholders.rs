@@ -1,7 +1,9 @@
 //! What a trainer is told: one table, which fills `{placeholders}` and is written as `{settings}`.
 
 use std::collections::BTreeMap;
-use std::net::TcpListener;
+use std::hash::{BuildHasher, RandomState};
+use std::net::{Ipv4Addr, TcpListener};
+use std::ops::Range;
 use std::path::Path;
 
 use parity_schema::arm::Precision;
@@ -37,6 +39,9 @@ const RESERVED: [&str; 20] = [
 /// Beside its last step, a trainer keeps the tensors of this many first ones. They show two updates,
 /// of which the second has moments to go wrong.
 const EARLY_PROBES: usize = 3;
+/// Below torchrun's default too.
+const PORTS: Range<u16> = 15_000..29_000;
+const PORT_ATTEMPTS: u32 = 100;
 
 fn is_name(text: &str) -> bool {
     text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
@@ -71,6 +76,17 @@ pub(super) struct Handover {
     pub(super) probes_every_step: bool,
 }
 
+/// One from below those that the system gives to outgoing connections, any of which could take it
+/// before the command does.
+fn free_port() -> Result<u16> {
+    let random = RandomState::new();
+    let port = |attempt: u32| PORTS.start + (random.hash_one(attempt) % PORTS.len() as u64) as u16;
+    let is_free = |&port: &u16| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();
+    (0..PORT_ATTEMPTS).map(port).find(is_free).ok_or_else(|| {
+        Error::Machine(format!("cannot find a free port from {} to {}", PORTS.start, PORTS.end))
+    })
+}
+
 impl Handover {
     pub(super) fn new(
         folder: &Path,
@@ -78,15 +94,12 @@ impl Handover {
         checkpoint: Option<&Path>,
         tokens: Option<&Path>,
     ) -> Result<Self> {
-        let free = TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr());
-        let free =
-            free.map_err(|error| Error::Machine(format!("cannot find a free port: {error}")));
         let text = |path: &Path| path.display().to_string();
         Ok(Self {
             out: text(&folder.join("out")),
             settings: text(&folder.join("settings.json")),
             src: text(src),
-            port: free?.port().into(),
+            port: free_port()?.into(),
             checkpoint: checkpoint.map(text),
             tokens: tokens.map(text),
             probes_every_step: false,
