@@ -5,6 +5,7 @@ optimizer has stepped, so that it takes in several optimizers, and whatever is d
 after them.
 """
 
+import gc
 import math
 import os
 import sys
@@ -368,6 +369,8 @@ class AttachedRun:
         watchdog = threading.Timer(EXIT_SECONDS, _exit_now)
         watchdog.daemon = True
         watchdog.start()
+        # Python would look through all of torch's objects as it exits, several times over.
+        gc.freeze()
         raise SystemExit(0)
 
     def refuse(self, problem: str) -> NoReturn:

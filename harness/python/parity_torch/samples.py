@@ -16,6 +16,8 @@ from .tokens import NO_KEY, with_keys
 MOST_TOKENS = 128
 # A wider row is folded to this width, with random signs, which keeps its distances.
 MOST_CHANNELS = 128
+# The samples of so many microbatches are cut down to one at a time.
+MOST_UNMERGED = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ def _signs(count: int, device: torch.device) -> Tensor:
 def _folded(values: Tensor) -> Tensor:
     if values.shape[1] <= MOST_CHANNELS:
         return values * _signs(values.shape[1], values.device)
-    padded = F.pad(values, (0, -values.shape[1] % MOST_CHANNELS))
+    lacking = -values.shape[1] % MOST_CHANNELS
+    padded = F.pad(values, (0, lacking)) if lacking else values
     signed = padded * _signs(padded.shape[1], padded.device)
     return signed.view(len(values), -1, MOST_CHANNELS).sum(1)
 
@@ -65,19 +68,21 @@ class Samples:
         self._sampled: dict[Site, _Rows] = {}
         self._whole: dict[Site, _Rows] = {}
         self._latest = torch.empty(0, dtype=torch.long, device="cpu")
-        self._places = self._latest
+        self._lowest_keys = self._places = self._latest
 
     def add(self, site: Site, keys: Tensor, values: Tensor) -> None:
         """`values` has a row for each key."""
         if not torch.equal(keys, self._latest):
             self._latest = keys
             self._places = _lowest(keys, MOST_TOKENS)
+            self._lowest_keys = keys[self._places]
+        self._places = self._places.to(values.device)
         rows = self._sampled.setdefault(site, _Rows())
-        rows.keys.append(keys[self._places])
-        chosen = values.index_select(0, self._places.to(values.device, non_blocking=True))
+        rows.keys.append(self._lowest_keys)
+        chosen = values.index_select(0, self._places)
         # A mask's infinities say nothing, and the gradients show any that matter.
         rows.values.append(_folded(chosen.float().nan_to_num(0.0, 0.0, 0.0)))
-        if len(rows.keys) > 1:
+        if len(rows.keys) == MOST_UNMERGED:
             _merge(rows, MOST_TOKENS)
 
     def add_all(self, site: Site, keys: Tensor, values: Tensor) -> None:
@@ -87,6 +92,9 @@ class Samples:
         rows.values.append(values.to("cpu", torch.float32, copy=True))
 
     def save(self, out: Path, step: int, rank: int) -> None:
+        for rows in self._sampled.values():
+            if len(rows.keys) > 1:
+                _merge(rows, MOST_TOKENS)
         for rows in self._whole.values():
             _merge(rows, None)
         sites = enumerate((self._sampled | self._whole).items())

@@ -91,8 +91,9 @@ class Watch:
     def _aside(self) -> Iterator[None]:
         """For ops of our own, which neither this, autograd nor a selective checkpoint may count."""
         self._is_aside = True
+        has_modes = torch._C._len_torch_dispatch_stack() > 0
         try:
-            with torch.no_grad(), _disable_current_modes():
+            with torch.no_grad(), _disable_current_modes() if has_modes else nullcontext():
                 yield
         finally:
             self._is_aside = False

@@ -17,7 +17,7 @@ use crate::support::*;
 
 const SIDE: usize = 32;
 const WEIGHTS: [&str; 3] = ["layers.0.weight", "layers.1.weight", "head.weight"];
-const SITES: [&str; 7] = [
+const SITES: [&str; 8] = [
     "output|32|0|layers.0",
     "input|32|0|layers.1.out",
     "output|32|0|layers.1.out",
@@ -25,6 +25,7 @@ const SITES: [&str; 7] = [
     "scores|32|0|head",
     "gradient|32|0|layers.1",
     "gradient|32|0|layers.0",
+    "output|32|0|head",
 ];
 const GRADIENT_NOISE: f32 = 0.01;
 const SITE_NOISE: f32 = 0.003;
@@ -395,4 +396,19 @@ fn dropout_that_compiled_code_may_hide_and_a_small_reduction_are_no_findings() {
     let calls = &["backward all_reduce bf16 gradients waited"];
     let logging = Trainer { recording, calls, ..honest() };
     assert_passes(&between(&baseline(), &logging), Check::Collectives);
+}
+
+#[test]
+fn a_gap_that_pinning_or_a_later_norm_takes_away_is_still_a_finding() {
+    let scaled =
+        with_bug(|_, name, values| scale(values, if name == SITES[2] { 1.02 } else { 1.0 }));
+    assert_first_finding(&scaled, Check::Activations, "in layers.1.out: its output is scaled");
+    let biased = with_bug(|_, name, values| {
+        values.iter_mut().filter(|_| name == SITES[4]).for_each(|value| *value += 0.05);
+    });
+    assert_first_finding(
+        &biased,
+        Check::Routing,
+        "in head: the scores that choose experts are off",
+    );
 }

@@ -59,6 +59,10 @@ impl Held {
         self.site().kind != Kind::Gradient
     }
 
+    fn is_scaled(&self) -> bool {
+        self.compared.distance.residual < MOST_RESIDUAL * self.compared.distance.gap
+    }
+
     fn site(&self) -> &Site {
         &self.compared.site
     }
@@ -66,7 +70,7 @@ impl Held {
     /// Such as `is off on rank 1 (a gap of …)`.
     fn words(&self) -> String {
         let Compared { distance, by_rank, .. } = &self.compared;
-        let mut words = if distance.residual < MOST_RESIDUAL * distance.gap {
+        let mut words = if self.is_scaled() {
             format!("scaled by {:.4}", distance.scale)
         } else {
             "off".into()
@@ -117,6 +121,8 @@ fn is_gone(held: &Held, later: &[Held]) -> bool {
     let inside = &outputs[..around.map_or(outputs.len(), |index| index + 1)];
     match inside.last() {
         Some(outer) if held.is_gross() => !outer.is_off(),
+        // Pinning takes a router's gap away, and a later norm a factor. Neither was meant.
+        Some(_) if held.site().kind == Kind::Scores || held.is_scaled() => false,
         Some(_) => inside.iter().all(|it| it.used < QUIET_USE),
         None => false,
     }

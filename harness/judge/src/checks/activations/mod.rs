@@ -10,6 +10,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use parity_schema::judged::SiteGap;
 use parity_schema::result::Check;
 use parity_spec::SpecError;
+use rayon::prelude::*;
 
 use self::blame::{Held, blame, blame_backward, in_one_form};
 pub(super) use self::settings::LOG_SOFTMAX;
@@ -52,14 +53,13 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
 }
 
 fn hold(case: &Case, noise: &SiteNoise) -> Result<Steps, SpecError> {
-    let mut steps = Steps::new();
-    for (step, files) in &noise.replays {
-        let Some(own) = case.candidate.samples.get(step) else { continue };
-        let compared = Samples::open(files)?.compare(&Samples::open(own)?);
+    let both = |(step, due)| Some((step, due, case.candidate.samples.get(step)?));
+    let steps = noise.replays.par_iter().filter_map(both).map(|(&step, due, seen)| {
+        let compared = Samples::open(due)?.compare(&Samples::open(seen)?);
         let held = compared.into_iter().filter_map(|it| Held::new(it, &noise.bounds));
-        steps.insert(*step, in_one_form(held.collect()));
-    }
-    Ok(steps)
+        Ok((step, in_one_form(held.collect())))
+    });
+    steps.collect()
 }
 
 /// A step whose forward pass is off, with its sites.

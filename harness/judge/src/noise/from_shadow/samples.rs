@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use parity_schema::recording::Flips;
 use parity_spec::SpecError;
+use rayon::prelude::*;
 
 use super::Runs;
 use crate::attached::recorded;
@@ -16,13 +17,15 @@ impl Runs<'_> {
         let overflowed = self.overflowed_steps();
         let mut replays = self.shadow.samples.clone();
         replays.retain(|step, _| self.distances.contains_key(step) && !overflowed.contains(step));
-        let mut honest = Vec::new();
-        for (step, files) in &replays {
+        let by_step = replays.par_iter().map(|(step, files)| {
             let plain = Samples::open(files)?;
+            let mut honest = Vec::new();
             for moved in self.perturbed.iter().filter_map(|run| run.samples.get(step)) {
                 honest.extend(plain.compare(&Samples::open(moved)?));
             }
-        }
+            Ok(honest)
+        });
+        let honest = by_step.collect::<Result<Vec<_>, SpecError>>()?.concat();
         Ok(SiteNoise::measure(replays, &honest, self.format, self.widening()))
     }
 
