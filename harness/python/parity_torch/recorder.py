@@ -212,7 +212,8 @@ class Recorder:
             self._report.can_follow = all(_from_all_ranks(_are_same(mine, exported)))
             if not self._report.can_follow:
                 self._report.own_form = [digests.checksum(*it) for it in mine.items()]
-        file = f"step-{step}{f'.rank{self._rank}' if self._rank else ''}.safetensors"
+        stage = f".rank{self._rank}" if self._rank else ""
+        file = f"step-{step}{stage}.safetensors"
         is_leading = self._is_kept() and not self._settings.orders.follows
         if mine and is_leading and not self._report.can_follow:
             save(mine, self._settings.out / OWN_FORM / kind / file)

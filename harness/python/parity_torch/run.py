@@ -132,9 +132,9 @@ class AttachedRun:
 
     def watch(self) -> Watch | None:
         """Of the step that is under way, if it has one."""
-        return (
-            self._ledger.watch if self._ledger and self._progress and self.is_training() else None
-        )
+        if self._ledger is None or self._progress is None or not self.is_training():
+            return None
+        return self._ledger.watch
 
     def _wraps_model(self, called: nn.Module) -> bool:
         known = {id(module) for _, module in self._model.modules} if self._model else set()

@@ -88,15 +88,20 @@ class Watch:
         return self._patches.switched(False)
 
     @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        was_aside, self._is_aside = self._is_aside, True
+        try:
+            yield
+        finally:
+            self._is_aside = was_aside
+
+    @contextmanager
     def _aside(self) -> Iterator[None]:
         """For ops of our own, which neither this, autograd nor a selective checkpoint may count."""
-        self._is_aside = True
         has_modes = torch._C._len_torch_dispatch_stack() > 0
-        try:
-            with torch.no_grad(), _disable_current_modes() if has_modes else nullcontext():
-                yield
-        finally:
-            self._is_aside = False
+        without_modes = _disable_current_modes() if has_modes else nullcontext()
+        with self._unwatched(), torch.no_grad(), without_modes:
+            yield
 
     def call(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> object:
         if torch.compiler.is_dynamo_compiling():
@@ -152,23 +157,28 @@ class Watch:
                 self.samples.add(site, *table)
 
     def _choose(self, name: str, original: Function, /, *args: Any, **kwargs: Any) -> object:
-        result = original(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or self._tokens is None or self._is_aside:
-            return result
+        # Another thread may be loading data.
+        is_ours = not torch.compiler.is_dynamo_compiling() and (
+            _is_first_pass() or graphs.is_in_backward()
+        )
+        if not is_ours or self._tokens is None or self._is_aside:
+            return original(*args, **kwargs)
+        # A torch function mode would make the same call again.
+        with self._unwatched():
+            result = original(*args, **kwargs)
         choice = choosing.read(name, args, kwargs, result)
         if choice is None:
             return result
-        pinned = None
         with self._aside():
-            if _is_first_pass():
+            if graphs.is_in_backward():
+                pinned = self.routers.choose_again(choice.scores)
+            else:
                 site = Site(SCORES, self._module(), self._occurrence(SCORES, self._module()))
                 scores = choice.scores.detach()
                 pinned = self.routers.choose(site, self._tokens, scores, choice.indices)
-            elif graphs.is_in_backward():
-                pinned = self.routers.choose_again(choice.scores)
-        return (
-            result if pinned is None else choosing.rebuilt(result, choice._replace(indices=pinned))
-        )
+        if pinned is None:
+            return result
+        return choosing.rebuilt(result, choice._replace(indices=pinned))
 
     def _dropout(self, original: Function, /, *args: Any, **kwargs: Any) -> object:
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs

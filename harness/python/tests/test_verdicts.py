@@ -89,7 +89,7 @@ def test_the_controls_make_two_ranks_train_as_one(folder):
     assert len(pair["candidate"]["observed"]["controls"]) == 4
 
 
-@pytest.mark.parametrize(("switch", "check"), [("shuffle", "inputs"), ("dropout", "gradients")])
+@pytest.mark.parametrize(("switch", "check"), [("shuffle", "inputs"), ("dropout", "activations")])
 def test_each_control_has_a_switch(folder, switch, check):
     # Without the control, each draws differently from the generator that a nested build has used.
     folder.write(
@@ -99,6 +99,7 @@ def test_each_control_has_a_switch(folder, switch, check):
     )
     pair = folder.compare(1, HABITS, "python later.py", f"--keep-{switch}", "--steps", "1")
     assert first_finding(pair)[0] == check
+    assert any("dropout is on" in note for note in pair["notes"]) == (switch == "dropout")
     assert f"no_{switch}" not in pair["baseline"]["observed"]["controls"]
 
 

@@ -103,6 +103,12 @@ def test_a_choice_that_the_shadow_has_masked_is_no_near_tie(tmp_path):
     assert [flips.margin for flips in step.flips.values()] == [torch.inf]
 
 
+def test_a_router_is_seen_once_under_a_torch_function_mode(tmp_path):
+    with torch.device("cpu"):
+        _, sites = watched(tmp_path, Routed(), [TOKENS])
+    assert [site for site in sites if site.startswith("scores")] == ["scores|4|0|"]
+
+
 def test_scores_of_other_tokens_are_not_pinned(tmp_path):
     watched(tmp_path, Routed(), [TOKENS])
     shadow = Routed()

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use parity_schema::record::ArmRecord;
 use parity_schema::recording::{DelicateOp, Recording};
+use parity_schema::result::Check;
 use parity_schema::words::listed;
 
 use crate::case::Case;
@@ -28,6 +29,11 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
         return;
     }
     check_dropout(own, other, findings);
+    let mut controls = case.candidate.observed.run.iter().flat_map(|run| &run.controls);
+    let draws_masks = !own.drop_rates.is_empty() && !controls.any(|it| it == "no_dropout");
+    if draws_masks && findings.has_failed(Check::Gradients) {
+        findings.note("dropout is on, and two layouts seldom draw the same masks".into());
+    }
     check_dtypes(case, findings);
     let configured = case.baseline.observed.setup.as_ref().filter(|_| other.is_none());
     let configured = configured.and_then(|setup| setup.model["rms_norm_eps"].as_f64());
