@@ -156,7 +156,21 @@ def test_experts_in_bf16_are_pinned_and_judged_again_from_their_records(folder):
     assert folder.parity(0, "judge") == pair
 
 
-def test_a_missing_all_gather_is_named_where_every_bit_is_equal(folder):
-    pair = folder.compare(1, FSDP2, f"{FSDP2} --bug no-regather", "--steps", "1")
-    assert "backward all-gather: missing" in pair["findings"][0]["message"]
-    assert pair["checks"]["gradients"] == "passed"
+DECLARED = """
+train.steps = 1
+trainer.mine.attach = true
+trainer.mine.command = ["torchrun", "--nproc-per-node", "2", "decoder_train.py", "--parallel=fsdp2"]
+
+[[pair]]
+trainer = "mine"
+baseline = "fsdp2"
+candidate = { layout = "fsdp2", args = ["--bug", "no-regather"] }
+"""
+
+
+def test_a_declared_layout_names_a_missing_all_gather_where_every_bit_is_equal(folder):
+    folder.write("parity.toml", DECLARED)
+    pair = folder.parity(1, "run")
+    (finding,) = pair["findings"]
+    assert "backward all-gathers are missing" in finding["message"]
+    assert "the candidate's rank 0" in finding["message"]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase};
+use parity_schema::collective::{Axis, Dtype, Event, Kind, Payload, Phase, Trace};
 use parity_schema::record::ArmRecord;
 use parity_schema::words::{call_name, counted};
 
@@ -17,6 +17,19 @@ const LEAST_GRADIENT_SHARE: f64 = 0.05;
 
 fn events(arm: &ArmRecord) -> impl Iterator<Item = &Event> {
     arm.measured.traces.iter().flat_map(|trace| &trace.events)
+}
+
+/// A layout's rules take it that FSDP labels both its gathers and its scatters, or neither. An
+/// attached arm cannot tell what a gather carries.
+pub(super) fn for_layout(arm: &ArmRecord, trace: &Trace) -> Trace {
+    let mut trace = trace.clone();
+    if attached::recording(arm).is_some() {
+        let scatters = trace.events.iter_mut().filter(|it| it.kind == Kind::ReduceScatter);
+        for event in scatters.filter(|it| it.payload == Payload::Gradients) {
+            event.payload = Payload::Unknown;
+        }
+    }
+    trace
 }
 
 /// Returns whether the baseline shards alike, so that a call which is missing would show.

@@ -132,6 +132,7 @@ fn hold_to_declaration(
             }
             _ => {
                 let gradients = gradient_elements(case, arm)?;
+                let trace = &attached::for_layout(arm, trace);
                 profiled_problems(trace, &strategy, declared.states_precision, gradients)
             }
         };
