@@ -100,6 +100,8 @@ def test_each_control_has_a_switch(folder, switch, check):
     pair = folder.compare(1, HABITS, "python later.py", f"--keep-{switch}", "--steps", "1")
     assert first_finding(pair)[0] == check
     assert any("dropout is on" in note for note in pair["notes"]) == (switch == "dropout")
+    report = (folder.path / "parity-out/report.html").read_text()
+    assert switch != "dropout" or "Activations by depth, at step 1" in report
     assert f"no_{switch}" not in pair["baseline"]["observed"]["controls"]
 
 
