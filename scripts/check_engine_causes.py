@@ -22,11 +22,14 @@ BUGS = {
     "steps-4-and-5": "at step 4 the gradient of model.layers.1.self_attn.o_proj.weight",
     "rows-halved": "in rows 4 to 6",
     "expert-halved": "layers.1.mlp.experts.2.down_proj.weight is half its size",
+    "bias-twice": "the scores that choose experts",
+    "aux-added": "a term beside the cross-entropy",
     "norm-epsilon": "model.layers.0.input_layernorm has an epsilon",
     "norm-scale": "first part in model.layers.0.input_layernorm",
     "bf16-softmax": "the softmax in model.layers.*.self_attn",
     "bf16-loss": "its loss in bf16",
 }
+EXPERTS_BUGS = ["expert-halved", "bias-twice", "aux-added"]
 HONEST_LAYOUTS = ["single", "fsdp2"]
 SCENARIO = """
 model = {{ preset = "{preset}", seed = {seed} }}
@@ -52,7 +55,7 @@ def scenario(preset: str, seed: int, baseline: str, names: list[str]) -> str:
     for name in names:
         is_bug = name in BUGS
         options = "microbatches = 2" + (f', env = {{ BUG = "{name}" }}' if is_bug else "")
-        if name != "expert-halved" or "deepseek" in preset:
+        if name not in EXPERTS_BUGS or "deepseek" in preset:
             layout = "single" if is_bug else name
             text += PAIR.format(name=name, baseline=baseline, layout=layout, options=options)
     return text

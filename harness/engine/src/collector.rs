@@ -5,13 +5,16 @@ use std::collections::btree_map::Entry;
 use std::path::PathBuf;
 
 use parity_nn::Failure;
-use parity_schema::optimizer::{AdamWState, StateSlot};
-use parity_schema::record::{Audit, Record, ReplicaMismatch, UpdateResidual};
+use parity_schema::arm::Declared;
+use parity_schema::optimizer::{AdamWState, Optimizer, StateSlot};
+use parity_schema::record::{ArmRecord, Audit, Record, ReplicaMismatch, Setup, UpdateResidual};
+use parity_schema::record_folder::SAMPLES;
 use parity_schema::writer::TensorWriter;
 use parity_spec::digest::{self, hex};
 use parity_spec::{Param, Table};
 
 use crate::job::Job;
+use crate::losses::Losses;
 use crate::report::{DigestTerm, ExportFile, Report, StepReport};
 use crate::samples::Samples;
 use crate::saved_state;
@@ -48,12 +51,13 @@ pub(crate) struct Collector<'a> {
     job: &'a Job,
     table: Table,
     progress: &'a (dyn Fn(usize) + Sync),
-    record: Record,
+    arm: ArmRecord,
     writers: BTreeMap<ExportFile, TensorWriter>,
     /// The current segment's ranks.
     ranks: usize,
     pending: BTreeMap<usize, BTreeMap<usize, StepReport>>,
     samples: BTreeMap<usize, Samples>,
+    losses: BTreeMap<usize, Losses>,
     seconds: Vec<f64>,
     loaded: AdamWState<Copies>,
     saved: AdamWState<Copies>,
@@ -65,11 +69,12 @@ impl<'a> Collector<'a> {
             job,
             table,
             progress,
-            record: Record { replicas: job.watched.then(Vec::new), ..Record::default() },
+            arm: empty_record(job),
             writers: BTreeMap::new(),
             ranks: 0,
             pending: BTreeMap::new(),
             samples: BTreeMap::new(),
+            losses: BTreeMap::new(),
             seconds: Vec::new(),
             loaded: AdamWState::default(),
             saved: AdamWState::default(),
@@ -102,17 +107,19 @@ impl<'a> Collector<'a> {
             Report::Sample { step, excerpt } => {
                 self.samples.entry(step).or_default().add(excerpt, values);
             }
+            Report::Losses { step, targets } => {
+                self.losses.entry(step).or_default().add(targets, values);
+            }
             Report::Step(report) => {
                 let step = report.step;
                 let reports = self.pending.entry(step).or_default();
                 reports.insert(rank, *report);
                 if reports.len() == self.ranks {
                     let reports = self.pending.remove(&step).unwrap_or_default();
-                    self.merge_step(step as i64, reports.into_values().collect());
-                    if let Some(samples) = self.samples.remove(&step) {
-                        let written = samples.write(&self.job.samples_file(step));
-                        written.map_err(|error| Failure(error.to_string()))?;
-                    }
+                    let reports = Vec::from_iter(reports.into_values());
+                    self.merge_norms(step as i64, &reports);
+                    self.merge_step(step as i64, reports);
+                    self.keep_samples(step)?;
                     (self.progress)(step);
                 }
             }
@@ -125,7 +132,7 @@ impl<'a> Collector<'a> {
         if !resumed {
             let weights = self.loaded.weight.first_copies();
             let digests = weights.map(|(param, digest)| (name(param), hex(digest)));
-            self.record.digests.weights = digests.collect();
+            self.arm.measured.digests.weights = digests.collect();
             return;
         }
         let mut lost = Vec::new();
@@ -138,25 +145,50 @@ impl<'a> Collector<'a> {
                 }
             }
         }
-        self.record.lost_in_resume = self.job.watched.then_some(lost);
+        self.arm.measured.lost_in_resume = self.job.watched.then_some(lost);
     }
 
-    pub(crate) fn finish(mut self) -> Record {
+    pub(crate) fn finish(mut self) -> ArmRecord {
         self.seconds.sort_by(f64::total_cmp);
-        self.record.median_step_seconds = self.seconds.get(self.seconds.len() / 2).copied();
-        self.record.traces.sort_by_key(|trace| (trace.step, trace.rank));
-        self.record
+        self.arm.measured.median_step_seconds = self.seconds.get(self.seconds.len() / 2).copied();
+        self.arm.measured.traces.sort_by_key(|trace| (trace.step, trace.rank));
+        self.arm
+    }
+
+    fn keep_samples(&mut self, step: usize) -> Result<(), Failure> {
+        let Some(samples) = self.samples.remove(&step) else { return Ok(()) };
+        let losses = self.losses.remove(&step).unwrap_or_default();
+        let path = self.job.folder.join(format!("{SAMPLES}/step-{step}.safetensors"));
+        samples.write(&losses, &path)?;
+        self.arm.samples.insert(step as i64, vec![path]);
+        self.arm.observed.microbatches.insert(step as i64, losses.microbatches());
+        Ok(())
+    }
+
+    /// A step whose gradients are not all finite has none.
+    fn merge_norms(&mut self, step: i64, reports: &[StepReport]) {
+        if reports.iter().any(|report| !f64::from_bits(report.grad_norm_bits).is_finite()) {
+            return;
+        }
+        let mut squares: BTreeMap<usize, f64> = BTreeMap::new();
+        for &(param, bits) in reports.iter().flat_map(|report| &report.square_bits) {
+            *squares.entry(param).or_default() += f64::from_bits(bits);
+        }
+        for (param, sum) in squares {
+            let name = self.table.params[param].name.clone();
+            self.arm.gradient_norms.entry(name).or_default().insert(step, sum.sqrt());
+        }
     }
 
     fn writer(&mut self, file: ExportFile) -> Result<&TensorWriter, Failure> {
-        let Self { job, table, record, writers, .. } = self;
+        let Self { job, table, arm, writers, .. } = self;
         let vacant = match writers.entry(file) {
             Entry::Occupied(open) => return Ok(open.into_mut()),
             Entry::Vacant(vacant) => vacant,
         };
         let path = export_path(job, file);
         let paths = vec![path.clone()];
-        let probes = &mut record.probes;
+        let probes = &mut arm.measured.probes;
         match file {
             ExportFile::Gradients { step } => {
                 probes.entry(step as i64).or_default().gradients = paths
@@ -172,7 +204,8 @@ impl<'a> Collector<'a> {
 
     /// `reports` is in rank order.
     fn merge_step(&mut self, step: i64, reports: Vec<StepReport>) {
-        let Record { curve, token_means, digests, replicas, traces, probes, .. } = &mut self.record;
+        let Record { curve, token_means, digests, replicas, traces, probes, .. } =
+            &mut self.arm.measured;
         curve.steps.push(step);
         curve.loss.push(f64::from_bits(reports[0].loss_bits));
         curve.grad_norm.push(Some(f64::from_bits(reports[0].grad_norm_bits)));
@@ -222,6 +255,23 @@ impl<'a> Collector<'a> {
             }
         }
     }
+}
+
+/// With what is true of every run of the engine.
+fn empty_record(job: &Job) -> ArmRecord {
+    let mut arm =
+        ArmRecord::new(Record { replicas: job.watched.then(Vec::new), ..Record::default() });
+    arm.declared =
+        Some(Declared { strategy: job.strategy, resume: job.resume, states_precision: true });
+    arm.observed.setup = Some(Setup { model: job.config.clone(), training: job.training.clone() });
+    arm.observed.optimizer = Some(Optimizer::AdamW);
+    // A step is in the record only once every rank has reported it.
+    arm.observed.ranks = Some(job.strategy.layout.ranks());
+    arm.observed.probe_steps = Some(job.probes.iter().map(|&step| step as i64).collect());
+    arm.observed.exact_norm = true;
+    arm.observed.follows_contract = true;
+    arm.observed.itemised_traces = true;
+    arm
 }
 
 fn export_path(job: &Job, file: ExportFile) -> PathBuf {

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use parity_nn::Failure;
-use parity_schema::record::Record;
+use parity_schema::record::{ArmRecord, Record};
 use parity_schema::result::Platform;
 use parity_spec::ModelConfig;
 
@@ -109,13 +109,23 @@ impl Engine {
         platform
     }
 
-    /// `progress` is told each step as it ends.
+    /// As [`Self::record`], for the numbers alone.
     pub fn train(
         &self,
         job: &Job,
         transport: TransportKind,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Record, EngineError> {
+        Ok(self.record(job, transport, progress)?.measured)
+    }
+
+    /// Trains a job. `progress` is told each step as it ends.
+    pub fn record(
+        &self,
+        job: &Job,
+        transport: TransportKind,
+        progress: &(dyn Fn(usize) + Sync),
+    ) -> Result<ArmRecord, EngineError> {
         let table = ModelConfig::from_json(job.config.clone()).map_err(Failure)?.table();
         let mut collector = Collector::new(job, table, progress);
         for segment in job.segments() {

@@ -76,11 +76,6 @@ impl Job {
         }
     }
 
-    /// Where the run leaves the sample of a probe's activations.
-    pub fn samples_file(&self, step: usize) -> PathBuf {
-        self.folder.join(format!("samples/step-{step}.safetensors"))
-    }
-
     /// A resumed job is two segments, and any other is one.
     pub(crate) fn segments(&self) -> Vec<Segment> {
         let whole = Segment { job: self.clone(), saves: false, loads: None };

@@ -11,6 +11,7 @@ mod faults;
 mod fit;
 mod job;
 mod label;
+mod losses;
 mod machine;
 mod memory;
 mod mesh;

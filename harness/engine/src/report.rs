@@ -9,6 +9,7 @@ use parity_schema::optimizer::StateSlot;
 use parity_schema::record::Audit;
 use serde::{Deserialize, Serialize};
 
+use crate::losses::Targets;
 use crate::samples::Excerpt;
 
 /// A file of whole tensors.
@@ -58,6 +59,8 @@ pub(crate) struct StepReport {
     pub(crate) step: usize,
     pub(crate) loss_bits: u64,
     pub(crate) grad_norm_bits: u64,
+    /// By parameter, the bits of the sum of squares of this rank's part of its gradient.
+    pub(crate) square_bits: Vec<(usize, u64)>,
     /// The sum of this rank's finite token losses.
     pub(crate) token_loss_sum: f64,
     /// How many token losses it has, finite or not.
@@ -91,6 +94,11 @@ pub(crate) enum Report {
     Sample {
         step: usize,
         excerpt: Excerpt,
+    },
+    /// Comes with their losses.
+    Losses {
+        step: usize,
+        targets: Targets,
     },
     Step(Box<StepReport>),
 }

@@ -8,6 +8,7 @@ use parity_spec::digest::mix;
 use parity_spec::{HostTensor, SpecError, write_tensors};
 use serde::{Deserialize, Serialize};
 
+use crate::losses::Losses;
 use crate::report::OpOrder;
 
 /// Those with the lowest keys are kept. A trainer keeps more, and so has these too.
@@ -18,6 +19,8 @@ const MOST_CHANNELS: usize = 128;
 const HALF_KEY_BITS: u32 = 24;
 /// The op whose output no module of a checkpoint has, and the module that it is the input of.
 const ATTENTION: [&str; 2] = ["self_attn.softmax", "self_attn.o_proj"];
+/// The site of each token's loss.
+const LOSS: &str = "loss|1|0|";
 
 /// Sorts by its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,6 +35,11 @@ impl Token {
     pub(crate) fn new(index: usize, sequence: u64, position: usize) -> Self {
         let hash = mix(mix(position as u64 + 1) ^ mix(sequence));
         Self { key: hash % (1 << (2 * HALF_KEY_BITS)), index }
+    }
+
+    /// The values that its row begins with.
+    fn columns(self) -> [f32; 2] {
+        [self.key >> HALF_KEY_BITS, self.key % (1 << HALF_KEY_BITS)].map(|half| half as f32)
     }
 }
 
@@ -97,8 +105,8 @@ impl Site {
     fn table(&self) -> HostTensor {
         let channels = self.width.min(MOST_CHANNELS);
         let mut values = Vec::new();
-        for (Token { key, .. }, row) in &self.rows {
-            values.extend([key >> HALF_KEY_BITS, key % (1 << HALF_KEY_BITS)].map(|it| it as f32));
+        for (token, row) in &self.rows {
+            values.extend(token.columns());
             values.extend_from_slice(&row[..channels]);
         }
         HostTensor { shape: vec![self.rows.len(), 2 + channels], values }
@@ -125,10 +133,21 @@ impl Samples {
     }
 
     /// As rank 0's, since a row has columns from several.
-    pub(crate) fn write(&self, path: &Path) -> Result<(), SpecError> {
+    pub(crate) fn write(&self, losses: &Losses, path: &Path) -> Result<(), SpecError> {
         let named = |(order, site): (usize, &Site)| {
             Some((format!("0|{order}|{}", site.name()?), site.table()))
         };
-        write_tensors(path, &Vec::from_iter(self.0.values().enumerate().filter_map(named)))
+        let mut tables = Vec::from_iter(self.0.values().enumerate().filter_map(named));
+        tables.push((format!("0|{}|{LOSS}", self.0.len()), loss_table(&losses.by_token())));
+        write_tensors(path, &tables)
     }
+}
+
+fn loss_table(losses: &BTreeMap<Token, f32>) -> HostTensor {
+    let mut values = Vec::new();
+    for (token, &loss) in losses {
+        values.extend(token.columns());
+        values.push(loss);
+    }
+    HostTensor { shape: vec![losses.len(), 3], values }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use parity_schema::gradient_norms::{self, GradientNorms};
 use parity_schema::judged::ObservedRun;
 use parity_schema::record::{ArmRecord, Probe, Record, Resolution};
 use parity_schema::record_folder::{
-    DETAILS, DIGESTS, Details, METRICS, OBSERVED, RECORDING, REPEAT, REPLICAS, SAMPLES, TensorKind,
-    UPDATED, parse_metrics, tensor_folders,
+    DETAILS, DIGESTS, Details, FILES, GRADIENT_NORMS, METRICS, OBSERVED, RECORDING, REPEAT,
+    REPLICAS, SAMPLES, TensorKind, UPDATED, parse_metrics, tensor_folders,
 };
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet, digest, read_text};
@@ -199,6 +200,7 @@ impl Imported {
         self.arm.observed.recording = read_json(&folder.join(RECORDING))?;
         self.arm.updated = numbered(&folder.join(UPDATED), "step-", &[".safetensors"])?;
         self.arm.samples = numbered(&folder.join(SAMPLES), "step-", &[".safetensors"])?;
+        self.arm.gradient_norms = read_gradient_norms(&folder.join(GRADIENT_NORMS))?;
         let record = &mut self.arm.measured;
         if let Some(recording) = &mut self.arm.observed.recording {
             record.traces = std::mem::take(&mut recording.collectives);
@@ -255,10 +257,11 @@ impl Imported {
 
         let mut measured = std::mem::take(&mut self.arm.measured);
         let profiled = std::mem::take(&mut measured.traces);
-        let ArmRecord { observed: read, updated, samples, .. } =
+        let ArmRecord { observed: read, updated, samples, gradient_norms, .. } =
             std::mem::replace(&mut self.arm, details.complete(measured));
         self.arm.updated = updated;
         self.arm.samples = samples;
+        self.arm.gradient_norms = gradient_norms;
         let observed = &mut self.arm.observed;
         observed.ranks = read.ranks.or(observed.ranks);
         observed.omitted.blank.extend(read.omitted.blank);
@@ -275,9 +278,8 @@ impl Imported {
 pub fn files_in(folder: &Path) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for folder in [folder.to_owned(), folder.join(REPEAT)] {
-        let named = [METRICS, DIGESTS, REPLICAS, OBSERVED, RECORDING, DETAILS]
-            .map(|name| folder.join(name));
-        files.extend(named.into_iter().filter(|file| file.exists()));
+        let named = FILES.iter().map(|name| folder.join(name));
+        files.extend(named.filter(|file| file.exists()));
         for kind in tensor_folders().chain([TRACES]) {
             let entries = folder.join(kind).read_dir().into_iter().flatten().flatten();
             files
@@ -300,10 +302,21 @@ fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, RecordError>
     if !path.exists() {
         return Ok(None);
     }
-    serde_json::from_str(&read_text(path, MAX_JSON_BYTES)?).map_err(|error| RecordError::Folder {
+    serde_json::from_str(&read_text(path, MAX_JSON_BYTES)?).map_err(malformed(path))
+}
+
+fn read_gradient_norms(path: &Path) -> Result<GradientNorms, RecordError> {
+    if !path.exists() {
+        return Ok(GradientNorms::new());
+    }
+    gradient_norms::parse(&read_text(path, MAX_STORED_BYTES)?).map_err(malformed(path))
+}
+
+fn malformed(path: &Path) -> impl Fn(serde_json::Error) -> RecordError {
+    move |error| RecordError::Folder {
         path: path.into(),
         problem: format!("{error}; docs/your-trainer.md gives the format"),
-    })
+    }
 }
 
 /// The files named `PREFIX` `N` `[.PART]` `SUFFIX`, by their number. The folder may be absent.

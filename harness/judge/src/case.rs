@@ -6,7 +6,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::settings::Training;
 use parity_spec::{SpecError, Table};
 
-use crate::noise::{Shadowed, SiteNoise};
+use crate::noise::{NormNoise, Shadowed, SiteNoise};
 use crate::{AskedSteps, Band, Comparison};
 
 /// Why two records allow no verdict.
@@ -52,6 +52,8 @@ pub(crate) struct Case<'a> {
     pub(crate) shadow: Option<&'a Shadowed>,
     /// Present if the baseline's activations were sampled from the candidate's weights.
     pub(crate) sites: Option<&'a SiteNoise>,
+    /// Present if the baseline has each gradient's norm between its probes.
+    pub(crate) norms: Option<&'a NormNoise>,
 }
 
 impl<'a> Case<'a> {

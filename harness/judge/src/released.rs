@@ -75,6 +75,7 @@ pub fn judge(pair: &Pair, result: &mut PairResult) -> Result<(), JudgeError> {
         asked_steps: None,
         shadow: None,
         sites: None,
+        norms: None,
     };
     let mut judged = JudgedPair::from(result.clone());
     let outcome = verdict::run_checks(&case, &mut judged).map(drop);

@@ -112,6 +112,7 @@ fn compare(
         asked_steps: evidence.terms.asked_steps,
         shadow,
         sites: evidence.noise.and_then(Noise::sites),
+        norms: evidence.noise.and_then(Noise::norms),
     };
     run_checks(&case, result)
 }

@@ -34,8 +34,13 @@ def _joined(by_rank: Iterable[dict[str, float]]) -> dict[str, float | str]:
     return {name: _for_json(value) for own in by_rank for name, value in own.items()}
 
 
-def _norms(report: StepReport) -> dict[str, float]:
-    return {name: math.sqrt(squares) for name, squares in report.squares.items()}
+def _gradient_norms(by_rank: list[StepReport]) -> dict[str, float | str]:
+    parts: dict[str, dict[tuple[int, ...], float]] = {
+        name: {(): squares} for report in by_rank for name, squares in report.squares.items()
+    }
+    for name, term in (it for report in by_rank for it in report.terms.items()):
+        parts.setdefault(name, {}).setdefault(term.shard, term.squares)
+    return {name: _for_json(math.sqrt(sum(each.values()))) for name, each in parts.items()}
 
 
 def _microbatches(by_rank: list[StepReport]) -> list[dict[str, object]]:
@@ -106,6 +111,7 @@ class RecordFolder:
             # The scaler has skipped this step, as it is meant to.
             line["grad_norm"] = None
         self._metrics.append(json.dumps(line) + "\n")
+        self._add_norms(step, _gradient_norms(by_rank))
 
         rows = {row: length for report in by_rank for row, length in report.batch.rows.items()}
         if rows:
@@ -137,7 +143,6 @@ class RecordFolder:
                 "checksums": checksums if step == 1 else {},
                 "is_kept": is_kept,
                 "reads_early": by_rank[0].reads_early,
-                "gradient_norms": {} if is_kept else _joined(map(_norms, by_rank)),
                 "used_norm": _for_json(math.hypot(*used.values())) if used else None,
                 "used_norms": {name: _for_json(it) for name, it in used.items() if is_kept},
                 "gradient_distances": _joined(it.distances.get(GRADIENTS, {}) for it in by_rank),
@@ -150,6 +155,13 @@ class RecordFolder:
                 "optimizer": _optimizer(by_rank),
             }
         )
+
+    def _add_norms(self, step: int, norms: dict[str, float | str]) -> None:
+        """Appended, since a long run has many."""
+        self._out.mkdir(parents=True, exist_ok=True)
+        mode = "w" if step == 1 else "a"
+        with (self._out / "gradient_norms.jsonl").open(mode, encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, "norms": norms}) + "\n")
 
     def write(self, by_rank: list[RankReport]) -> None:
         weights = {name: it for report in by_rank for name, it in report.starting_digests.items()}

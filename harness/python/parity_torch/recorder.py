@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from . import digests, observe, routing_probe
 from .batches import Batch
+from .gradient_norms import Terms, exported_names
 from .inside import Inside
 from .layouts import Layout
 from .model import named_modules
@@ -67,6 +68,9 @@ class Recorder:
         self._folder = RecordFolder(settings.out)
         self._step = StepReport(1)
         self._copies: dict[str, Tensors] | None = None
+        self._terms = Terms([])
+        # By its own name, that of each gradient that is still one tensor once it is exported.
+        self._exported_names: dict[str, str] = {}
         self._trace_step = int(os.environ.get("PARITY_TRACE_STEP") or 0)
         self._profiler: torch.profiler.profile | None = None
         self._shadow = Shadow(settings.orders, self._report)
@@ -93,11 +97,12 @@ class Recorder:
         # Shards are copied now and gathered later, which keeps our collectives out of a trace.
         self._copies = {}
         slots = self._slots()
+        trained = [slot for slot in slots if slot.is_trained()]
+        self._terms = Terms(trained)
         is_probed = self._is_probed()
         if is_probed or self._step.step == 1:
             self._copies[WEIGHTS] = {slot.name: slot.weight().detach().clone() for slot in slots}
         if is_probed or self._is_kept():
-            trained = [slot for slot in slots if slot.is_trained()]
             self._copies[GRADIENTS] = {slot.name: _copy_gradient(slot) for slot in trained}
             for slot in trained:
                 self._shadow.replace_gradient(slot)
@@ -125,6 +130,11 @@ class Recorder:
         for kind, tensors in self._copies.items():
             self._keep(kind, tensors, taken)
         self._end_watch()
+        self._step.terms = {
+            self._exported_names[name]: term
+            for name, term in self._terms.finish().items()
+            if name in self._exported_names
+        }
         # Only now, so that a step is recorded once every rank has saved its tensors.
         by_rank: list[StepReport] = _from_all_ranks(self._step)
         if self._step.step == 1:
@@ -212,6 +222,9 @@ class Recorder:
             self._report.can_follow = all(_from_all_ranks(_are_same(mine, exported)))
             if not self._report.can_follow:
                 self._report.own_form = [digests.checksum(*it) for it in mine.items()]
+        if kind == GRADIENTS and step == 1:
+            for names in _from_all_ranks(exported_names(mine, exported)):
+                self._exported_names |= names
         stage = f".rank{self._rank}" if self._rank else ""
         file = f"step-{step}{stage}.safetensors"
         is_leading = self._is_kept() and not self._settings.orders.follows

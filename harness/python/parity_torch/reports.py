@@ -8,6 +8,7 @@ from torch import Tensor
 from . import digests
 from .batches import Batch
 from .collectives import Event
+from .gradient_norms import Term
 from .losses import Microbatch
 from .parts import Parts
 from .routers import Flips
@@ -41,6 +42,8 @@ class StepReport:
     # Of each gradient: the sum of its squares, and its checksum.
     squares: dict[str, float] = field(default_factory=dict)
     checksums: dict[str, int] = field(default_factory=dict)
+    # In place of `squares`, where no whole gradient was read. Every rank that has a part has one.
+    terms: dict[str, Term] = field(default_factory=dict)
     used_norms: dict[str, float] = field(default_factory=dict)
     updated: list[int] = field(default_factory=list)
     # By kind and by tensor, the L2 distance from a reference run's.

@@ -3,8 +3,10 @@
 import pytest
 import safetensors.torch
 import torch
+from conftest import ROOT
 from parity_torch import parts, vectors
 from parity_torch.batches import Batch
+from parity_torch.gradient_norms import exported_names
 from parity_torch.reports import RankReport, StepReport
 from parity_torch.routers import Pins
 from parity_torch.samples import MOST_TOKENS
@@ -118,6 +120,67 @@ def test_scores_of_other_tokens_are_not_pinned(tmp_path):
     assert [flips.tokens for flips in step.flips.values()] == [0]
 
 
+def test_equal_rows_are_pinned_unless_their_choices_differ(tmp_path):
+    twice = TOKENS.repeat(2, 1)
+    leader, shadow = Routed(), Routed(0.03)
+    watched(tmp_path, leader, [twice])
+    watched(tmp_path / "shadow", shadow, [twice], Pins(StepReader(Workers(), tmp_path, SAMPLES, 1)))
+    assert torch.equal(shadow.choices[0], leader.choices[0])
+
+    # As when one prompt comes with two images.
+    others = torch.randn(len(twice), 1, 200, generator=torch.Generator().manual_seed(0))
+    for model in (leader, shadow):
+        model.embed.register_forward_hook(lambda _, args, output: output + others)
+    watched(tmp_path / "other", leader, [twice])
+    pins = Pins(StepReader(Workers(), tmp_path / "other", SAMPLES, 1))
+    step, _ = watched(tmp_path / "unpinned", shadow, [twice], pins)
+    assert [flips.tokens for flips in step.flips.values()] == [0]
+
+
+class Patches(nn.Module):
+    def __init__(self, nudge=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.router = nn.Linear(8, 4)
+        self.nudge = nudge * torch.arange(4)
+
+    def forward(self, images):
+        scores = self.router(images.reshape(-1, 8)) + self.nudge
+        self.choices = scores.topk(1).indices
+        return scores.gather(1, self.choices).view(len(images), -1)
+
+
+def classified(folder, model, pins=None):
+    images = torch.randn(6, 20, 8, generator=torch.Generator().manual_seed(0))
+    step = StepReport(1)
+    watch = Watch({id(model): ""}, RankReport(is_attached=True), step, True, pins)
+    watch.start_batch(Batch().add_call([images], {}))
+    with watch.watching():
+        loss = F.cross_entropy(model(images), torch.arange(6, dtype=torch.uint8))
+        watch.before_backward(loss, 1.0)
+        loss.backward()
+    watch.samples.save(folder, 1, 0)
+    return step
+
+
+def test_an_images_patches_are_pinned_and_its_label_may_be_a_byte(tmp_path):
+    leader, shadow = Patches(), Patches(0.05)
+    classified(tmp_path, leader)
+    pins = Pins(StepReader(Workers(), tmp_path, SAMPLES, 1))
+    step = classified(tmp_path / "shadow", shadow, pins)
+    assert torch.equal(shadow.choices, leader.choices)
+    assert sum(flips.tokens for flips in step.flips.values()) > 0
+    assert [microbatch.targets for microbatch in step.microbatches] == [6]
+
+
+def test_a_gradient_keeps_its_norm_through_export_unless_it_is_cut_up():
+    a, b, fused = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0))
+    zero = torch.zeros(4, 4)
+    own = {"a": a, "b": b, "fused": fused, "zero": zero}
+    exported = {"a": a, "B": b.flip(0), "up": fused[:2], "gate": fused[2:], "Z": zero}
+    assert exported_names(own, exported) == {"a": "a", "b": "B"}
+
+
 def test_a_loss_is_taken_apart_into_its_targets_and_its_other_terms(tmp_path):
     step, _ = watched(tmp_path, Routed(), [TOKENS])
     (microbatch,) = step.microbatches
@@ -154,6 +217,51 @@ def test_experts_in_bf16_are_pinned_and_judged_again_from_their_records(folder):
     assert calls["backward", "all_gather"] == 3
     assert calls["backward", "reduce_scatter"] == 4
     assert folder.parity(0, "judge") == pair
+
+
+LATE_WAIT = """
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.Linear(16, 16)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+logged = None
+for _ in range(9):
+    outputs = model(torch.ones(2, 16))
+    if logged is not None:
+        logged.wait()
+    outputs.square().sum().backward()
+    optimizer.step()
+    logged = dist.all_reduce(outputs.detach().clone(), async_op=True)
+"""
+
+
+def test_a_handle_that_is_waited_for_in_the_next_step_is_no_finding(folder):
+    folder.write("late.py", LATE_WAIT)
+    folder.write("prompt.py", LATE_WAIT + "    logged.wait()\n")
+    launcher = "torchrun --nproc-per-node 2"
+    pair = folder.compare(0, f"{launcher} prompt.py", f"{launcher} late.py", "--steps", "2")
+    assert pair["checks"]["collectives"] == "passed"
+
+
+LONG = """
+model.preset = "llama-tiny"
+data = { seq_len = 16, global_batch = 4 }
+train = { steps = 12, lr = 1e-3 }
+trainer.planted.command = ["torchrun", "--nproc-per-node=2", "planted_trainer.py"]
+
+[[pair]]
+baseline = "single"
+precision = "fp32"
+candidate = { trainer = "planted", layout = "fsdp2", env = { BUG = "step-9-halved" } }
+"""
+
+
+def test_the_recorder_gives_each_norm_between_its_probes(folder):
+    folder.env["PYTHONPATH"] = str(ROOT / "scenarios/pytorch")
+    folder.write("parity.toml", LONG)
+    message = folder.parity(1, "run", "--device", "cpu")["findings"][0]["message"]
+    assert "step 9 the gradient of model.layers.1.self_attn.o_proj.weight has 0.500" in message
 
 
 DECLARED = """

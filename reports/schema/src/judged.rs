@@ -71,6 +71,9 @@ pub struct Coverage {
     /// any error at all. `None` if it did not run.
     #[serde(with = "float", skip_serializing_if = "Option::is_none")]
     pub sensitivity: Option<f64>,
+    /// For `gradients`: at how many further steps most tensors' norms were held, to a factor of 2.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub norm_steps: Option<u64>,
     /// Why it did not run, if it did not.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub why: Option<String>,

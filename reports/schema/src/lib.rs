@@ -8,6 +8,7 @@ pub mod arm;
 pub mod collective;
 pub mod float;
 pub mod golden;
+pub mod gradient_norms;
 pub mod judged;
 pub mod layout;
 mod names;

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use crate::arm::Declared;
 use crate::collective::Trace;
 use crate::float;
+use crate::gradient_norms::GradientNorms;
 use crate::judged::ObservedRun;
 use crate::optimizer::Optimizer;
-use crate::recording::Recording;
+use crate::recording::{Microbatch, Recording};
 use crate::settings::Training;
 
 /// Loss and gradient norm by step. `steps` rises strictly, and `loss` is as long.
@@ -62,6 +63,8 @@ pub struct ArmRecord {
     pub updated: BTreeMap<i64, Vec<PathBuf>>,
     /// By step, the files of some tokens' activations, and of the routers' choices.
     pub samples: BTreeMap<i64, Vec<PathBuf>>,
+    /// They show the steps between its probes.
+    pub gradient_norms: GradientNorms,
 }
 
 impl ArmRecord {
@@ -84,6 +87,10 @@ impl ArmRecord {
         self.measured.restrict(shift, kept);
         move_steps(&mut self.updated, shift, kept);
         move_steps(&mut self.samples, shift, kept);
+        move_steps(&mut self.observed.microbatches, shift, kept);
+        for norms in self.gradient_norms.values_mut() {
+            move_steps(norms, shift, kept);
+        }
         if let Some(repeat) = &mut self.repeat {
             repeat.restrict(shift, kept);
         }
@@ -126,6 +133,9 @@ pub struct Observed {
     pub repeat_steps: Option<i64>,
     /// The steps that it reached, and that its curve lacks.
     pub omitted: Omitted,
+    /// The engine's, at each probe. A trainer's are in its recording.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub microbatches: BTreeMap<i64, Vec<Microbatch>>,
     /// What its trainer says of the run. The ranks that count are those in `ranks`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<ObservedRun>,

@@ -14,7 +14,7 @@ use crate::collective::Trace;
 use crate::record::{ArmRecord, Audit, Curve, Digests, Observed, Probe, Record, Resolution};
 use crate::words::counted;
 use crate::writer::{RecordWriter, unwritten};
-use crate::{FORMAT, StoredError, float, stored};
+use crate::{FORMAT, StoredError, float, gradient_norms, stored};
 
 /// A line for each step, with its loss and gradient norm.
 pub const METRICS: &str = "metrics.jsonl";
@@ -26,6 +26,8 @@ pub const REPLICAS: &str = "replicas.json";
 pub const OBSERVED: &str = "observed.json";
 /// Its [`Recording`](crate::recording::Recording), if the Python package made it.
 pub const RECORDING: &str = "recording.json";
+/// A line for each step, with its [`gradient_norms`].
+pub const GRADIENT_NORMS: &str = "gradient_norms.jsonl";
 /// The folder of the weights that steps ended with.
 pub const UPDATED: &str = "updated";
 /// The folder of its samples of activations.
@@ -34,6 +36,9 @@ pub const SAMPLES: &str = "samples";
 pub const DETAILS: &str = "parity-record.json";
 /// The record folder of its repeat.
 pub const REPEAT: &str = "repeat";
+/// All of those that are files.
+pub const FILES: &[&str] =
+    &[DETAILS, METRICS, DIGESTS, REPLICAS, OBSERVED, RECORDING, GRADIENT_NORMS];
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -178,7 +183,7 @@ fn contents(record: &Record) -> BTreeSet<String> {
 /// Stores `arm` in `folder`, in place of any record that is there. Its tensors are copied.
 pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
     // With every field named, a new one cannot be left out unnoticed.
-    let ArmRecord { measured, observed, declared, repeat, updated, samples } = arm;
+    let ArmRecord { measured, observed, declared, repeat, updated, samples, gradient_norms } = arm;
     let Record {
         curve,
         resolution,
@@ -199,6 +204,11 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
     write_json(&folder.join(DIGESTS), digests)?;
     if let Some(replicas) = replicas {
         write_json(&folder.join(REPLICAS), replicas)?;
+    }
+    if !gradient_norms.is_empty() {
+        let path = folder.join(GRADIENT_NORMS);
+        let text = gradient_norms::to_text(gradient_norms)?;
+        std::fs::write(&path, text).map_err(unwritten(&path))?;
     }
     let mut audits = BTreeMap::new();
     for (&step, probe) in probes {
@@ -272,10 +282,7 @@ pub fn tensor_folders() -> impl Iterator<Item = &'static str> {
 
 /// Removes an earlier record, whose probes may be at other steps. Other files stay.
 fn clear(folder: &Path) -> io::Result<()> {
-    let mut stale: Vec<PathBuf> = [DETAILS, METRICS, DIGESTS, REPLICAS, OBSERVED, RECORDING]
-        .iter()
-        .map(|name| folder.join(name))
-        .collect();
+    let mut stale: Vec<PathBuf> = FILES.iter().map(|name| folder.join(name)).collect();
     for kind in tensor_folders() {
         for entry in folder.join(kind).read_dir().into_iter().flatten().flatten() {
             if entry.file_name().to_string_lossy().starts_with("step-") {

@@ -78,7 +78,7 @@ pub struct DelicateOp {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Microbatch {
-    /// The global rank.
+    /// The global rank. The engine counts only those that have rows of their own.
     pub rank: usize,
     /// What backward was called on.
     #[serde(with = "float")]
@@ -139,9 +139,6 @@ pub struct RecordedStep {
     pub is_kept: bool,
     /// Whether they were read where they are clipped, and not at the optimizer.
     pub reads_early: bool,
-    /// The norm of each gradient before clipping, where whole tensors were not kept.
-    #[serde(with = "float")]
-    pub gradient_norms: BTreeMap<String, f64>,
     /// Their norm as the optimizer used them.
     #[serde(with = "float")]
     pub used_norm: Option<f64>,

@@ -15,7 +15,7 @@ const FIRST_FINDINGS: [(&str, &str, &str); 35] = [
     ("own-init", "inputs", "different weights"),
     ("grad-scale", "gradients", "every gradient is exactly 2 times too large"),
     ("skip-grad-sync", "collectives", "backward all-reduce over ddp due, 0 seen"),
-    ("mean-of-means", "gradients", "lm_head"),
+    ("mean-of-means", "gradients", "takes a mean of means: its ranks weigh alike"),
     ("local-clip-norm", "update", "clipped by a gradient norm"),
     ("replicated-norm-twice", "update", "clipped by a gradient norm"),
     ("no-weight-decay", "update", "weight decay was left out"),

@@ -62,6 +62,26 @@ fn every_standard_and_every_check_gives_the_same_result_again() {
 }
 
 #[test]
+fn between_the_probes_of_a_long_run_each_gradients_norm_is_held() {
+    let long = MICRO.replace("steps = 3", "steps = 12");
+    let sandbox = Sandbox::with(&(long + &pair("single", "tp2", "")));
+    let then = stored(&sandbox, "", 0);
+    assert_eq!(then["pairs"][0]["coverage"]["gradients"]["norm_steps"], 10);
+
+    let file = format!("{RECORDS}/tp2.fp32/gradient_norms.jsonl");
+    let mut lines: Vec<Value> =
+        sandbox.read(&file).lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let norm = &mut lines[6]["norms"]["model.norm.weight"];
+    *norm = (0.9 * norm.as_f64().unwrap()).into();
+    sandbox.write(&file, String::from_iter(lines.iter().map(|line| format!("{line}\n"))));
+    let words = "at step 7 the gradient of model.norm.weight has 0.900 times the baseline's norm";
+    assert_first_finding(&sandbox.first_pair("judge", 1), "gradients", words);
+
+    sandbox.write(&file, "{\"step\": 1, \"norms\": [");
+    assert_has(text(&sandbox.first_pair("judge", 3)["reason"]), "gradient_norms.jsonl: ");
+}
+
+#[test]
 fn routing_that_was_pinned_is_judged_again() {
     let head = preset("deepseek-tiny").replace("lr =", "load_balance_rate = 0.05, lr =");
     let candidates = format!("['tp2+ep2', {}]", faulty("single", "wrong-routing"));

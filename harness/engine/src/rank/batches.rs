@@ -9,6 +9,7 @@ use parity_spec::digest;
 use super::Rank;
 use crate::collectives::Call;
 use crate::label::Label;
+use crate::losses::Targets;
 use crate::samples::Token;
 
 /// Losses are added as whole numbers of this, so their sum does not depend on the layout.
@@ -92,6 +93,19 @@ impl Batches {
     pub(super) fn token(&self, rank: &Rank, index: usize) -> Token {
         let seq_len = rank.job.training.seq_len;
         Token::new(index, self.digests[index / seq_len - self.first_sequence], index % seq_len)
+    }
+
+    /// Those of one microbatch that count, in the order of their losses.
+    pub(super) fn targets(&self, rank: &Rank, microbatch: usize) -> Targets {
+        let Microbatch { targets, loss_scale, .. } = &self.microbatches[microbatch];
+        let counted = (0..targets.len()).filter(|&place| targets[place].is_some());
+        let token = |place| self.token(rank, self.global_token(rank, microbatch, place));
+        Targets {
+            data_rank: rank.mesh.data_place().index,
+            microbatch,
+            weight_bits: loss_scale.to_bits(),
+            tokens: counted.map(token).collect(),
+        }
     }
 
     pub(super) fn mean_loss(&self, rank: &Rank, losses: &[f64]) -> Result<f64, Failure> {

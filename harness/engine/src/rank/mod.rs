@@ -180,8 +180,14 @@ impl<'a> Rank<'a> {
             Passes::run(self, state, &batches, &observer, audit.as_mut())?;
         let seen = observer.finish()?;
         let mut losses: Vec<f64> = Vec::new();
-        for microbatch in &microbatch_losses {
-            losses.extend(microbatch.read()?);
+        for (microbatch, own) in microbatch_losses.iter().enumerate() {
+            let own = own.read()?;
+            // Every tp rank has the same losses.
+            if is_probe && self.mesh.place(Axis::Tp).index == 0 {
+                let report = Report::Losses { step, targets: batches.targets(self, microbatch) };
+                self.reporter.send(report, &Vec::from_iter(own.iter().map(|&it| it as f32)))?;
+            }
+            losses.extend(own);
         }
         let loss = batches.mean_loss(self, &losses)?;
         let grad_norm = self.gradient_norm(&gradients)?;
@@ -198,6 +204,8 @@ impl<'a> Rank<'a> {
         if is_probe {
             self.export(&gradients, ExportFile::Gradients { step })?;
         }
+        let are_all_probes = job.steps.clone().all(|step| job.probes.contains(&step));
+        let square_bits = if are_all_probes { Vec::new() } else { self.square_bits(&gradients)? };
         // NaN has many spellings, and ranks that all hold one agree.
         let grad_norm = if grad_norm.is_nan() { f64::NAN } else { grad_norm };
         let updated =
@@ -206,6 +214,7 @@ impl<'a> Rank<'a> {
             step,
             loss_bits: loss.to_bits(),
             grad_norm_bits: grad_norm.to_bits(),
+            square_bits,
             token_loss_sum: losses.iter().filter(|loss| loss.is_finite()).sum(),
             token_count: losses.len(),
             seconds,

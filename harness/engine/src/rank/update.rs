@@ -51,6 +51,29 @@ impl Rank<'_> {
         Ok(if largest.is_finite() { squares.norm([limbs[0], limbs[1]]) } else { f64::NAN })
     }
 
+    /// This rank's terms of each gradient's squared norm. A routed expert's moves with its tokens,
+    /// and is left out.
+    pub(super) fn square_bits(&self, gradients: &[Tensor]) -> Result<Vec<(usize, u64)>, Failure> {
+        if self.mesh.place(Axis::Ddp).index > 0 {
+            return Ok(Vec::new());
+        }
+        let largest = Tensor::max_abs(gradients)?;
+        if !largest.is_finite() {
+            return Ok(Vec::new());
+        }
+        let squares = SquareSum::below(largest);
+        let mut terms = Vec::new();
+        for (unit, gradient) in self.units.iter().zip(gradients) {
+            for ParamShard { param, in_shard, leads, .. } in &unit.param_shards {
+                if *leads && self.inputs.table.params[*param].expert.is_none() {
+                    let limbs = squares.limbs(&[gradient.row_range(in_shard.clone())])?;
+                    terms.push((*param, squares.norm(limbs).powi(2).to_bits()));
+                }
+            }
+        }
+        Ok(terms)
+    }
+
     pub(super) fn update(
         &self,
         state: &mut State,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use parity_engine::{Engine, Hardware, Job, Options, TransportKind};
 use parity_schema::arm::{Precision, Strategy};
-use parity_schema::record::Record;
+use parity_schema::record::{ArmRecord, Record};
 use parity_schema::settings::Training;
 use parity_spec::{Checkpoint, TensorSet};
 use serde_json::Value;
@@ -36,8 +36,12 @@ pub(crate) fn strategy(text: &str, precision: Precision) -> Strategy {
 }
 
 pub(crate) fn train(job: &Job) -> Record {
+    record(job).measured
+}
+
+pub(crate) fn record(job: &Job) -> ArmRecord {
     let engine = Engine::open(Options::new(Hardware::Cpu, PathBuf::new())).unwrap();
-    let record = engine.train(job, TransportKind::Local, &|_| {});
+    let record = engine.record(job, TransportKind::Local, &|_| {});
     record.unwrap_or_else(|error| panic!("{:?}: {error}", job.strategy))
 }
 

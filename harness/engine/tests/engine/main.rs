@@ -3,5 +3,6 @@
 mod bitwise;
 mod case;
 mod exact;
+mod observed;
 mod reference;
 mod workers;

@@ -70,6 +70,8 @@ fn full(folder: &Path) -> ArmRecord {
     arm.observed.exact_norm = true;
     arm.observed.itemised_traces = true;
     arm.observed.ops_step = Some(2);
+    arm.observed.microbatches.insert(2, vec![Default::default()]);
+    arm.gradient_norms.insert("a".into(), BTreeMap::from([(1, 0.1), (2, f64::INFINITY)]));
     arm.repeat = Some(with_curve(vec![1], vec![2.5], Vec::new()));
     arm
 }

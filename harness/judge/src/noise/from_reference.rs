@@ -5,10 +5,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
+use parity_schema::gradient_norms::GradientNorms;
 use parity_schema::record::{Curve, Probe, Record};
 use parity_spec::{SpecError, Table, TensorSet};
 
 use super::flips::{self, Flip};
+use super::norms::{Drift, NormNoise};
 use super::{
     Band, Noise, NoiseError, Perturbation, ProbeNoise, RerunError, Rounding, SiteNoise, Trained,
     from_variants,
@@ -46,6 +48,15 @@ pub trait Reference {
         perturbation: Option<Perturbation>,
         probes: &[i64],
     ) -> Result<Record, RerunError>;
+
+    /// Those of the run that [`Self::train`] makes with no probes, if it has any.
+    fn gradient_norms(
+        &self,
+        _precision: Precision,
+        _perturbation: Option<Perturbation>,
+    ) -> Result<GradientNorms, RerunError> {
+        Ok(GradientNorms::new())
+    }
 
     /// One step, from the weights of `start` or at step 1 from the seed, and with the routing of
     /// `start` pinned.
@@ -100,6 +111,7 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         notes: Vec::new(),
         sampled: BTreeMap::new(),
         honest: Vec::new(),
+        drifts_like: pair.coarsest,
     };
     let band = measurement.band()?;
 
@@ -121,9 +133,10 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         probes.extend(drifted);
         probes.sort_by_key(|probe| probe.step);
     }
+    let norms = measurement.norms(&probes)?;
     let format = Format::of_precision(pair.precision);
     let sites = SiteNoise::measure(measurement.sampled, &measurement.honest, format, 1.0);
-    Ok(Noise { band, probes, notes: measurement.notes, is_vouched: false, shadow: None, sites })
+    Ok(Noise { sites, norms, ..Noise::new(band, probes, measurement.notes) })
 }
 
 /// Whether some of the gradients in `seen` are out of their bounds, and none is far out.
@@ -146,6 +159,8 @@ struct Measurement<'a> {
     sampled: BTreeMap<i64, Vec<PathBuf>>,
     /// The reference's samples at those steps, against the same in a finer precision.
     honest: Vec<Compared>,
+    /// The precision whose rounding moves a run as far as the arms may honestly drift.
+    drifts_like: Precision,
 }
 
 impl Measurement<'_> {
@@ -173,7 +188,11 @@ impl Measurement<'_> {
         let band = band_like(self.pair.coarsest)?;
         match flips::first(self.pair, self.reference)? {
             None => Ok(band),
-            Some(Flip::Honest { step }) => Ok(band.widened_from(step, &band_like(FLIP_PRECISION)?)),
+            Some(Flip::Honest { step }) => {
+                let widened = band.widened_from(step, &band_like(FLIP_PRECISION)?);
+                self.drifts_like = FLIP_PRECISION;
+                Ok(widened)
+            }
             Some(Flip::Unexplained { step, why }) => {
                 self.notes.push(format!(
                     "the arms choose different experts from step {step}, and that widens no band: \
@@ -182,6 +201,29 @@ impl Measurement<'_> {
                 Ok(band)
             }
         }
+    }
+
+    /// For the steps whose whole gradients are not among the `probes`.
+    fn norms(&self, probes: &[ProbeNoise]) -> Result<Option<NormNoise>, NoiseError> {
+        let Trained { precision, baseline_norms, .. } = *self.pair;
+        if baseline_norms.is_empty() {
+            return Ok(None);
+        }
+        let of = |moved| self.reference.gradient_norms(precision, moved).map_err(NoiseError::Rerun);
+        let plain = if self.reference.is_baseline(precision) { baseline_norms } else { &of(None)? };
+        let [one, other] = Perturbation::of_rounding(self.drifts_like).map(|it| of(Some(it)));
+        let perturbed = [one?, other?];
+        let is_coarse = Format::of_precision(self.drifts_like).is_coarse();
+        let drift = Drift {
+            plain,
+            perturbed: perturbed.iter().collect(),
+            probes,
+            is_coarse,
+            widening: 1.0,
+        };
+        let is_probed =
+            |step| probes.iter().any(|it| (it.step, it.subject) == (step, Subject::Gradients));
+        Ok(drift.bound(baseline_norms, |step| !is_probed(step)))
     }
 
     /// The baseline's own probe at step 1, which starts from the candidate's weights as it is.

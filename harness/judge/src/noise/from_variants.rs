@@ -49,7 +49,7 @@ pub(super) fn given(pair: &Trained, variants: &[&Record]) -> Result<Noise, Noise
         own.push(without_candidates_tensors(variant, pair.candidate)?);
     }
     let notes = bound(&mut probes, pair.baseline, &Vec::from_iter(&own), pair.coarsest)?;
-    Ok(Noise { band, probes, notes, is_vouched: true, shadow: None, sites: None })
+    Ok(Noise { is_vouched: true, ..Noise::new(band, probes, notes) })
 }
 
 /// A variant's probes, less the tensors that are the candidate's to the bit. Those may be honest,
@@ -126,7 +126,7 @@ pub(super) fn by_rerunning(pair: &Trained, rerun: &dyn BaselineRerun) -> Result<
     let variants: Vec<&Record> = variants.iter().collect();
     let mut notes = bound(&mut probes, &plain, &variants, pair.coarsest)?;
     notes.push("noise was measured by running the baseline's own command again".into());
-    Ok(Noise { band, probes, notes, is_vouched: false, shadow: None, sites: None })
+    Ok(Noise::new(band, probes, notes))
 }
 
 fn band<'a>(

@@ -7,6 +7,7 @@ mod flips;
 mod from_reference;
 mod from_shadow;
 mod from_variants;
+mod norms;
 mod own;
 mod patterns;
 mod rounding;
@@ -17,6 +18,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
+use parity_schema::gradient_norms::GradientNorms;
 use parity_schema::record::{Probe, Record};
 use parity_spec::SpecError;
 use serde::{Deserialize, Serialize};
@@ -27,6 +29,7 @@ pub use self::from_reference::{Look, Reference, Replayer};
 pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
+pub(crate) use self::norms::NormNoise;
 pub use self::own::is_near_miss;
 pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
@@ -120,6 +123,8 @@ pub struct Noise {
     shadow: Option<Shadowed>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     sites: Option<SiteNoise>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    norms: Option<NormNoise>,
 }
 
 /// What some of the candidate's tensors at one step are held to.
@@ -143,6 +148,10 @@ impl ProbeNoise {
 }
 
 impl Noise {
+    fn new(band: Band, probes: Vec<ProbeNoise>, notes: Vec<String>) -> Self {
+        Self { band, probes, notes, is_vouched: false, shadow: None, sites: None, norms: None }
+    }
+
     /// Adds a note for the result, such as where the honest runs came from.
     pub fn with_note(mut self, note: &str) -> Self {
         self.notes.push(note.to_owned());
@@ -170,6 +179,10 @@ impl Noise {
 
     pub(crate) fn sites(&self) -> Option<&SiteNoise> {
         self.sites.as_ref()
+    }
+
+    pub(crate) fn norms(&self) -> Option<&NormNoise> {
+        self.norms.as_ref()
     }
 
     pub(crate) fn shadow(&self) -> Option<&Shadowed> {
@@ -203,6 +216,7 @@ struct Trained<'a> {
     baseline: &'a Record,
     /// By step, the files of its samples.
     baseline_samples: &'a BTreeMap<i64, Vec<PathBuf>>,
+    baseline_norms: &'a GradientNorms,
     candidate: &'a Record,
     plan: &'a PairPlan,
     /// The coarser of the two that the arms compute in.
@@ -230,6 +244,7 @@ pub fn measure_noise(
     let pair = Trained {
         baseline: &baseline.measured,
         baseline_samples: &baseline.samples,
+        baseline_norms: &baseline.gradient_norms,
         candidate: &evidence.candidate.measured,
         plan,
         precision,

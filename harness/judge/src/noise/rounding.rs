@@ -197,6 +197,12 @@ impl Rounding {
         patterns.slopes.get(tensor).copied()
     }
 
+    /// Whether a gradient of this `norm` is mostly its own rounding.
+    pub(super) fn is_all_noise(&self, tensor: &str, norm: f64) -> bool {
+        let error = self.errors.get(tensor).copied().unwrap_or_default();
+        self.factor * error >= ALL_NOISE || norm <= self.negligible_norm
+    }
+
     /// With `other`'s bounds where those are wider, but at most `most` times its own.
     pub(crate) fn widened_to(mut self, other: &Self, most: f64) -> Self {
         for (name, error) in &mut self.errors {

@@ -355,6 +355,29 @@ fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
 }
 
 #[test]
+fn ranks_that_weigh_alike_are_named_though_their_microbatches_go_by_tokens() {
+    let mut step =
+        passes(&[(12, 0.5 / 3.0, 0.0), (24, 1.0 / 3.0, 0.0), (30, 0.25, 0.0), (30, 0.25, 0.0)]);
+    for pass in [2, 3] {
+        step["microbatches"][pass]["rank"] = 1.into();
+    }
+    let due = Trainer { step: passes(&[(96, 1.0, 0.0)]), ..baseline() };
+    let result = between(&due, &Trainer { bug: spoil_gradients, step, ..honest() });
+    let words = "its ranks weigh alike, though they have from 36 to 60 targets";
+    assert_first_finding(&result, Check::Gradients, words);
+}
+
+#[test]
+fn label_smoothing_is_another_term_and_no_divisor() {
+    let scaled: Bug =
+        |_, name, values| scale(values, if name.ends_with("weight") { 0.9 } else { 1.0 });
+    let due = Trainer { step: passes(&[(96, 1.0, 0.0)]), ..baseline() };
+    let smoothed = Trainer { bug: scaled, step: passes(&[(96, 0.9, 0.5)]), ..honest() };
+    let words = "only the candidate's loss has a term beside the cross-entropy";
+    assert_first_finding(&between(&due, &smoothed), Check::Gradients, words);
+}
+
+#[test]
 fn missing_parts_are_named_and_after_different_data_nothing_is_guessed() {
     let mut step = passes(&[(48, 0.5, 0.0); 3]);
     step["missing_parts"] = json!({"head.weight": [[0, 1], [0, 2]]});

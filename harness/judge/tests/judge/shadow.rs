@@ -80,10 +80,10 @@ impl Trainer {
             observed.push(json!({"step": step, "rates": [self.rates[index]], "tokens": 32}));
             let norms = json!({"a": self.used, "b": 1.0});
             let digest = format!("{gradient:?}");
-            let mut plain =
+            let plain =
                 json!({"step": step, "rows": [4, 32], "gradients": digest, "used_norms": norms});
-            if step > self.kept_steps {
-                plain["gradient_norms"] = json!({"a": self.gradient[index], "b": 1.0});
+            for (name, norm) in [("a", self.gradient[index]), ("b", 1.0)] {
+                arm.gradient_norms.entry(name.into()).or_default().insert(step, norm.into());
             }
             recorded.push(over(plain, &self.step));
         }
@@ -309,6 +309,13 @@ fn past_the_kept_steps_each_gradients_norm_is_still_held() {
         let result = between(&short, &Trainer { gradient: [1.0, factor, 1.0], ..short.clone() });
         assert_first_finding(&result, Check::Gradients, words);
     }
+}
+
+#[test]
+fn the_norm_of_what_rounding_leaves_of_a_zero_is_not_held() {
+    let residue = |gradient| Trainer { kept_steps: 1, gradient, ..honest() };
+    let result = between(&residue([1e-9; 3]), &residue([2e-9, 9e-9, 1e-10]));
+    assert_passes(&result, Check::Gradients);
 }
 
 #[test]

@@ -10,6 +10,7 @@ use parity_judge::{
     Perturbation, Reference, Replayer, RerunError, attached, decide, is_near_miss, measure_noise,
 };
 use parity_schema::arm::{Precision, Strategy};
+use parity_schema::gradient_norms::GradientNorms;
 use parity_schema::layout::Layout;
 use parity_schema::record::{Probe, Record};
 use parity_spec::Table;
@@ -210,6 +211,15 @@ impl Reference for EngineReference<'_> {
         let run = self.train_shared(&job)?;
         self.runs.borrow_mut().push(run.clone());
         Ok(run.record.measured.clone())
+    }
+
+    fn gradient_norms(
+        &self,
+        precision: Precision,
+        perturbation: Option<Perturbation>,
+    ) -> Result<GradientNorms, RerunError> {
+        let run = self.train_shared(&Job { perturbation, ..self.job(precision) })?;
+        Ok(run.record.gradient_norms.clone())
     }
 
     fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError> {

@@ -6,9 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use parity_engine::{Engine, Hardware, Job, TransportKind};
-use parity_schema::arm::{Declared, Precision};
-use parity_schema::optimizer::Optimizer;
-use parity_schema::record::{ArmRecord, Record, Setup};
+use parity_schema::arm::Precision;
 
 use super::{Cache, NeedsKey, RunKey, Sources};
 use crate::arms::Run;
@@ -101,27 +99,7 @@ impl<'a> Session<'a> {
         let precision = job.strategy.precision;
         let last_step = *job.steps.end();
         let on_step = |step| self.tell(Event::Step { run: name, precision, step, last_step });
-        let measured = engine.train(&job, transport, &on_step)?;
-        Ok(Run { record: engine_record(measured, &job), scratch: Some(scratch), ..Run::default() })
+        let record = engine.record(&job, transport, &on_step)?;
+        Ok(Run { record, scratch: Some(scratch), ..Run::default() })
     }
-}
-
-/// Adds what is true of every run of the engine.
-fn engine_record(measured: Record, job: &Job) -> ArmRecord {
-    // A step is in the record only once every rank has reported it.
-    let ranks = job.strategy.layout.ranks();
-    let mut arm = ArmRecord::new(measured);
-    arm.declared =
-        Some(Declared { strategy: job.strategy, resume: job.resume, states_precision: true });
-    arm.observed.setup = Some(Setup { model: job.config.clone(), training: job.training.clone() });
-    arm.observed.optimizer = Some(Optimizer::AdamW);
-    arm.observed.ranks = Some(ranks);
-    arm.observed.probe_steps = Some(job.probes.iter().map(|&step| step as i64).collect());
-    let samples = job.probes.iter().map(|&step| (step as i64, job.samples_file(step)));
-    arm.samples =
-        samples.filter(|(_, it)| it.exists()).map(|(step, it)| (step, vec![it])).collect();
-    arm.observed.exact_norm = true;
-    arm.observed.follows_contract = true;
-    arm.observed.itemised_traces = true;
-    arm
 }

@@ -1,6 +1,6 @@
 //! Causes that show in how a loss is put together: the weight of each token, and its other terms.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use parity_schema::record::ArmRecord;
 use parity_schema::recording::Microbatch;
@@ -41,7 +41,8 @@ struct Passes<'a> {
 
 impl<'a> Passes<'a> {
     fn of(side: Side, arm: &'a ArmRecord, step: i64) -> Option<Self> {
-        let mut each = recorded(arm, step)?.microbatches.clone();
+        let traced = recorded(arm, step).map(|recorded| &recorded.microbatches);
+        let mut each = traced.or(arm.observed.microbatches.get(&step))?.clone();
         each.retain(|pass| pass.targets > 0);
         (!each.is_empty()).then_some(Self { side, arm, each })
     }
@@ -55,7 +56,7 @@ impl<'a> Passes<'a> {
     }
 
     fn ranks(&self) -> usize {
-        BTreeSet::from_iter(self.each.iter().map(|pass| pass.rank)).len()
+        self.by_rank().len()
     }
 
     /// How much the tokens' weights vary, relative to their mean.
@@ -65,9 +66,28 @@ impl<'a> Passes<'a> {
         (self.sum(|pass| pass.targets as f64 * off(pass).powi(2)) / self.targets()).sqrt()
     }
 
-    fn has_equal_passes(&self) -> bool {
-        let mean = self.sum(|pass| pass.weights) / self.each.len() as f64;
-        root_mean_square(self.each.iter().map(|pass| pass.weights / mean - 1.0)) < EQUAL
+    /// Each rank's targets and weights, as if it made one pass.
+    fn by_rank(&self) -> Vec<Microbatch> {
+        let mut ranks: BTreeMap<usize, Microbatch> = BTreeMap::new();
+        for pass in &self.each {
+            let sum = ranks.entry(pass.rank).or_default();
+            sum.targets += pass.targets;
+            sum.weights += pass.weights;
+        }
+        ranks.into_values().collect()
+    }
+
+    /// The parts of the batch that weigh alike though their targets differ in number, by name.
+    fn equal_parts(&self) -> Option<(&'static str, Vec<Microbatch>)> {
+        let are_equal = |parts: &[Microbatch]| {
+            let mean = self.sum(|pass| pass.weights) / parts.len() as f64;
+            root_mean_square(parts.iter().map(|part| part.weights / mean - 1.0)) < EQUAL
+                && parts.iter().any(|part| part.targets != parts[0].targets)
+        };
+        let microbatches =
+            (self.each.len() > self.ranks()).then(|| ("microbatches", self.each.clone()));
+        let mut readings = microbatches.into_iter().chain([("ranks", self.by_rank())]);
+        readings.find(|(_, parts)| are_equal(parts))
     }
 
     /// What the summed cross-entropy is divided by. A framework may divide by its ranks or its
@@ -107,7 +127,7 @@ pub(in crate::checks) fn explain(case: &Case, findings: &mut Findings) {
     let other = other.as_ref();
     let cause = mean_of_means(&own, other, &gaps)
         // Label smoothing is such a term, and looks like a divisor too.
-        .or_else(|| other_term(&own, other?))
+        .or_else(|| other_term(&own, other))
         .or_else(|| divisor(&own, other, &gaps));
     if let Some(cause) = cause {
         findings.add_cause(step, &cause);
@@ -121,11 +141,11 @@ fn mean_of_means(own: &Passes, other: Option<&Passes>, gaps: &[&TensorGap]) -> O
     let failed_gap = median(gaps.iter().filter(|it| !it.passed).map(|it| it.gap).collect());
     let explains = usual_gap * GAP_BY_SPREAD >= uneven.spread()
         && failed_gap <= GAP_BY_SPREAD * uneven.spread();
-    if (spreads.0 - spreads.1).abs() < SAME_SPREAD || !uneven.has_equal_passes() || !explains {
+    if (spreads.0 - spreads.1).abs() < SAME_SPREAD || !explains {
         return None;
     }
-    let targets = || uneven.each.iter().map(|pass| pass.targets);
-    let parts = if uneven.each.len() == uneven.ranks() { "ranks" } else { "microbatches" };
+    let (parts, each) = uneven.equal_parts()?;
+    let targets = || each.iter().map(|part| part.targets);
     Some(format!(
         "the {} takes a mean of means: its {parts} weigh alike, though they have from {} to {} \
          targets, so weight them by their tokens",
@@ -151,12 +171,12 @@ fn divisor(own: &Passes, other: Option<&Passes>, gaps: &[&TensorGap]) -> Option<
     })
 }
 
-fn other_term(own: &Passes, other: &Passes) -> Option<String> {
-    let (seen, due) = match (own.other_terms(), other.other_terms()) {
+fn other_term(own: &Passes, other: Option<&Passes>) -> Option<String> {
+    let (seen, due) = match (own.other_terms(), other.and_then(Passes::other_terms)) {
         (Some(seen), Some(due)) => (seen, due),
         (None, None) => return None,
         (seen, _) => {
-            let side = if seen.is_some() { own.side } else { other.side };
+            let side = if seen.is_some() { Side::Candidate } else { Side::Baseline };
             return Some(format!("only the {side}'s loss has a term beside the cross-entropy"));
         }
     };
@@ -168,7 +188,7 @@ fn other_term(own: &Passes, other: &Passes) -> Option<String> {
         "the term of the loss beside the cross-entropy, such as an auxiliary loss, is {factor:.2} \
          times the baseline's"
     );
-    let [seen_ranks, due_ranks] = [own, other].map(|it| it.arm.observed.ranks.unwrap_or(1) as f64);
+    let [seen_ranks, due_ranks] = [own, other?].map(|it| it.arm.observed.ranks.unwrap_or(1) as f64);
     let ranks = seen_ranks / due_ranks;
     if [factor / ranks, factor * ranks].iter().any(|it| (it - 1.0).abs() < RANKS_TOLERANCE) {
         words += ", so it is scaled by the number of ranks";

@@ -1,44 +1,69 @@
 //! Each gradient's norm, at the steps of a long run whose whole tensors were not kept.
 
+use std::collections::BTreeMap;
+
+use parity_schema::result::Check;
 use parity_schema::words::listed;
 
-use crate::attached::recorded;
 use crate::case::Case;
+use crate::coverage::widest;
 use crate::findings::{Findings, Symptom};
 use crate::layers::merged;
-use crate::noise::norm_gap;
+use crate::noise::{NormNoise, norm_gap};
 use crate::tensors::sort_backward;
 
-struct Miss<'a> {
+/// One tensor at one step.
+struct Held<'a> {
     name: &'a String,
-    /// The candidate's norm over the baseline's.
-    factor: f64,
+    due: f64,
+    seen: f64,
     bound: f64,
 }
 
-pub(super) fn check(case: &Case, findings: &mut Findings) {
-    for noise in case.shadow.iter().flat_map(|shadow| &shadow.norms) {
-        let step = noise.step;
-        let Some(own) = recorded(case.candidate, step) else { continue };
-        let mut misses = Vec::new();
-        for (name, &bound) in &noise.bounds {
-            let Some((&due, &seen)) = noise.due.get(name).zip(own.gradient_norms.get(name)) else {
-                continue;
-            };
-            if norm_gap(due, seen) > bound {
-                misses.push(Miss { name, factor: seen / due, bound });
+fn by_step<'a>(case: &Case, noise: &'a NormNoise) -> BTreeMap<i64, Vec<Held<'a>>> {
+    let mut steps: BTreeMap<i64, Vec<Held>> = BTreeMap::new();
+    for (name, norms) in &noise.due {
+        for (step, &due) in norms {
+            let seen = case.candidate.gradient_norms.get(name).and_then(|it| it.get(step));
+            let bound = noise.bounds.get(name).and_then(|it| it.get(step));
+            if let Some((&seen, &bound)) = seen.zip(bound) {
+                steps.entry(*step).or_default().push(Held { name, due, seen, bound });
             }
         }
-        sort_backward(&mut misses, case.table, |miss| miss.name);
-        let Some(&Miss { name, factor, bound }) = misses.first() else { continue };
-        let mut message = format!(
-            "at step {step} the gradient of {name} has {factor:.3} times the baseline's norm (where \
-             drift explains a gap of {bound:.1e})"
-        );
-        if misses.len() > 1 {
-            let rest = Vec::from_iter(misses[1..].iter().map(|miss| miss.name.clone()));
-            message += &format!("; also off: {}", listed(&merged(&rest)));
-        }
-        return findings.fail(Symptom::Gradients, Some(step), Some(name), message);
     }
+    steps
+}
+
+pub(super) fn check(case: &Case, findings: &mut Findings) {
+    let Some(noise) = case.norms else { return };
+    let mut sighted = 0;
+    for (step, mut tensors) in by_step(case, noise) {
+        sighted += u64::from(widest(tensors.iter().map(|it| it.bound)).is_some());
+        tensors.retain(|it| norm_gap(it.due, it.seen) > it.bound);
+        sort_backward(&mut tensors, case.table, |it| it.name);
+        if let Some((first, rest)) = tensors.split_first() {
+            findings.fail(
+                Symptom::Gradients,
+                Some(step),
+                Some(first.name),
+                words(step, first, rest),
+            );
+            break;
+        }
+    }
+    findings.result.coverage.entry(Check::Gradients).or_default().norm_steps = Some(sighted);
+}
+
+fn words(step: i64, first: &Held, rest: &[Held]) -> String {
+    let Held { name, due, seen, bound } = first;
+    let mut words = format!(
+        "at step {step} the gradient of {name} has {:.3} times the baseline's norm (where drift \
+         explains a gap of {bound:.1e})",
+        seen / due
+    );
+    if !rest.is_empty() {
+        let names = Vec::from_iter(rest.iter().map(|it| it.name.clone()));
+        words += &format!("; also off: {}", listed(&merged(&names)));
+    }
+    words
 }

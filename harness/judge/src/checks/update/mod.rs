@@ -25,6 +25,7 @@ use crate::case::{Case, Side};
 use crate::comparison::first_difference;
 use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
+use crate::noise::norm_gap;
 use crate::tensors::global_norm;
 use crate::{Standard, attached};
 
@@ -196,10 +197,18 @@ fn check_mean(side: Side, record: &Record, findings: &mut Findings) {
     let losses = record.curve.steps.iter().zip(&record.curve.loss);
     for ((&step, loss), mean) in losses.zip(&record.token_means) {
         if (loss - mean).abs() > FP32_ROUNDOFF * mean.abs().max(1.0) {
+            let is_one_factor = |(other_loss, other_mean): (&f64, &f64)| {
+                norm_gap(other_loss / other_mean, loss / mean) < FP32_ROUNDOFF
+            };
+            let mut steps = record.curve.loss.iter().zip(&record.token_means);
+            let cause = match (steps.len(), steps.all(is_one_factor)) {
+                (1, _) => "",
+                (_, true) => ": every step has that factor, so the divisor is wrong",
+                (_, false) => ": tokens are weighted wrongly, as in a mean of ranks' means",
+            };
             let message = format!(
                 "at step {step} the {side} trained on a loss of {loss:.7}, and its own tokens' \
-                 losses have a mean of {mean:.7}: tokens are weighted wrongly, as in a mean of \
-                 ranks' means"
+                 losses have a mean of {mean:.7}{cause}"
             );
             findings.fail(Symptom::Update, Some(step), None, message);
             return;

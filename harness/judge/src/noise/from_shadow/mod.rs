@@ -5,7 +5,6 @@
 //! shadow, with rounding noise on all that it takes, gives the bounds.
 
 mod curves;
-mod norms;
 mod samples;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,8 +18,8 @@ use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
 
-use self::norms::NormNoise;
 use super::from_variants::bound;
+use super::norms::{Drift, NormNoise, is_expert};
 use super::patterns::{Pool, Spread, Spreads, UNLIKE_WIDENING};
 use super::{Noise, NoiseError, ProbeNoise, RerunError, Rounding, norm_gap};
 use crate::attached::{self, Repetition, recorded};
@@ -83,9 +82,6 @@ pub(crate) struct Shadowed {
     /// By step and by the site of a router's scores, what pinning has changed.
     #[serde(default)]
     pub(crate) flips: BTreeMap<i64, BTreeMap<String, Flips>>,
-    /// For the later steps, whose whole tensors were not kept.
-    #[serde(default)]
-    pub(crate) norms: Vec<NormNoise>,
     /// Saves reading the gradients again. A stored pair has none, and is judged from its files.
     #[serde(skip)]
     pub(crate) distances: Distances,
@@ -169,7 +165,6 @@ pub(super) fn measure(
         has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
         own_gradients: runs.own_gradients(),
         flips: runs.flips(),
-        norms: runs.norms(),
         distances: runs.distances.clone(),
     };
     let mut notes = runs.notes();
@@ -178,7 +173,8 @@ pub(super) fn measure(
     notes.extend(bound(&mut free, &runs.shadow.measured, &variants, format.precision())?);
     probes.extend(free);
     let sites = runs.sites()?;
-    Ok(Noise { band: runs.band(), probes, notes, is_vouched: false, shadow: Some(shadowed), sites })
+    let norms = runs.norms(&probes);
+    Ok(Noise { shadow: Some(shadowed), sites, norms, ..Noise::new(runs.band(), probes, notes) })
 }
 
 /// Whether the shadow has sent any token to other experts than the baseline would.
@@ -364,6 +360,22 @@ impl Runs<'_> {
             });
         }
         probes
+    }
+
+    /// For the later steps, whose whole tensors were not kept.
+    fn norms(&self, probes: &[ProbeNoise]) -> Option<NormNoise> {
+        let plain = &self.shadow.gradient_norms;
+        let has_experts = !self.flips().is_empty() || plain.keys().any(|name| is_expert(name));
+        let drift = Drift {
+            plain,
+            perturbed: self.perturbed.iter().map(|run| &run.gradient_norms).collect(),
+            probes,
+            is_coarse: self.format.is_coarse() || has_experts,
+            widening: self.widening(),
+        };
+        let overflowed = self.overflowed_steps();
+        drift
+            .bound(plain, |step| !self.distances.contains_key(&step) && !overflowed.contains(&step))
     }
 
     fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> usize {

@@ -1,0 +1,107 @@
+//! How far drift moves each gradient's norm, which is all that a long run has of most steps.
+
+use std::collections::BTreeMap;
+
+use parity_schema::float;
+use parity_schema::gradient_norms::GradientNorms;
+use serde::{Deserialize, Serialize};
+
+use super::band::{FACTOR, LOOKAHEAD_STEPS};
+use super::{ProbeNoise, norm_gap};
+use crate::Subject;
+use crate::tensors::median;
+
+/// The least bound: a run or two are few samples of drift, for many tensors at many steps.
+const LEAST_FINE_BOUND: f64 = 0.05;
+/// The same in a coarse format, and where tokens may go to other experts.
+const LEAST_COARSE_BOUND: f64 = 0.5;
+
+/// By step.
+type Series = BTreeMap<i64, f64>;
+
+/// What the norms of the candidate's gradients are held to.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct NormNoise {
+    /// The baseline's, or its shadow's.
+    #[serde(with = "float")]
+    pub(crate) due: GradientNorms,
+    /// By tensor, and relative to the smaller norm. One that may honestly vanish has none.
+    #[serde(with = "float")]
+    pub(crate) bounds: BTreeMap<String, Series>,
+}
+
+/// Honest runs of one training.
+pub(super) struct Drift<'a> {
+    pub(super) plain: &'a GradientNorms,
+    pub(super) perturbed: Vec<&'a GradientNorms>,
+    /// The steps whose whole tensors are compared.
+    pub(super) probes: &'a [ProbeNoise],
+    /// Whether their format is, or their tokens may go to other experts.
+    pub(super) is_coarse: bool,
+    /// 1, or more for arms that round in different places.
+    pub(super) widening: f64,
+}
+
+/// An expert's gradient moves with every token that comes or goes.
+pub(super) fn is_expert(name: &str) -> bool {
+    name.contains("expert")
+}
+
+impl Drift<'_> {
+    /// `None` if there is nothing to hold to `due` at the steps that `is_wanted`.
+    pub(super) fn bound(
+        &self,
+        due: &GradientNorms,
+        is_wanted: impl Fn(i64) -> bool,
+    ) -> Option<NormNoise> {
+        let held = self.plain.keys().filter(|name| !is_expert(name) && !self.is_residue(name));
+        let peaks = BTreeMap::from_iter(held.map(|name| (name, self.peaks(name))));
+        let mut by_step: BTreeMap<i64, Vec<f64>> = BTreeMap::new();
+        for (&step, &peak) in peaks.values().flatten() {
+            by_step.entry(step).or_default().push(peak);
+        }
+        let usual: Series = by_step.into_iter().map(|(step, all)| (step, median(all))).collect();
+
+        let least = if self.is_coarse { LEAST_COARSE_BOUND } else { LEAST_FINE_BOUND };
+        let mut noise = NormNoise::default();
+        for (name, mut bounds) in peaks {
+            let Some(mut norms) = due.get(name).cloned() else { continue };
+            for (step, bound) in &mut bounds {
+                *bound = (self.widening * FACTOR * bound.max(usual[step])).max(least);
+            }
+            bounds.retain(|&step, bound| is_wanted(step) && bound.is_finite());
+            norms.retain(|step, _| bounds.contains_key(step));
+            if !norms.is_empty() {
+                noise.due.insert(name.clone(), norms);
+                noise.bounds.insert(name.clone(), bounds);
+            }
+        }
+        (!noise.due.is_empty()).then_some(noise)
+    }
+
+    /// What rounding leaves of a zero has another size in each kernel, and drift does not show that.
+    fn is_residue(&self, name: &str) -> bool {
+        let mut probes = self.probes.iter().filter(|probe| probe.subject == Subject::Gradients);
+        let Some(ProbeNoise { rounding: Some(rounding), .. }) = probes.next() else { return false };
+        let largest_norm = self.plain[name].values().copied().fold(0.0, f64::max);
+        rounding.is_all_noise(name, largest_norm)
+    }
+
+    /// At each step, the largest honest gap of one tensor until some steps later.
+    fn peaks(&self, name: &str) -> Series {
+        let mut so_far = Series::new();
+        let mut peak = 0.0_f64;
+        for (step, &norm) in &self.plain[name] {
+            for &other in self.perturbed.iter().filter_map(|run| run.get(name)?.get(step)) {
+                let gap = if norm == 0.0 { f64::INFINITY } else { norm_gap(norm, other) };
+                peak = peak.max(gap);
+                so_far.insert(*step, peak);
+            }
+        }
+        let ahead = |&step: &i64| {
+            let (_, &peak) = so_far.range(..=step.saturating_add(LOOKAHEAD_STEPS)).next_back()?;
+            Some((step, peak))
+        };
+        so_far.keys().filter_map(ahead).collect()
+    }
+}
