@@ -218,8 +218,7 @@ impl Measurement<'_> {
             plain,
             perturbed: perturbed.iter().collect(),
             probes,
-            is_coarse,
-            widening: 1.0,
+            is_coarse, is_shadow: false, widening: 1.0,
         };
         let is_probed =
             |step| probes.iter().any(|it| (it.step, it.subject) == (step, Subject::Gradients));

@@ -11,10 +11,12 @@ use super::{ProbeNoise, norm_gap};
 use crate::Subject;
 use crate::tensors::median;
 
-/// The least bound: a run or two are few samples of drift, for many tensors at many steps.
-const LEAST_FINE_BOUND: f64 = 0.05;
+/// The least bound: two runs are few samples of drift, for many tensors at many steps.
+const LEAST_FINE_BOUND: f64 = 0.01;
 /// The same in a coarse format, and where tokens may go to other experts.
-const LEAST_COARSE_BOUND: f64 = 0.5;
+const LEAST_COARSE_BOUND: f64 = 0.1;
+/// A shadow may have one sample, of a model with near ties that none of ours has, as at a ReLU.
+const SHADOW_WIDENING: f64 = 5.0;
 
 /// By step.
 type Series = BTreeMap<i64, f64>;
@@ -38,6 +40,7 @@ pub(super) struct Drift<'a> {
     pub(super) probes: &'a [ProbeNoise],
     /// Whether their format is, or their tokens may go to other experts.
     pub(super) is_coarse: bool,
+    pub(super) is_shadow: bool,
     /// 1, or more for arms that round in different places.
     pub(super) widening: f64,
 }
@@ -63,6 +66,7 @@ impl Drift<'_> {
         let usual: Series = by_step.into_iter().map(|(step, all)| (step, median(all))).collect();
 
         let least = if self.is_coarse { LEAST_COARSE_BOUND } else { LEAST_FINE_BOUND };
+        let least = if self.is_shadow { SHADOW_WIDENING * least } else { least };
         let mut noise = NormNoise::default();
         for (name, mut bounds) in peaks {
             let Some(mut norms) = due.get(name).cloned() else { continue };

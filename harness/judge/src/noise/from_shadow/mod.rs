@@ -371,6 +371,7 @@ impl Runs<'_> {
             perturbed: self.perturbed.iter().map(|run| &run.gradient_norms).collect(),
             probes,
             is_coarse: self.format.is_coarse() || has_experts,
+            is_shadow: true,
             widening: self.widening(),
         };
         let overflowed = self.overflowed_steps();
