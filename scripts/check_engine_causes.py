@@ -26,6 +26,9 @@ BUGS = {
     "aux-added": "a term beside the cross-entropy",
     "norm-epsilon": "model.layers.0.input_layernorm has an epsilon",
     "norm-scale": "first part in model.layers.0.input_layernorm",
+    "rope-base": "the rotary frequencies of model.rotary_emb",
+    "z-loss": "a term beside the cross-entropy",
+    "schedule": "the learning rate is 2.970e-3",
     "bf16-softmax": "the softmax in model.layers.*.self_attn",
     "bf16-loss": "its loss in bf16",
 }

@@ -45,6 +45,7 @@ impl Losses {
             microbatch.rank = rank;
             microbatch.targets = losses.len() as u64;
             microbatch.weights = weight * losses.len() as f64;
+            microbatch.weight_squares = weight * microbatch.weights;
             microbatch.loss = weight * losses.values().copied().map(f64::from).sum::<f64>();
             microbatch.cross_entropy = microbatch.loss;
             microbatch

@@ -17,8 +17,8 @@ const MOST_TOKENS: usize = 32;
 const MOST_CHANNELS: usize = 128;
 /// A key is stored as two fp32 values, each of which holds so many bits exactly.
 const HALF_KEY_BITS: u32 = 24;
-/// The op whose output no module of a checkpoint has, and the module that it is the input of.
-const ATTENTION: [&str; 2] = ["self_attn.softmax", "self_attn.o_proj"];
+/// Each op whose output no module of a checkpoint has, and the module that it is the input of.
+const INNER_OPS: [(&str, &str); 2] = [(".softmax", ".o_proj"), (".swiglu", ".down_proj")];
 /// The site of each token's loss.
 const LOSS: &str = "loss|1|0|";
 
@@ -93,9 +93,11 @@ struct Site {
 impl Site {
     /// `None` for one that no trainer has.
     fn name(&self) -> Option<String> {
-        let (kind, module) = match (self.op.strip_suffix(ATTENTION[0]), self.is_gradient) {
+        let next_module =
+            |(op, next): &(&str, &str)| Some(format!("{}{next}", self.op.strip_suffix(op)?));
+        let (kind, module) = match (INNER_OPS.iter().find_map(next_module), self.is_gradient) {
             (Some(_), true) => return None,
-            (Some(layer), false) => ("input", format!("{layer}{}", ATTENTION[1])),
+            (Some(next), false) => ("input", next),
             (None, true) => ("gradient", self.op.clone()),
             (None, false) => ("output", self.op.clone()),
         };

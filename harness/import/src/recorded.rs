@@ -204,6 +204,7 @@ impl Imported {
         let record = &mut self.arm.measured;
         if let Some(recording) = &mut self.arm.observed.recording {
             record.traces = std::mem::take(&mut recording.collectives);
+            recording.is_traced = !record.traces.is_empty();
         }
         record.digests = read_json(&folder.join(DIGESTS))?.unwrap_or_default();
         record.replicas = read_json(&folder.join(REPLICAS))?;
@@ -232,6 +233,10 @@ impl Imported {
         let observed = &mut self.arm.observed;
         observed.ranks = observed.ranks.or(profile.ranks);
         observed.accumulated_elements = observed.accumulated_elements.or(accumulated_elements);
+        if let Some(recording) = observed.recording.as_mut().filter(|it| it.is_traced) {
+            recording.is_traced = false;
+            self.arm.measured.traces.clear();
+        }
         let mut trace = profile.trace;
         trace.rank = rank.unwrap_or(trace.rank);
         let traces = &mut self.arm.measured.traces;

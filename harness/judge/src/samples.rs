@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use parity_spec::{SpecError, TensorSet};
 
-use crate::tensors::{Distance, DistanceSums, gap_squares, square_sum};
+use crate::tensors::{Distance, DistanceSums, gap_squares, median, square_sum};
 
 /// A row begins with its token's key, in so many values.
 const KEY_COLUMNS: usize = 2;
@@ -115,6 +115,8 @@ pub(crate) struct Compared {
     pub(crate) distance: Distance,
     /// Of one element, and not relative.
     pub(crate) largest_gap: f64,
+    /// The relative gap of the median token.
+    pub(crate) usual_gap: f64,
     /// How much the first run's tokens differ from each other, relative to them.
     pub(crate) variation: f64,
     /// The relative gap on each of the other run's ranks.
@@ -213,6 +215,7 @@ fn compare_site(
     let mut sums = DistanceSums::by_rows(width);
     let mut by_rank = BTreeMap::new();
     let mut largest_gap = 0.0_f32;
+    let mut token_gaps = Vec::new();
     for table in seen {
         let mut baseline = Vec::new();
         let mut candidate = Vec::new();
@@ -224,6 +227,9 @@ fn compare_site(
         }
         let gaps = baseline.iter().zip(&candidate).map(|(due, seen)| (due - seen).abs());
         largest_gap = gaps.fold(largest_gap, f32::max);
+        for (due, seen) in baseline.chunks(width).zip(candidate.chunks(width)) {
+            token_gaps.push((gap_squares(due, seen) / square_sum(due)).sqrt());
+        }
         sums.add(&baseline, &candidate);
         if !baseline.is_empty() {
             by_rank.insert(table.rank, Distance::between(&baseline, &candidate).gap);
@@ -235,6 +241,7 @@ fn compare_site(
         site,
         distance,
         largest_gap: largest_gap.into(),
+        usual_gap: median(token_gaps.into_iter().filter(|gap| gap.is_finite()).collect()),
         variation: variation(&known, width),
         by_rank,
     })

@@ -25,6 +25,7 @@ pub const PYTHON_PACKAGE: &[(&str, &str)] = carried![
     "parity_torch/collectives.py",
     "parity_torch/controls.py",
     "parity_torch/digests.py",
+    "parity_torch/dtypes.py",
     "parity_torch/gradient_norms.py",
     "parity_torch/graphs.py",
     "parity_torch/hooks.py",

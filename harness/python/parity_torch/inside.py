@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from . import observe
 from .batches import Batch
+from .collectives import TRACER
 from .passes import Passes
 from .reports import RankReport
 from .watch import Watch
@@ -30,6 +31,7 @@ class Inside:
         return self.current
 
     def forward(self, entry: object, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
+        TRACER.phase = "forward"
         is_model = isinstance(entry, nn.Module) and self._names.get(id(entry)) == ""
         if self.current is not None and is_model:
             self.current.start_batch(Batch().add_call(args, kwargs))
@@ -37,6 +39,7 @@ class Inside:
     def backward(self, output: Tensor, is_loss: bool) -> None:
         if self.current is None:
             return
+        TRACER.phase = "backward"
         if not self._has_seen_graph:
             self._has_seen_graph = True
             observe.describe_graph(output, self.autocasts, self._report)

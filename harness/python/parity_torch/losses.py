@@ -30,6 +30,7 @@ class Microbatch:
     targets: int = 0
     # What that is multiplied by, summed over them.
     weights: float = 0.0
+    weight_squares: float = 0.0
     # The part of the loss that they make up.
     cross_entropy: float = 0.0
 
@@ -86,6 +87,7 @@ class _CrossEntropy:
         counts = weights != 0
         self._microbatch.targets += int(counts.sum())
         self._microbatch.weights += float(weights.double().sum())
+        self._microbatch.weight_squares += float(weights.double().square().sum())
         self._microbatch.cross_entropy += float((weights.double() * losses)[counts].sum())
         if self._tokens is None:
             return

@@ -60,6 +60,9 @@ def describe(
         for epsilon in map(vars(module).get, EPSILON_NAMES):
             if isinstance(epsilon, float) and "norm" in type(module).__name__.lower():
                 report.epsilons[prefix.removesuffix(".")] = epsilon
+        frequencies = module._buffers.get("inv_freq", vars(module).get("inv_freq"))
+        if type(frequencies) is Tensor and not frequencies.is_meta:
+            report.frequencies[prefix.removesuffix(".")] = frequencies.flatten().tolist()
     elements = Counter[torch.dtype]()
     for slot in slots:
         if slot.unread_weight is None and not nn.parameter.is_lazy(slot.parameter):

@@ -46,9 +46,9 @@ def _gradient_norms(by_rank: list[StepReport]) -> dict[str, float | str]:
 def _microbatches(by_rank: list[StepReport]) -> list[dict[str, object]]:
     """Ranks that saw the same rows count once."""
     first = {frozenset(by_rank[rank].batch.rows): rank for rank in reversed(range(len(by_rank)))}
+    sums = ("loss", "weights", "weight_squares", "cross_entropy")
     return [
-        {"rank": rank, "targets": it.targets}
-        | {key: _for_json(getattr(it, key)) for key in ("loss", "weights", "cross_entropy")}
+        {"rank": rank, "targets": it.targets} | {key: _for_json(getattr(it, key)) for key in sums}
         for rank in sorted(first.values())
         for it in by_rank[rank].microbatches
     ]
@@ -225,6 +225,11 @@ def _recording(by_rank: list[RankReport]) -> dict[str, Any]:
             for op, module, dtype in sorted({it for report in by_rank for it in report.op_dtypes})
         ],
         "epsilons": {name: it for report in by_rank for name, it in report.epsilons.items()},
+        "frequencies": {
+            name: [*map(_for_json, values)]
+            for report in by_rank
+            for name, values in report.frequencies.items()
+        },
         "collectives": [
             {"rank": rank, "step": 1, "events": report.collectives}
             for rank, report in enumerate(by_rank)

@@ -7,13 +7,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from . import digests, observe, routing_probe
 from .batches import Batch
+from .collectives import TRACER
 from .gradient_norms import Terms, exported_names
 from .inside import Inside
 from .layouts import Layout
 from .model import named_modules
+from .passes import uncompiled
 from .record_folder import RecordFolder
 from .reports import RankReport, StepReport, replicas_of
 from .settings import Settings
@@ -79,20 +82,20 @@ class Recorder:
         self._names = {id(module): prefix.removesuffix(".") for prefix, module in modules[::-1]}
         self._inside = Inside(self._report, self._names)
         self._watch: Watch | None = None
+        register_optimizer_step_pre_hook(uncompiled(self._see_optimizer))
 
     def saw(self, inputs: Tensor) -> None:
         """Call before forward, once a batch or microbatch, with whole sequences of input ids."""
         self._step.batch.add_rows(inputs.cpu().reshape(-1, inputs.shape[-1]).long())
         self._step.batch.count(inputs.numel())
         self._watch = self._inside.current = self._watch or self._start_watch()
-        if self._step.step == self._trace_step and self._profiler is None:
-            self._profiler = torch.profiler.profile(record_shapes=True)
-            self._profiler.start()
+        self._start_trace()
 
     @torch.no_grad()
     def before_clip(self) -> None:
         """Call once a step, when the gradients are reduced and not yet clipped."""
         self._inside.current = None
+        TRACER.stop()
         self._shadow.before_update()
         # Shards are copied now and gathered later, which keeps our collectives out of a trace.
         self._copies = {}
@@ -139,7 +142,11 @@ class Recorder:
         by_rank: list[StepReport] = _from_all_ranks(self._step)
         if self._step.step == 1:
             self._describe(slots)
-        if self._step.step == 1 or self._shadow.writes():
+        # A handle of the first step may be waited for in the second.
+        ends_trace = self._step.step == min(2, self._settings.steps)
+        if ends_trace:
+            TRACER.close(has_seen_next_step=self._step.step > 1)
+        if self._step.step == 1 or ends_trace or self._shadow.writes():
             self._reports = _from_all_ranks(self._report)
         if self._rank == 0:
             # After every step, so that a run that crashes can still be read.
@@ -183,6 +190,20 @@ class Recorder:
             batch = Batch().add_call([self._settings.batch(step)[0]], {})
             if batch and (routing := routing_probe.tensors(by_rank, batch)):
                 save(routing, self._settings.out / ROUTING / f"step-{step}.safetensors")
+
+    def _see_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if self._copies is not None:
+            observe.describe_optimizer(optimizer, self._step)
+
+    def _start_trace(self) -> None:
+        if self._step.step == self._trace_step and self._profiler is None:
+            self._profiler = torch.profiler.profile(record_shapes=True)
+            self._profiler.start()
+        # A shadow's calls are those of its command's own run.
+        is_wanted = not self._trace_step and not self._settings.orders.follows
+        has_peers = dist.is_initialized() and dist.get_world_size() > 1
+        if is_wanted and has_peers and self._step.step == 1 and self._report.collectives is None:
+            self._report.collectives = TRACER.start()
 
     def _stop_profiler(self) -> None:
         if self._profiler is not None:

@@ -85,6 +85,8 @@ class RankReport:
     op_dtypes: set[tuple[str, str, str]] = field(default_factory=set)
     # By norm.
     epsilons: dict[str, float] = field(default_factory=dict)
+    # By the module that has them, the rotary ones.
+    frequencies: dict[str, list[float]] = field(default_factory=dict)
     # Of step 1. None if it was not traced.
     collectives: list[Event] | None = None
     unread: Obstacles = field(default_factory=dict)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import choosing, graphs, losses
+from . import choosing, dtypes, graphs, losses
 from .arguments import tensors_in
 from .layouts import local
 from .patching import Function, Patches
@@ -30,14 +30,6 @@ SAMPLED_STEPS = 8
 INPUT = "input"
 OUTPUT = "output"
 GRADIENT = "gradient"
-# The nodes whose dtype no bound can show, by what a reader calls their op.
-DELICATE_OPS = {
-    "SoftmaxBackward0": "softmax",
-    "SafeSoftmaxBackward0": "softmax",
-    "LogSoftmaxBackward0": "log-softmax",
-    "LogsumexpBackward0": "log-softmax",
-    "RsqrtBackward0": "norm",
-}
 # Of `dropout_p`, in scaled_dot_product_attention.
 ATTENTION_RATE_POSITION = 4
 
@@ -71,6 +63,8 @@ class Watch:
             (nn.Module, "__call__", self.call),
             *((torch, name, partial(self._choose, name)) for name in choosing.SIGNATURES),
             *((Tensor, name, partial(self._choose, name)) for name in choosing.SIGNATURES),
+            (torch, "cos", self._cosine),
+            (Tensor, "cos", self._cosine),
             (F, "dropout", self._dropout),
             (F, "scaled_dot_product_attention", self._attend),
         )
@@ -174,11 +168,25 @@ class Watch:
                 pinned = self.routers.choose_again(choice.scores)
             else:
                 site = Site(SCORES, self._module(), self._occurrence(SCORES, self._module()))
+                self._note_router(choice.scores)
                 scores = choice.scores.detach()
                 pinned = self.routers.choose(site, self._tokens, scores, choice.indices)
         if pinned is None:
             return result
         return choosing.rebuilt(result, choice._replace(indices=pinned))
+
+    def _note_router(self, scores: Tensor) -> None:
+        """The model itself chooses among words, for its accuracy."""
+        if self._step.step == 1 and self._module():
+            for op, dtype in dtypes.of_router(scores):
+                self._note_dtype(op, self._module(), dtype)
+
+    def _cosine(self, original: Function, /, *args: Any, **kwargs: Any) -> object:
+        """Rotary angles get no gradient, and so are not in the graph."""
+        cosines = original(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and _is_first_pass():
+            self._note_dtype("cosine", self._module(), cosines.dtype.to_real())
+        return cosines
 
     def _dropout(self, original: Function, /, *args: Any, **kwargs: Any) -> object:
         given = dict(zip(("input", "p", "training"), args, strict=False)) | kwargs
@@ -208,10 +216,12 @@ class Watch:
 
     def _note_dtypes(self, loss: Tensor) -> None:
         for node in graphs.nodes(loss):
-            if op := DELICATE_OPS.get(node.name()):
-                module = _at(self._modules_from, node._sequence_nr())
-                dtypes = (str(dtype).removeprefix("torch.") for dtype in graphs.dtypes_of(node))
-                self._report.op_dtypes |= {(op, module, dtype) for dtype in dtypes}
+            if op := dtypes.op_of(node):
+                for dtype in graphs.dtypes_of(node):
+                    self._note_dtype(op, _at(self._modules_from, node._sequence_nr()), dtype)
+
+    def _note_dtype(self, op: str, module: str, dtype: torch.dtype) -> None:
+        self._report.op_dtypes.add((op, module, dtypes.name_of(dtype)))
 
 
 def _at(changes: list[tuple[int, Any]], node: int) -> Any:

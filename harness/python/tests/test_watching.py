@@ -173,6 +173,27 @@ def test_an_images_patches_are_pinned_and_its_label_may_be_a_byte(tmp_path):
     assert [microbatch.targets for microbatch in step.microbatches] == [6]
 
 
+class Coarse(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Parameter(torch.randn(50, 4, dtype=torch.bfloat16))
+
+    def forward(self, tokens):
+        logits = F.one_hot(tokens, 50).bfloat16() @ self.router
+        best = logits.sigmoid().float().topk(1).values
+        return (logits - logits.amax()).exp() * best * tokens[..., None].bfloat16().cos()
+
+
+def test_a_router_a_cosine_and_a_softmax_that_is_written_out_show_their_dtypes():
+    model, report = Coarse(), RankReport(is_attached=True)
+    watch = Watch({id(model): "block"}, report, StepReport(1), False, None)
+    watch.start_batch(Batch().add_call([TOKENS], {}))
+    with watch.watching():
+        watch.before_backward(model(TOKENS).sum(), 1.0)
+    ops = "router's logits", "router's sigmoid", "softmax", "cosine"
+    assert report.op_dtypes == {(op, "block", "bfloat16") for op in ops}
+
+
 def test_a_gradient_keeps_its_norm_through_export_unless_it_is_cut_up():
     a, b, fused = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(0))
     zero = torch.zeros(4, 4)
@@ -257,10 +278,13 @@ candidate = { trainer = "planted", layout = "fsdp2", env = { BUG = "step-9-halve
 """
 
 
-def test_the_recorder_gives_each_norm_between_its_probes(folder):
+def test_the_recorder_gives_its_calls_its_rates_and_each_norm_between_its_probes(folder):
     folder.env["PYTHONPATH"] = str(ROOT / "scenarios/pytorch")
     folder.write("parity.toml", LONG)
-    message = folder.parity(1, "run", "--device", "cpu")["findings"][0]["message"]
+    pair = folder.parity(1, "run", "--device", "cpu")
+    assert pair["checks"]["collectives"] == "passed"
+    assert pair["candidate"]["observed"]["steps"][0]["rates"] == [1e-3]
+    message = pair["findings"][0]["message"]
     assert "step 9 the gradient of model.layers.1.self_attn.o_proj.weight has 0.500" in message
 
 

@@ -36,6 +36,11 @@ pub struct Recording {
     pub ops: Vec<DelicateOp>,
     /// By the name of each norm, its epsilon.
     pub epsilons: BTreeMap<String, f64>,
+    /// By the name of each module that has rotary frequencies, those.
+    #[serde(with = "float")]
+    pub frequencies: BTreeMap<String, Vec<f64>>,
+    /// Whether the record's traces are the package's own, and not a profiler's.
+    pub is_traced: bool,
     /// Each rank's first step. Importing moves them among the record's traces.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub collectives: Vec<Trace>,
@@ -60,12 +65,12 @@ pub struct RecordedTensor {
     pub is_trained: bool,
 }
 
-/// A softmax or a norm, as autograd shows it.
+/// An op that loses much in a coarse dtype.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct DelicateOp {
-    /// `softmax`, `log-softmax` or `norm`.
+    /// `softmax`, `log-softmax`, `norm`, `cosine`, `router's logits` or `router's sigmoid`.
     pub op: String,
     /// The innermost one that it ran in. Empty for the model itself, and outside it.
     pub module: String,
@@ -88,6 +93,9 @@ pub struct Microbatch {
     /// What their cross-entropy is multiplied by, summed over them.
     #[serde(with = "float")]
     pub weights: f64,
+    /// The squares of those weights, summed.
+    #[serde(with = "float")]
+    pub weight_squares: f64,
     /// The part of the loss that they make up.
     #[serde(with = "float")]
     pub cross_entropy: f64,

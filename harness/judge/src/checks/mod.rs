@@ -42,7 +42,7 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     // After the gradients, which say whether batches that look different are so.
     inputs::check(case, findings)?;
     activations::check(case, findings)?;
-    causes::loss::explain(case, findings);
+    causes::loss::check(case, findings);
     accumulation::check(case, findings);
     for note in attached::other_settings(case.baseline, case.candidate) {
         findings.note(note);

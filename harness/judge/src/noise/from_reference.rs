@@ -218,7 +218,9 @@ impl Measurement<'_> {
             plain,
             perturbed: perturbed.iter().collect(),
             probes,
-            is_coarse, is_shadow: false, widening: 1.0,
+            is_coarse,
+            is_shadow: false,
+            widening: 1.0,
         };
         let is_probed =
             |step| probes.iter().any(|it| (it.step, it.subject) == (step, Subject::Gradients));

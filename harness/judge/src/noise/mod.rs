@@ -34,7 +34,7 @@ pub use self::own::is_near_miss;
 pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
-pub(crate) use self::sites::{SiteBound, SiteNoise};
+pub(crate) use self::sites::{SiteBound, SiteNoise, Strain};
 pub use self::vetting::repeats_candidate;
 use crate::standard::WAYS_TO_NOISE;
 use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, checks, precision, steps};

@@ -8,13 +8,20 @@ use serde::{Deserialize, Serialize};
 
 use super::patterns::Spread;
 use crate::format::Format;
-use crate::samples::Compared;
+use crate::samples::{Compared, Kind};
 use crate::tensors::{Distance, median, root_mean_square};
 
 /// A site may be off by this many times its noise, in each statistic.
 const FACTOR: f64 = 6.0;
 /// In fp32 the gradients see all that matters, and this leaves room for another kernel's sums.
 const FINE_WIDENING: f64 = 8.0;
+/// Where the usual token has under this share of the noise, the arms round almost alike. A token
+/// may then be off by this share of what it could otherwise.
+const ALIKE_SHARE: f64 = 0.1;
+const ALIKE_TOKEN_SHARE: f64 = 1.0 / 3.0;
+/// In last digits: how far one rounded constant moves a site's slope, and that of the losses.
+const SITE_BIAS: f64 = 0.5;
+const LOSS_BIAS: f64 = 0.05;
 
 /// What the candidate's samples are held to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,14 +51,35 @@ pub(crate) struct SiteBound {
     pub(crate) margin: f64,
 }
 
+/// One statistic of a site, against its noise.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Strain {
+    /// In words that its value follows.
+    pub(crate) statistic: &'static str,
+    pub(crate) seen: f64,
+    pub(crate) noise: f64,
+    /// The share of its bound. Above 1 it is off.
+    pub(crate) used: f64,
+}
+
 impl SiteBound {
-    /// The largest share of a bound that `distance` uses. Above 1 it is off.
-    pub(crate) fn used(&self, distance: &Distance) -> f64 {
-        if distance.gap.is_nan() {
-            return f64::INFINITY;
+    /// The statistic that uses most of its bound.
+    pub(crate) fn strain(&self, compared: &Compared) -> Strain {
+        let Distance { gap, scale, rows, .. } = compared.distance;
+        let strain = |statistic, seen: f64, bound: f64| Strain {
+            statistic,
+            seen,
+            noise: bound * self.noise / self.gap,
+            used: if gap.is_nan() { f64::INFINITY } else { seen / bound },
+        };
+        let mut token = strain("a token's gap of", rows.worst, self.token);
+        let rounds_alike = compared.usual_gap < ALIKE_SHARE * self.noise;
+        if rounds_alike && token.used > ALIKE_TOKEN_SHARE {
+            token.used /= ALIKE_TOKEN_SHARE;
         }
-        let slope = (distance.scale - 1.0).abs() / self.slope;
-        (distance.gap / self.gap).max(slope).max(distance.rows.worst / self.token)
+        let slope = strain("a slope that is off by", (scale - 1.0).abs(), self.slope);
+        let worse = |one: Strain, other: Strain| if other.used > one.used { other } else { one };
+        [slope, token].into_iter().fold(strain("a gap of", gap, self.gap), worse)
     }
 
     /// The noisiest step counts for all, since a near tie flips at some steps and not at others.
@@ -61,7 +89,11 @@ impl SiteBound {
             values.filter(|value| value.is_finite()).fold(0.0, f64::max)
         };
         let row = format.row();
-        let gap = largest(&mut spreads.iter().map(|it| it.gap)).max(row.tensor_floor);
+        // A loss is computed from the logits' differences, and mostly in fp32.
+        let is_loss = format.is_coarse() && honest.iter().all(|it| it.site.kind == Kind::Loss);
+        let (floor, bias) =
+            if is_loss { (row.loss_floor, LOSS_BIAS) } else { (row.tensor_floor, SITE_BIAS) };
+        let gap = largest(&mut spreads.iter().map(|it| it.gap)).max(floor);
         let token = largest(&mut spreads.iter().map(|it| it.worst_row)).max(gap);
         let share = root_mean_square(spreads.iter().filter_map(Spread::share));
         let least_share =
@@ -70,7 +102,7 @@ impl SiteBound {
         Self {
             noise: gap,
             gap: widening * FACTOR * gap,
-            slope: widening * (FACTOR * slope).hypot(row.epsilon / 2.0),
+            slope: widening * (FACTOR * slope).hypot(bias * row.epsilon),
             token: widening * FACTOR * token,
             margin: widening * FACTOR * median(honest.iter().map(|it| it.largest_gap).collect()),
         }

@@ -5,7 +5,7 @@ use parity_judge::{
     ArmPlan, Criterion, Evidence, NoiseSource, PairPlan, RerunError, ShadowPerturbation, Shadowing,
     Terms, measure_noise,
 };
-use parity_schema::arm::Precision;
+use parity_schema::arm::{Declared, Precision, Strategy};
 use parity_schema::judged::JudgedPair;
 use parity_schema::record::{ArmRecord, Probe};
 use parity_schema::result::{Check, Status};
@@ -58,11 +58,20 @@ struct Trainer {
     /// Each call of rank 0, as its phase, kind, dtype, payload and wait.
     calls: &'static [&'static str],
     batch: &'static str,
+    declared: Option<Declared>,
 }
 
 fn baseline() -> Trainer {
     let (recording, step) = (json!({}), json!({}));
-    Trainer { rounding: "", bug: |_, _, _| {}, recording, step, calls: &[], batch: "batch" }
+    Trainer {
+        rounding: "",
+        bug: |_, _, _| {},
+        recording,
+        step,
+        calls: &[],
+        batch: "batch",
+        declared: None,
+    }
 }
 
 fn honest() -> Trainer {
@@ -92,6 +101,7 @@ impl Trainer {
 
     fn run(&self, tensors: &Tensors) -> ArmRecord {
         let mut arm = arm(&[5.0; 6]);
+        arm.declared = self.declared;
         let mut steps = Vec::new();
         for step in 1..=6 {
             let gradient = |name: &str| {
@@ -326,6 +336,60 @@ fn collectives_are_held_to_the_baselines() {
     }
 }
 
+#[test]
+fn the_recorders_collectives_are_held_to_the_settings_that_it_was_given() {
+    const GATHER: &str = "forward all_gather bf16 unknown waited";
+    const REGATHER: &str = "backward all_gather bf16 unknown waited";
+    const SCATTER: &str = "backward reduce_scatter fp32 gradients waited";
+    const COARSE: &str = "backward reduce_scatter bf16 gradients waited";
+    let told = |strategy, calls| {
+        let recording =
+            json!({"is_attached": false, "is_traced": true, "has_coarse_weights": true});
+        let due = Trainer { recording, ..baseline() };
+        let declared = Some(Declared { strategy, resume: None, states_precision: true });
+        between(&due, &Trainer { calls, declared, ..due.clone() })
+    };
+    let fsdp2 = Strategy::new("fsdp2".parse().unwrap(), Precision::Bf16);
+    assert_passes(&told(fsdp2, &[GATHER, GATHER, REGATHER, SCATTER]), Check::Collectives);
+    assert_passes(&told(fsdp2, &[GATHER, SCATTER]), Check::Collectives);
+
+    let (kept, coarse) = (&[GATHER, GATHER, SCATTER], &[GATHER, REGATHER, COARSE]);
+    assert_first_finding(&told(fsdp2, kept), Check::Collectives, "backward all-gather: missing");
+    assert_first_finding(&told(fsdp2, coarse), Check::Collectives, "`reduce_precision` is fp32");
+    let meant =
+        Strategy { reshard_after_forward: false, reduce_precision: Precision::Bf16, ..fsdp2 };
+    assert_passes(&told(meant, kept), Check::Collectives);
+    assert_passes(&told(meant, coarse), Check::Collectives);
+}
+
+#[test]
+fn rotary_frequencies_are_read_and_their_rounding_is_named() {
+    let with = |values: [f64; 2], autocasts: bool| {
+        let recording = json!({"frequencies": {"rotary": values}, "autocasts": autocasts});
+        Trainer { recording, ..baseline() }
+    };
+    let (due, rounded) = ([1.0, 0.1], [1.0, 0.100_097_656_25]);
+    let against = |seen, autocasts| between(&with(due, true), &with(seen, autocasts));
+    assert_passes(&against([0.100_000_001, 1.0], true), Check::Activations);
+    assert_first_finding(&against([1.0, 0.08], false), Check::Activations, "up to 25.00% from");
+    assert_first_finding(&against(rounded, true), Check::Activations, "been rounded to bf16");
+    assert_passes(&against(rounded, false), Check::Activations);
+}
+
+#[test]
+fn one_token_stands_out_sooner_where_the_others_round_alike() {
+    let bug: Bug = |_, name, values| {
+        add_noise(
+            &mut values[..SIDE],
+            if SITES[1..4].contains(&name) { 0.012 } else { 0.0 },
+            "bug",
+        );
+    };
+    let alike = between(&baseline(), &Trainer { bug, ..baseline() });
+    assert_first_finding(&alike, Check::Activations, "layers.1.out is off (a token's gap of");
+    assert_passes(&with_bug(bug), Check::Activations);
+}
+
 /// Each pass as its targets, their summed weights, and the loss's other term.
 fn passes(each: &[(u64, f64, f64)]) -> Value {
     let pass = |&(targets, weights, other): &(u64, f64, f64)| {
@@ -365,6 +429,25 @@ fn ranks_that_weigh_alike_are_named_though_their_microbatches_go_by_tokens() {
     let result = between(&due, &Trainer { bug: spoil_gradients, step, ..honest() });
     let words = "its ranks weigh alike, though they have from 36 to 60 targets";
     assert_first_finding(&result, Check::Gradients, words);
+}
+
+#[test]
+fn a_term_or_a_weight_that_is_too_small_for_the_gradients_is_read_directly() {
+    let against = |due: f64, seen: &[(u64, f64, f64)]| {
+        let due = Trainer { step: passes(&[(96, 1.0, due)]), ..baseline() };
+        between(&due, &Trainer { step: passes(seen), ..honest() })
+    };
+    assert_first_finding(&against(0.0, &[(96, 1.0, 0.003)]), Check::Loss, "of 6.0e-4 of that");
+    assert_first_finding(&against(0.003, &[(96, 1.0, 0.006)]), Check::Loss, "is 2.00 times");
+    let means = [(47, 0.5, 0.0), (49, 0.5, 0.0)];
+    assert_first_finding(&against(0.0, &means), Check::Loss, "from 47 to 49 targets");
+    let weighted = [(48, 0.51, 0.0), (48, 0.49, 0.0)];
+    assert_first_finding(&against(0.0, &weighted), Check::Loss, "vary by 2.00%");
+
+    // Part of the cross-entropy was not read; a term has its own backward; weights are put right later.
+    assert_passes(&against(0.0, &[(48, 0.5, 2.5)]), Check::Loss);
+    assert_passes(&against(0.003, &[(96, 1.0, 0.0), (0, 0.0, 0.003)]), Check::Loss);
+    assert_passes(&against(0.0, &[(36, 0.5, 0.0), (60, 0.5, 0.0)]), Check::Loss);
 }
 
 #[test]

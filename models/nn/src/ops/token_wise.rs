@@ -75,6 +75,8 @@ impl Graph<'_> {
         let gate = self.linear(&format!("{module}.gate_proj"), &x)?;
         let up = self.linear(&format!("{module}.up_proj"), &x)?;
         let inner = self.swiglu(&gate, &up);
+        let first_column = self.slot(&format!("{module}.up_proj")).first;
+        self.tap(&format!("{module}.swiglu"), &inner, Some(first_column))?;
         self.rowwise(&format!("{module}.down_proj"), &inner)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use parity_schema::words::listed;
 
 use crate::findings::{Findings, Symptom};
-use crate::noise::SiteBound;
+use crate::noise::{SiteBound, Strain};
 use crate::samples::{Compared, Kind, Site};
 
 /// From this gap on, two tensors may be different things, as a partial sum and a whole are.
@@ -22,6 +22,8 @@ const HONEST_USE: f64 = 0.15;
 const LEAST_JUMP: f64 = 2.5;
 /// A rank is spared if its gap is below this share of the worst rank's.
 const SPARED_SHARE: f64 = 0.1;
+/// A gap is of a few tokens if the usual one has less than this share of it.
+const FEW_TOKENS: f64 = 0.1;
 /// A slope is all of a gap if it leaves less than this share.
 const MOST_RESIDUAL: f64 = 0.5;
 
@@ -29,30 +31,29 @@ const MOST_RESIDUAL: f64 = 0.5;
 pub(super) struct Held {
     pub(super) compared: Compared,
     pub(super) bound: SiteBound,
-    /// The share of the bound.
-    used: f64,
+    strain: Strain,
 }
 
 impl Held {
     /// `None` if its noise is not known.
     pub(super) fn new(compared: Compared, bounds: &BTreeMap<String, SiteBound>) -> Option<Self> {
         let bound = *bounds.get(&compared.site.name)?;
-        Some(Self { used: bound.used(&compared.distance), compared, bound })
+        Some(Self { strain: bound.strain(&compared), compared, bound })
     }
 
     pub(super) fn is_off(&self) -> bool {
-        self.used > 1.0
+        self.strain.used > 1.0
     }
 
     pub(super) fn is_telling(&self) -> bool {
-        self.used > TELLING_USE
+        self.strain.used > TELLING_USE
     }
 
     pub(super) fn is_gross(&self) -> bool {
         let Compared { distance, variation, .. } = &self.compared;
         let is_of_other_tokens = distance.residual >= OTHER_TOKENS * variation;
         self.is_off()
-            && (distance.gap >= GROSS_GAP || is_of_other_tokens || self.used.is_infinite())
+            && (distance.gap >= GROSS_GAP || is_of_other_tokens || self.strain.used.is_infinite())
     }
 
     pub(super) fn is_forward(&self) -> bool {
@@ -84,10 +85,8 @@ impl Held {
             1 => words += &format!(" on rank {}", ranks[0]),
             _ => words += &format!(" on ranks {}", listed(&ranks)),
         }
-        format!(
-            "{words} (a gap of {:.1e}, where its noise is {:.1e})",
-            distance.gap, self.bound.noise
-        )
+        let Strain { statistic, seen, noise, .. } = self.strain;
+        format!("{words} ({statistic} {seen:.1e}, where its noise is {noise:.1e})")
     }
 }
 
@@ -123,7 +122,7 @@ fn is_gone(held: &Held, later: &[Held]) -> bool {
         Some(outer) if held.is_gross() => !outer.is_off(),
         // Pinning takes a router's gap away, and a later norm a factor. Neither was meant.
         Some(_) if held.site().kind == Kind::Scores || held.is_scaled() => false,
-        Some(_) => inside.iter().all(|it| it.used < QUIET_USE),
+        Some(_) => inside.iter().all(|it| it.strain.used < QUIET_USE),
         None => false,
     }
 }
@@ -142,11 +141,11 @@ fn source<'a>(sites: &[&'a Held]) -> Option<Source<'a>> {
     let mut best = None;
     let mut largest = LEAST_JUMP;
     for &held in &sites[..first_off.map_or(sites.len(), |first| first + 1)] {
-        if held.is_telling() && held.used / inherited >= largest {
-            largest = held.used / inherited;
+        if held.is_telling() && held.strain.used / inherited >= largest {
+            largest = held.strain.used / inherited;
             best = Some(held);
         }
-        inherited = inherited.max(held.used);
+        inherited = inherited.max(held.strain.used);
     }
     best.map(Source::Jump).or(first_off.map(|first| Source::Drift(sites[first])))
 }
@@ -178,6 +177,13 @@ pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool
         }
     };
     let Site { kind, module, .. } = held.site();
+    let Compared { usual_gap, distance, .. } = &held.compared;
+    // Every token has its loss kept, and the few that are off may be in no module's sample.
+    if *kind == Kind::Loss && *usual_gap < FEW_TOKENS * distance.gap {
+        let message = format!("at step {step} the losses of some tokens are {}", held.words());
+        findings.fail(Symptom::Activations, Some(step), None, message);
+        return true;
+    }
     let around = parent(module);
     let (symptom, culprit, what) = match kind {
         Kind::Input => {
@@ -187,6 +193,10 @@ pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool
             (Symptom::Routing, module.as_str(), "the scores that choose experts are".into())
         }
         Kind::Loss => (Symptom::Activations, "", "the tokens' losses are".into()),
+        // They take their router's weights too, which are not sampled.
+        Kind::Output if module.ends_with(".experts") => {
+            (Symptom::Activations, around, "its experts' weighted sum is".into())
+        }
         Kind::Output | Kind::Gradient => {
             (Symptom::Activations, module.as_str(), "its output is".into())
         }

@@ -1,5 +1,5 @@
-//! What no bound can show in bf16: the dtype of a softmax, a norm's epsilon, and dropout that a
-//! control has turned off.
+//! What no bound can show in bf16: the dtype of a softmax, a norm's epsilon, the rotary
+//! frequencies, and dropout that a control has turned off.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::recording::{DelicateOp, Recording};
 use parity_schema::result::Check;
 use parity_schema::words::listed;
+use parity_spec::ModelConfig;
 
 use crate::case::Case;
 use crate::findings::{Findings, Symptom};
@@ -16,8 +17,14 @@ use crate::{attached, layers};
 
 /// The op of a cross-entropy. One arm may have it inside its model, and the other outside.
 pub(in crate::checks) const LOG_SOFTMAX: &str = "log-softmax";
+/// The ops that the contract has in fp32, and that an autocast leaves so.
+const ALWAYS_FINE: [&str; 4] = [LOG_SOFTMAX, "softmax", "norm", "cosine"];
+/// One that it has in fp32, and that an autocast does not.
+const ROUTERS_SIGMOID: &str = "router's sigmoid";
 /// Epsilons that are nearer than this are one, which was stored in two formats.
 const EPSILON_TOLERANCE: f64 = 1e-3;
+/// The same for frequencies, which are powers that fp32 has rounded.
+const FREQUENCY_TOLERANCE: f64 = 1e-4;
 
 /// An op, and the module that it is in.
 type Place<'a> = (&'a str, &'a str);
@@ -35,8 +42,15 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
         findings.note("dropout is on, and two layouts seldom draw the same masks".into());
     }
     check_dtypes(case, findings);
-    let configured = case.baseline.observed.setup.as_ref().filter(|_| other.is_none());
-    let configured = configured.and_then(|setup| setup.model["rms_norm_eps"].as_f64());
+    let setup = case.baseline.observed.setup.as_ref().filter(|_| other.is_none());
+    let config = setup.and_then(|setup| ModelConfig::from_json(setup.model.clone()).ok());
+    for (module, seen) in &own.frequencies {
+        let due = other.and_then(|other| other.frequencies.get(module));
+        if let Some(due) = due.or(config.as_ref().map(|config| &config.rope.frequencies)) {
+            check_frequencies(case, module, due, seen, findings);
+        }
+    }
+    let configured = setup.and_then(|setup| setup.model["rms_norm_eps"].as_f64());
     // DeepSeek's latent norms do not take their epsilon from the config.
     let due = |name: &str| match other {
         Some(other) => other.epsilons.get(name).copied(),
@@ -83,6 +97,42 @@ fn check_epsilons(own: &Recording, due: impl Fn(&str) -> Option<f64>, findings: 
     findings.fail_in(Symptom::Settings, None, first, message);
 }
 
+/// Whether a dtype that differs between the arms was not bound to.
+fn is_comparable(case: &Case) -> bool {
+    case.baseline.observed.follows_contract || attached::round_alike(case.baseline, case.candidate)
+}
+
+fn check_frequencies(
+    case: &Case,
+    module: &str,
+    due: &[f64],
+    seen: &[f64],
+    findings: &mut Findings,
+) {
+    let gaps = due.iter().zip(seen).map(|(&due, &seen)| norm_gap(due, seen));
+    let gap = gaps.fold(0.0, f64::max);
+    let is_reordered =
+        || due.iter().all(|&one| seen.iter().any(|&it| norm_gap(one, it) <= FREQUENCY_TOLERANCE));
+    if due.len() != seen.len() || gap <= FREQUENCY_TOLERANCE || is_reordered() {
+        return;
+    }
+    let mut message = format!(
+        "the rotary frequencies of {module} are up to {:.2}% from the baseline's",
+        100.0 * gap
+    );
+    let is_bf16 =
+        |values: &[f64]| values.iter().all(|&it| f64::from(Format::Bf16.round(it as f32)) == it);
+    let is_rounding = gap < Format::Bf16.row().epsilon;
+    if is_rounding && is_bf16(seen) {
+        message += ": they have been rounded to bf16";
+    }
+    if !is_rounding || (is_comparable(case) && !is_bf16(due)) {
+        findings.fail_in(Symptom::Settings, None, module, message);
+    } else {
+        findings.note(message);
+    }
+}
+
 /// The coarsest at each place.
 fn formats(arm: &ArmRecord) -> BTreeMap<Place<'_>, Format> {
     let mut formats = BTreeMap::new();
@@ -103,14 +153,17 @@ fn formats(arm: &ArmRecord) -> BTreeMap<Place<'_>, Format> {
 /// kernel, gets a note.
 fn check_dtypes(case: &Case, findings: &mut Findings) {
     let (baseline, candidate) = (case.baseline, case.candidate);
-    let has_contract = baseline.observed.follows_contract;
-    let is_comparable = has_contract || attached::round_alike(baseline, candidate);
+    let autocasts = candidate.observed.recording.as_ref().is_some_and(|it| it.autocasts);
+    let is_in_contract = |op: &str| {
+        baseline.observed.follows_contract
+            && (ALWAYS_FINE.contains(&op) || (op == ROUTERS_SIGMOID && !autocasts))
+    };
     let due = formats(baseline);
     let mut coarser: BTreeMap<(bool, &str, Format), Vec<String>> = BTreeMap::new();
     for (place @ (op, module), format) in formats(candidate) {
         let finer = due.get(&place).copied();
         if format > finer.unwrap_or(Format::Fp32) {
-            let is_fault = is_comparable && (has_contract || finer.is_some());
+            let is_fault = is_comparable(case) && (is_in_contract(op) || finer.is_some());
             coarser.entry((is_fault, op, format)).or_default().push(module.to_owned());
         }
     }

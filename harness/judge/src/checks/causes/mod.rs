@@ -2,6 +2,7 @@
 
 pub(super) mod loss;
 mod parts;
+mod passes;
 mod scale;
 
 use std::ops::Range;

@@ -29,16 +29,17 @@ pub(super) fn lacked(clues: &Clues, outlier: &Outlier) -> Option<String> {
     {
         return Some(missing_words(missing, microbatches(arm, clues.step).unwrap_or(1)));
     }
-    if !is_partial(&outlier.distance) {
-        return None;
-    }
-    let partial = format!("is a partial sum, with {:.0}% of it", 100.0 * outlier.distance.scale);
+    let share = 100.0 * outlier.distance.scale;
+    let partial =
+        is_partial(&outlier.distance).then(|| format!("is a partial sum, with {share:.0}% of it"));
     let mut mismatches = arm.measured.replicas.iter().flatten();
     if mismatches.any(|it| it.tensor == outlier.name && it.step == clues.step) {
+        let seen = partial.unwrap_or_else(|| "is off".into());
         return Some(format!(
-            "{partial}, and the ranks' copies then part, which suggests a missing reduction"
+            "{seen}, and the ranks' copies then part, which suggests a missing reduction"
         ));
     }
+    let partial = partial?;
     // An embedding has a row for each token, and so shows which tokens have reached it.
     let has_lost_rows =
         |it: &&Outlier| (1..it.distance.rows.used).contains(&it.distance.rows.vanished);

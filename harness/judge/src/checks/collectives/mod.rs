@@ -35,32 +35,36 @@ pub fn collectives_due(table: &Table, training: &Training, strategy: Strategy) -
 
 pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecError> {
     for (side, arm) in case.arms() {
-        if let Some(declared) = arm.declared.filter(|_| !is_attached(arm) || states_layout(arm)) {
+        if let Some(declared) = arm.declared.filter(|_| !is_own_trace(arm) || states_layout(arm)) {
             hold_to_declaration(case, side, arm, declared, findings)?;
         }
     }
-    if is_attached(case.candidate) && !case.candidate.measured.traces.is_empty() {
+    if is_own_trace(case.candidate) && !case.candidate.measured.traces.is_empty() {
         let is_held = attached::check(case, findings) || states_layout(case.candidate);
-        let unseen =
-            (!is_held).then(|| "whether a call is missing, since the arms shard otherwise".into());
+        let unseen = (!is_held)
+            .then(|| "whether a call is missing, since the baseline has no like trace".into());
         findings.claim(Check::Collectives).saw(Seen::exactly(1), "").unseen(unseen);
         return Ok(());
     }
     // Traces that cannot be held call by call still owe the same calls, if they declare the same.
     let has_itemised = case.arms().iter().any(|(_, arm)| arm.observed.itemised_traces);
     let is_compared = !has_itemised
-        && !is_attached(case.baseline)
+        && !is_own_trace(case.baseline)
         && case.baseline.declared == case.candidate.declared
         && hold_to_each_other(case, findings);
     claim(case, is_compared, findings)
 }
 
-fn is_attached(arm: &ArmRecord) -> bool {
-    crate::attached::recording(arm).is_some()
+/// Whether its traces, if it has any, are the Python package's own.
+fn is_own_trace(arm: &ArmRecord) -> bool {
+    arm.observed.recording.as_ref().is_some_and(|it| it.is_attached || it.is_traced)
 }
 
+/// A trainer with the recorder is told its layout, and may make it with calls of another design. It
+/// is held to all of that layout only through a profiler's trace.
 fn states_layout(arm: &ArmRecord) -> bool {
-    arm.declared.is_some() && !arm.observed.layout_is_assumed
+    let is_attached = crate::attached::recording(arm).is_some();
+    is_attached && arm.declared.is_some() && !arm.observed.layout_is_assumed
 }
 
 /// The baseline's traces would say nothing of the candidate's.

@@ -27,7 +27,9 @@ pub(super) fn report(
     if outliers.is_empty() && exceeded.is_none() {
         return true;
     }
-    let size = exceeded.map(|(_, bound)| format!(" (rounding explains a slope of 1 ± {bound:.4})"));
+    let size = exceeded.map(|(slope, bound)| {
+        format!(" (a slope of {slope:.4} in all, where rounding explains 1 ± {bound:.4})")
+    });
     let clues = Clues::new(case, step, &outliers, findings);
     tensors.retain(|it| it.distance.baseline.norm != 0.0 && !it.bound.is_true_zero);
     let are_all_off = tensors.len() > 1 && (outliers.len() == tensors.len() || exceeded.is_some());

@@ -6,6 +6,7 @@
 
 mod audited;
 mod rebuilt;
+mod settings;
 mod shadowed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -110,7 +111,7 @@ fn check_arm(
     check_mean(side, &arm.measured, findings);
     check_resume(side, arm, findings);
     let rebuilt = match adamw_settings(case) {
-        Some(training) => rebuilt::check(case, side, &arm.measured, training, findings)?,
+        Some(training) => rebuilt::check(case, side, arm, training, findings)?,
         None => rebuilt::Rebuilt::default(),
     };
     if !seen.has_audit {

@@ -3,11 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use parity_schema::record::Record;
+use parity_schema::record::{ArmRecord, Record};
 use parity_schema::settings::Training;
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
+use super::settings;
 use crate::case::{Case, Side};
 use crate::coverage::widest;
 use crate::findings::{Findings, Symptom};
@@ -40,6 +41,8 @@ enum Rule {
     AsDue,
     Unclipped,
     Undecayed,
+    Uncorrected,
+    Frozen,
 }
 
 /// A tensor, and the first of its updates that is not AdamW's.
@@ -89,11 +92,11 @@ impl Rebuilt {
 pub(super) fn check(
     case: &Case,
     side: Side,
-    record: &Record,
+    arm: &ArmRecord,
     training: &Training,
     findings: &mut Findings,
 ) -> Result<Rebuilt, SpecError> {
-    let history = History::open(record, training)?;
+    let history = History::open(&arm.measured, training)?;
     let names = history.updates.iter().flat_map(|update| update.gradients.names());
     let mut trails = Vec::new();
     let mut misses = Vec::new();
@@ -108,18 +111,24 @@ pub(super) fn check(
         return Ok(rebuilt);
     };
 
-    let cause = if history.is_explained(&misses, Rule::Unclipped)? {
+    let mut settings = Vec::new();
+    let cause = if history.is_explained(&misses, Rule::Frozen)? {
+        "not at all".into()
+    } else if history.is_explained(&misses, Rule::Unclipped)? {
         let clip = history.updates[step - 1].clip;
         format!("from unclipped gradients (clipping by {clip:.2} did not reach them)")
     } else if history.is_explained(&misses, Rule::Undecayed)? {
         "without weight decay".into()
+    } else if history.is_explained(&misses, Rule::Uncorrected)? {
+        "with no bias correction".into()
     } else {
+        settings = settings::unlike(training, arm, step as i64);
         "otherwise than by AdamW on its own gradients".into()
     };
     let names: Vec<String> = misses.iter().map(|miss| miss.tensor.to_owned()).collect();
     let tensors = counted(names.len(), "tensor");
-    let message =
-        format!("by step {step} the {side} updated {tensors} {cause}: {}", listed(&names));
+    let seen = format!("by step {step} the {side} updated {tensors} {cause}: {}", listed(&names));
+    let message = [vec![seen], settings].concat().join("; ");
     findings.fail(Symptom::Update, Some(step as i64), Some(tensor), message);
     Ok(rebuilt)
 }
@@ -168,14 +177,22 @@ impl<'a> History<'a> {
             let after = update.after.read(name)?.values;
             let adamw = self.training.adamw(step);
             let clip = if rule == Rule::Unclipped { 1.0 } else { update.clip };
-            let decay = if rule == Rule::Undecayed { 1.0 } else { adamw.decay };
+            let decay =
+                if matches!(rule, Rule::Undecayed | Rule::Frozen) { 1.0 } else { adamw.decay };
+            let rate = self.training.learning_rate(step);
 
             moments.resize(gradient.len(), [0.0; 2]);
             let mut gap_squares = 0.0;
             let mut change_squares = 0.0;
             for (index, moments) in moments.iter_mut().enumerate() {
                 *moments = adamw.moments(*moments, clip * f64::from(gradient[index]));
-                let change = adamw.change(*moments);
+                let change = match rule {
+                    Rule::Frozen => 0.0,
+                    Rule::Uncorrected => {
+                        rate * moments[0] / (moments[1].sqrt() + self.training.eps)
+                    }
+                    Rule::AsDue | Rule::Unclipped | Rule::Undecayed => adamw.change(*moments),
+                };
                 let gap = f64::from(after[index]) + change - decay * f64::from(before[index]);
                 gap_squares += gap * gap;
                 change_squares += change * change;

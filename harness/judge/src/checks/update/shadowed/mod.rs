@@ -4,7 +4,6 @@
 //! ones agree to fp32 rounding, whatever the model computes in.
 
 mod changes;
-mod settings;
 mod used;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,8 +14,8 @@ use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
 
 use self::changes::{Change, Weights, compare};
-use self::settings::other_rates;
 use self::used::UsedGradients;
+use super::settings::{self, other_rates};
 use crate::attached;
 use crate::case::Case;
 use crate::coverage::{BLIND, Seen, widest};

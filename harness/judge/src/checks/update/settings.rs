@@ -1,6 +1,9 @@
 //! What differs between two arms' optimizers, in words, for an update that is off.
 
+use std::collections::BTreeMap;
+
 use parity_schema::record::ArmRecord;
+use parity_schema::settings::Training;
 use parity_schema::words::listed;
 
 use crate::attached::recorded;
@@ -13,6 +16,9 @@ const TOLERANCE: f64 = 1e-5;
 const FACTOR_TOLERANCE: f64 = 0.01;
 /// The setting that is a count of steps.
 const STEPS: &str = "steps";
+
+/// The distinct values of each.
+type Settings = BTreeMap<String, Vec<f64>>;
 
 fn rates(arm: &ArmRecord, step: i64) -> Vec<f64> {
     let mut steps = arm.observed.run.iter().flat_map(|run| &run.steps);
@@ -33,23 +39,72 @@ fn spelt(values: &[f64], spell: fn(&f64) -> String) -> String {
     listed(&Vec::from_iter(values.iter().map(spell)))
 }
 
-pub(super) fn other_rates(case: &Case, step: i64) -> Option<String> {
-    let due = rates(case.baseline, step);
-    let seen = rates(case.candidate, step);
-    if !differ(&due, &seen) {
+fn shortest(value: &f64) -> String {
+    if (f64::MIN_POSITIVE..1e-4).contains(value) { format!("{value:e}") } else { value.to_string() }
+}
+
+/// `schedule` gives the rates that are due at each of `steps`, which are `whose`.
+fn rate_words(
+    seen: &[f64],
+    step: i64,
+    whose: &str,
+    steps: &[i64],
+    schedule: impl Fn(i64) -> Vec<f64>,
+) -> Option<String> {
+    let due = schedule(step);
+    if !differ(&due, seen) {
         return None;
     }
-    let [own, theirs] = [&seen, &due].map(|rates| spelt(rates, |it| format!("{it:.3e}")));
-    let mut words = format!("the learning rate is {own} against the baseline's {theirs}");
-    let mut steps = case.baseline.measured.curve.steps.iter();
+    let [own, theirs] = [seen, &due].map(|rates| spelt(rates, |it| format!("{it:.3e}")));
+    let mut words = format!("the learning rate is {own} against the {whose}'s {theirs}");
     let has_it = |other: &&i64| {
-        let then = rates(case.baseline, **other);
-        !then.is_empty() && !differ(&then, &seen)
+        let then = schedule(**other);
+        !then.is_empty() && !differ(&then, seen)
     };
-    if let Some(other) = steps.find(has_it) {
+    if let Some(other) = steps.iter().find(has_it) {
         words += &format!(", whose schedule has that rate at step {other}");
     }
     Some(words)
+}
+
+pub(super) fn other_rates(case: &Case, step: i64) -> Option<String> {
+    let steps = &case.baseline.measured.curve.steps;
+    rate_words(&rates(case.candidate, step), step, "baseline", steps, |at| rates(case.baseline, at))
+}
+
+/// For each setting that is not as `due`, which is `whose`.
+fn setting_words(due: &Settings, seen: &Settings, whose: &str) -> Vec<String> {
+    let words = |(name, theirs): (&String, &Vec<f64>)| {
+        let own = seen.get(name).filter(|own| differ(theirs, own))?;
+        let [own, theirs] = [own, theirs].map(|values| spelt(values, shortest));
+        Some(match name.as_str() {
+            STEPS => format!(
+                "its optimizer's count of earlier steps is {own} against the {whose}'s {theirs}, \
+                 which gives another bias correction"
+            ),
+            _ => format!("its optimizer's {name} is {own} against the {whose}'s {theirs}"),
+        })
+    };
+    due.iter().filter_map(words).collect()
+}
+
+/// Every setting of an arm's that is not the scenario's.
+pub(super) fn unlike(training: &Training, arm: &ArmRecord, step: i64) -> Vec<String> {
+    let Some(seen) = recorded(arm, step) else { return Vec::new() };
+    let steps = Vec::from_iter(1..=training.steps as i64);
+    let schedule = |step: i64| vec![training.learning_rate(step as usize)];
+    let mut causes =
+        Vec::from_iter(rate_words(&rates(arm, step), step, "scenario", &steps, schedule));
+    let due = [
+        ("beta1", training.betas[0]),
+        ("beta2", training.betas[1]),
+        ("eps", training.eps),
+        ("weight_decay", training.weight_decay),
+        (STEPS, (step - 1) as f64),
+    ];
+    let due = Settings::from(due.map(|(name, value)| (name.to_owned(), vec![value])));
+    causes.extend(setting_words(&due, &seen.optimizer, "scenario"));
+    causes
 }
 
 /// Every setting that differs, or else a bias correction that explains the change's `factor`.
@@ -59,19 +114,7 @@ pub(super) fn causes(case: &Case, step: i64, factor: Option<f64>) -> Vec<String>
     else {
         return causes;
     };
-    for (name, theirs) in &due.optimizer {
-        let Some(own) = seen.optimizer.get(name).filter(|own| differ(theirs, own)) else {
-            continue;
-        };
-        let [own, theirs] = [own, theirs].map(|values| spelt(values, f64::to_string));
-        causes.push(match name.as_str() {
-            STEPS => format!(
-                "its optimizer's count of earlier steps is {own} against the baseline's {theirs}, \
-                 which gives another bias correction"
-            ),
-            _ => format!("its optimizer's {name} is {own} against the baseline's {theirs}"),
-        });
-    }
+    causes.extend(setting_words(&due.optimizer, &seen.optimizer, "baseline"));
     let beta = |name: &str| due.optimizer.get(name)?.first().copied();
     if let (Some(factor), Some(first), Some(second)) = (factor, beta("beta1"), beta("beta2"))
         && causes.is_empty()
