@@ -140,6 +140,8 @@ class Ledger:
 
         `scale` is the loss scale that they still carry. Returns whether the leader's are finite.
         """
+        if self.watch is not None:
+            self.watch.before_reading()
         are_finite = None
         is_skipped = self.step.step in self._orders.skipped_steps
         for slot in slots:

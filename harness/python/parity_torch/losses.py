@@ -5,13 +5,16 @@ All of it is read from what autograd has saved, so nothing is computed twice.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from . import graphs
+from .layouts import local
 from .samples import Samples, Site
 from .tokens import NO_KEY, Tokens
+from .vectors import square_sum
 
 LOSS = "loss"
 CROSS_ENTROPIES = ("NllLossBackward0", "NllLoss2DBackward0")
@@ -43,10 +46,37 @@ def take_apart(
     tokens_at: Callable[[int], Tokens | None],
 ) -> None:
     """Call before backward, which then fills in `microbatch`."""
+    if loss.grad_fn is not None:
+        loss.grad_fn.register_prehook(partial(_weigh_root, microbatch, loss.output_nr))
     for node in graphs.nodes(loss, MOST_NODES):
         if node.name() in CROSS_ENTROPIES and _is_readable(node):
             term = _CrossEntropy(node, scale, microbatch, samples, tokens_at(node._sequence_nr()))
             node.register_prehook(term.weigh)
+
+
+def _weigh_root(microbatch: Microbatch, output: int, gradients: tuple[Tensor | None, ...]) -> None:
+    """A script may give backward a gradient of its own, or scale that in a hook."""
+    if (gradient := gradients[output]) is not None:
+        microbatch.loss *= float(local(gradient))
+
+
+class Witness:
+    """One weight, whose gradient tells whether the script changes any between backward passes."""
+
+    def __init__(self, loss: Tensor) -> None:
+        leaves = (node.variable for node in graphs.nodes(loss) if hasattr(node, "variable"))
+        self._weight: Tensor | None = next(leaves, None)
+        self._squares: float | None = None
+
+    def _read(self) -> float | None:
+        gradient = None if self._weight is None else self._weight.grad
+        return None if gradient is None else square_sum(local(gradient).to_dense())
+
+    def after_backward(self) -> None:
+        self._squares = self._read()
+
+    def has_changed(self) -> bool:
+        return self._squares is not None and self._squares != self._read()
 
 
 def _is_readable(node: graphs.Node) -> bool:

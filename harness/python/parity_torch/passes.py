@@ -125,7 +125,10 @@ class Passes:
         watch = self._run.watch()
         # A recomputed router must choose as it did before.
         with self._inside(), watch.watching() if watch else nullcontext():
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
+        if watch is not None:
+            watch.after_backward()
+        return result
 
     def _build_autocast(
         self, original: Function, autocast: Any, /, *args: object, **kwargs: object

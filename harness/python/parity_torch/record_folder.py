@@ -150,6 +150,7 @@ class RecordFolder:
                 "gradient_slopes": _joined(report.slopes for report in by_rank),
                 "worst_rows": _joined(report.worst_rows for report in by_rank),
                 "microbatches": _microbatches(by_rank),
+                "changes_gradients": any(report.changes_gradients for report in by_rank),
                 "flips": _flips(by_rank),
                 "missing_parts": _missing_parts(by_rank),
                 "optimizer": _optimizer(by_rank),

@@ -96,6 +96,8 @@ class Recorder:
         """Call once a step, when the gradients are reduced and not yet clipped."""
         self._inside.current = None
         TRACER.stop()
+        if self._watch is not None:
+            self._watch.before_reading()
         self._shadow.before_update()
         # Shards are copied now and gathered later, which keeps our collectives out of a trace.
         self._copies = {}

@@ -53,6 +53,8 @@ class StepReport:
     worst_rows: dict[str, float] = field(default_factory=dict)
     replicas: Replicas = field(default_factory=dict)
     microbatches: list[Microbatch] = field(default_factory=list)
+    # Whether the script itself changed a gradient after a backward pass.
+    changes_gradients: bool = False
     # By site, in a shadow.
     flips: dict[str, Flips] = field(default_factory=dict)
     # Excerpts of each backward pass's gradients, and of those that the step ended with.

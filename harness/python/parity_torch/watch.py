@@ -56,6 +56,7 @@ class Watch:
         self._stack: list[str] = []
         self._occurrences = Counter[tuple[str, str]]()
         self._is_aside = False
+        self._witness: losses.Witness | None = None
         # From which node of the graph on each module ran, and each batch.
         self._modules_from: list[tuple[int, str]] = [(0, "")]
         self._tokens_from: list[tuple[int, Tokens | None]] = [(0, None)]
@@ -208,11 +209,22 @@ class Watch:
         """`scale` is the loss scale that `loss` carries."""
         if self._step.step == 1 and not self._step.microbatches:
             self._note_dtypes(loss)
+        self.before_reading()
+        self._witness = losses.Witness(loss)
         with self._aside():
             microbatch = losses.Microbatch(float(local(loss)) / scale)
             self._step.microbatches.append(microbatch)
             tokens_at = partial(_at, self._tokens_from)
             losses.take_apart(loss, scale, microbatch, self.samples, tokens_at)
+
+    def after_backward(self) -> None:
+        if self._witness is not None:
+            self._witness.after_backward()
+
+    def before_reading(self) -> None:
+        """Call before the gradients are read, or added to."""
+        witness, self._witness = self._witness, None
+        self._step.changes_gradients |= witness is not None and witness.has_changed()
 
     def _note_dtypes(self, loss: Tensor) -> None:
         for node in graphs.nodes(loss):

@@ -210,6 +210,21 @@ def test_a_loss_is_taken_apart_into_its_targets_and_its_other_terms(tmp_path):
     assert microbatch.loss - microbatch.cross_entropy == pytest.approx(0.25, abs=1e-5)
 
 
+@pytest.mark.parametrize("factor", [1.0, 0.5])
+def test_a_gradient_that_backward_is_given_and_one_that_is_changed_after_it_are_seen(factor):
+    model, step = Routed(), StepReport(1)
+    watch = Watch({}, RankReport(is_attached=True), step, False, None)
+    loss = F.cross_entropy(model(TOKENS).flatten(0, 1), TOKENS.flatten())
+    watch.before_backward(loss, 1.0)
+    loss.backward(torch.tensor(0.25))
+    watch.after_backward()
+    for weight in model.parameters():
+        weight.grad.data *= factor
+    watch.before_reading()
+    assert step.microbatches[0].loss == pytest.approx(step.microbatches[0].cross_entropy)
+    assert step.changes_gradients == (factor != 1)
+
+
 def test_a_part_is_missing_only_if_the_others_make_up_the_gradient():
     a, b, c, other = torch.randn(4, 64, generator=torch.Generator().manual_seed(0))
     by_rank = [{1: a, 2: b}, {1: c}]

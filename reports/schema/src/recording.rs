@@ -85,7 +85,7 @@ pub struct DelicateOp {
 pub struct Microbatch {
     /// The global rank. The engine counts only those that have rows of their own.
     pub rank: usize,
-    /// What backward was called on.
+    /// What backward was called on, times the gradient that it was given.
     #[serde(with = "float")]
     pub loss: f64,
     /// The tokens whose cross-entropy counts in it. 0 if none could be seen.
@@ -167,6 +167,8 @@ pub struct RecordedStep {
     pub worst_rows: BTreeMap<String, f64>,
     /// Of ranks that saw the same rows, only the lowest has any.
     pub microbatches: Vec<Microbatch>,
+    /// Whether the script itself changed a gradient after a backward pass, as to weight it.
+    pub changes_gradients: bool,
     /// In a shadow, by the site of each router's scores.
     pub flips: BTreeMap<String, Flips>,
     /// At step 1, by gradient: each rank, and backward pass from 1, whose part is not in it.

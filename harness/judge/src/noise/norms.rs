@@ -45,9 +45,9 @@ pub(super) struct Drift<'a> {
     pub(super) widening: f64,
 }
 
-/// An expert's gradient moves with every token that comes or goes.
+/// A routed expert's gradient moves with every token that comes or goes.
 pub(super) fn is_expert(name: &str) -> bool {
-    name.contains("expert")
+    name.contains("expert") && !name.contains("shared")
 }
 
 impl Drift<'_> {
@@ -60,7 +60,7 @@ impl Drift<'_> {
         let held = self.plain.keys().filter(|name| !is_expert(name) && !self.is_residue(name));
         let peaks = BTreeMap::from_iter(held.map(|name| (name, self.peaks(name))));
         let mut by_step: BTreeMap<i64, Vec<f64>> = BTreeMap::new();
-        for (&step, &peak) in peaks.values().flatten() {
+        for (&step, &peak) in peaks.values().flatten().filter(|(_, peak)| peak.is_finite()) {
             by_step.entry(step).or_default().push(peak);
         }
         let usual: Series = by_step.into_iter().map(|(step, all)| (step, median(all))).collect();
@@ -70,10 +70,10 @@ impl Drift<'_> {
         let mut noise = NormNoise::default();
         for (name, mut bounds) in peaks {
             let Some(mut norms) = due.get(name).cloned() else { continue };
+            bounds.retain(|&step, peak| is_wanted(step) && peak.is_finite());
             for (step, bound) in &mut bounds {
                 *bound = (self.widening * FACTOR * bound.max(usual[step])).max(least);
             }
-            bounds.retain(|&step, bound| is_wanted(step) && bound.is_finite());
             norms.retain(|step, _| bounds.contains_key(step));
             if !norms.is_empty() {
                 noise.due.insert(name.clone(), norms);
@@ -95,7 +95,8 @@ impl Drift<'_> {
     fn peaks(&self, name: &str) -> Series {
         let mut so_far = Series::new();
         let mut peak = 0.0_f64;
-        for (step, &norm) in &self.plain[name] {
+        // One that has no gradient yet, as half of LoRA's at first, is not one that may vanish.
+        for (step, &norm) in self.plain[name].iter().skip_while(|(_, norm)| **norm == 0.0) {
             for &other in self.perturbed.iter().filter_map(|run| run.get(name)?.get(step)) {
                 let gap = if norm == 0.0 { f64::INFINITY } else { norm_gap(norm, other) };
                 peak = peak.max(gap);

@@ -345,7 +345,7 @@ fn the_recorders_collectives_are_held_to_the_settings_that_it_was_given() {
     let told = |strategy, calls| {
         let recording =
             json!({"is_attached": false, "is_traced": true, "has_coarse_weights": true});
-        let due = Trainer { recording, ..baseline() };
+        let due = Trainer { recording, calls, ..baseline() };
         let declared = Some(Declared { strategy, resume: None, states_precision: true });
         between(&due, &Trainer { calls, declared, ..due.clone() })
     };
@@ -373,17 +373,15 @@ fn rotary_frequencies_are_read_and_their_rounding_is_named() {
     assert_passes(&against([0.100_000_001, 1.0], true), Check::Activations);
     assert_first_finding(&against([1.0, 0.08], false), Check::Activations, "up to 25.00% from");
     assert_first_finding(&against(rounded, true), Check::Activations, "been rounded to bf16");
+    assert_passes(&against([0.25, 0.025], true), Check::Activations);
     assert_passes(&against(rounded, false), Check::Activations);
 }
 
 #[test]
 fn one_token_stands_out_sooner_where_the_others_round_alike() {
     let bug: Bug = |_, name, values| {
-        add_noise(
-            &mut values[..SIDE],
-            if SITES[1..4].contains(&name) { 0.012 } else { 0.0 },
-            "bug",
-        );
+        let is_after = name != SITES[0] && !name.starts_with("gradient") && name.contains('|');
+        add_noise(&mut values[..SIDE], if is_after { 0.012 } else { 0.0 }, "bug");
     };
     let alike = between(&baseline(), &Trainer { bug, ..baseline() });
     assert_first_finding(&alike, Check::Activations, "layers.1.out is off (a token's gap of");
@@ -415,6 +413,7 @@ fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
     let one_tensor: Bug =
         |_, name, values| scale(values, if name == WEIGHTS[0] { 2.0 } else { 1.0 });
     assert!(!message(one_tensor, means).contains("mean of means"));
+    assert!(!message(one_tensor, passes(&[(48, 0.5, 2.5)])).contains("term"));
     assert!(!message(spoil_gradients, divided).contains("divisor"));
 }
 
@@ -443,6 +442,17 @@ fn a_term_or_a_weight_that_is_too_small_for_the_gradients_is_read_directly() {
     assert_first_finding(&against(0.0, &means), Check::Loss, "from 47 to 49 targets");
     let weighted = [(48, 0.51, 0.0), (48, 0.49, 0.0)];
     assert_first_finding(&against(0.0, &weighted), Check::Loss, "vary by 2.00%");
+
+    let due = Trainer { step: passes(&[(96, 1.0, 0.0)]), ..baseline() };
+    let step = over(passes(&means), &json!({"changes_gradients": true}));
+    let rescaling = between(&due, &Trainer { step, ..honest() });
+    assert_passes(&rescaling, Check::Loss);
+    assert!(rescaling.notes.iter().any(|note| note.contains("a mean of means")));
+    let following = Trainer { step: passes(&[(48, 0.505, 0.0), (48, 0.495, 0.0)]), ..baseline() };
+    assert_passes(
+        &between(&following, &Trainer { step: passes(&weighted), ..honest() }),
+        Check::Loss,
+    );
 
     // Part of the cross-entropy was not read; a term has its own backward; weights are put right later.
     assert_passes(&against(0.0, &[(48, 0.5, 2.5)]), Check::Loss);

@@ -31,6 +31,8 @@ struct Trainer {
     update: [f32; 3],
     /// And the norm that the optimizer gets of it.
     used: f64,
+    /// Of that gradient.
+    elements: usize,
     loss: f64,
     rates: [f64; 3],
     kept_steps: i64,
@@ -46,6 +48,7 @@ struct Trainer {
 fn honest() -> Trainer {
     Trainer {
         gradient: [1.0; 3],
+        elements: 2,
         update: [1.0; 3],
         used: 1.0,
         loss: 1.0,
@@ -65,7 +68,7 @@ impl Trainer {
         let mut observed = Vec::new();
         let mut recorded = Vec::new();
         for (index, step) in (1..=STEPS).enumerate() {
-            let gradient = [self.gradient[index]; 2];
+            let gradient = vec![self.gradient[index]; self.elements];
             let after = weights(step).map(|weight| weight - 0.125 * self.update[index]);
             if step <= self.kept_steps || (self.probes_last && step == STEPS) {
                 let probe = tensors.gradients(&[("a", &gradient), ("b", &[1.0; 2])]);
@@ -129,7 +132,8 @@ impl Shadowing for Baseline<'_> {
         let is_silent = self.falls_silent && self.runs.get() > 2;
         for (index, step) in steps.iter_mut().enumerate().filter(|_| !is_silent) {
             let moved = f64::from(trainer.gradient[index] - self.trainer.gradient[index]).abs();
-            step.gradient_distances = [("a".into(), moved * 2.0_f64.sqrt())].into();
+            step.gradient_distances =
+                [("a".into(), moved * (trainer.elements as f64).sqrt())].into();
         }
         Ok(arm)
     }
@@ -302,7 +306,7 @@ fn past_the_kept_steps_the_rates_are_still_held_and_the_coverage_says_so() {
 
 #[test]
 fn past_the_kept_steps_each_gradients_norm_is_still_held() {
-    let short = Trainer { kept_steps: 1, ..honest() };
+    let short = Trainer { kept_steps: 1, elements: 16, ..honest() };
     let drifted = Trainer { gradient: [1.0, 1.01, 1.02], ..short.clone() };
     assert_passes(&between(&short, &drifted), Check::Gradients);
     for (factor, words) in [(0.5, "of a has 0.500 times"), (0.0, "of a has 0.000 times")] {
@@ -312,8 +316,21 @@ fn past_the_kept_steps_each_gradients_norm_is_still_held() {
 }
 
 #[test]
+fn the_norm_of_a_gradient_that_is_almost_a_scalar_is_not_held() {
+    let scalar = |gradient| Trainer { kept_steps: 1, gradient, ..honest() };
+    assert_passes(&between(&scalar([1.0, 0.1, 1.0]), &scalar([1.0, 0.01, 1.0])), Check::Gradients);
+}
+
+#[test]
+fn a_gradient_that_starts_at_zero_has_its_norm_held_once_it_has_one() {
+    let late = |gradient| Trainer { kept_steps: 1, elements: 16, gradient, ..honest() };
+    let result = between(&late([0.0, 1.0, 1.0]), &late([0.0, 1.0, 0.5]));
+    assert_first_finding(&result, Check::Gradients, "at step 3 the gradient of a has 0.500 times");
+}
+
+#[test]
 fn the_norm_of_what_rounding_leaves_of_a_zero_is_not_held() {
-    let residue = |gradient| Trainer { kept_steps: 1, gradient, ..honest() };
+    let residue = |gradient| Trainer { kept_steps: 1, elements: 16, gradient, ..honest() };
     let result = between(&residue([1e-9; 3]), &residue([2e-9, 9e-9, 1e-10]));
     assert_passes(&result, Check::Gradients);
 }

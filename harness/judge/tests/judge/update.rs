@@ -80,7 +80,10 @@ fn recorded_weights_are_held_to_adamw_only_where_an_arm_is_known_to_run_it() {
     let sensitivity = rebuilt(honest, adamw).coverage[&Check::Update].sensitivity.unwrap();
     assert!((1e-3..2e-3).contains(&sensitivity), "{sensitivity}");
     assert_first_finding(&rebuilt(undecayed, adamw), Check::Update, "without weight decay");
-    assert_first_finding(&rebuilt(WEIGHT, adamw), Check::Update, "otherwise than by AdamW");
+    assert_first_finding(&rebuilt(WEIGHT, adamw), Check::Update, "1 tensor not at all");
+    let uncorrected = honest + (WEIGHT - undecayed) * (1.0 - 0.1 / 0.05_f32.sqrt());
+    assert_first_finding(&rebuilt(uncorrected, adamw), Check::Update, "no bias correction");
+    assert_first_finding(&rebuilt(-WEIGHT, adamw), Check::Update, "otherwise than by AdamW");
     assert_eq!(rebuilt(WEIGHT, None).checks[&Check::Update], Status::NotRun);
 }
 

@@ -126,7 +126,16 @@ fn check_frequencies(
     if is_rounding && is_bf16(seen) {
         message += ": they have been rounded to bf16";
     }
-    if !is_rounding || (is_comparable(case) && !is_bf16(due)) {
+    let is_fault = if is_rounding {
+        is_comparable(case) && !is_bf16(due)
+    } else {
+        // One factor on all of them may be put on the positions instead.
+        let has_factor = |(one, other): (&f64, &f64)| {
+            norm_gap(one / other, due[0] / seen[0]) <= Format::Bf16.row().epsilon
+        };
+        !due.iter().zip(seen).all(has_factor) || findings.has_failed(Check::Gradients)
+    };
+    if is_fault {
         findings.fail_in(Symptom::Settings, None, module, message);
     } else {
         findings.note(message);

@@ -4,6 +4,7 @@
 use parity_schema::result::{Check, TensorGap};
 
 use super::passes::Passes;
+use crate::attached::recorded;
 use crate::case::{Case, Side};
 use crate::findings::{Findings, Symptom};
 use crate::tensors::median;
@@ -16,6 +17,8 @@ const MOST_UNEXPLAINED: f64 = 0.25;
 const MOST_DIVISOR_GAP: f64 = 0.25;
 /// An auxiliary term varies with the layout, but not by this factor.
 const OTHER_TERM: f64 = 1.25;
+/// A larger term would have moved the loss, so it was misread.
+const MOST_UNNOTICED_TERM: f64 = 0.05;
 /// A factor that is this near to the number of ranks is taken for it.
 const RANKS_TOLERANCE: f64 = 0.1;
 /// Two arms whose weights vary as alike as this have the same weights.
@@ -41,25 +44,48 @@ pub(in crate::checks) fn check(case: &Case, findings: &mut Findings) {
             findings.add_cause(step, &cause);
         }
     } else if findings.has_run(Check::Loss)
-        && let Some((step, words)) = unnoticed(case, gaps)
+        && let Some(Unnoticed { step, words, is_sure }) = Unnoticed::find(case, gaps)
     {
-        findings.fail(Symptom::Loss, Some(step), None, format!("at step {step} {words}"));
+        let message = format!("at step {step} {words}");
+        if is_sure {
+            findings.fail(Symptom::Loss, Some(step), None, message);
+        } else {
+            findings.note(format!("{message}, unless a script does so after backward"));
+        }
     }
 }
 
-/// A difference that is within the bounds of the gradients and the curve, and its first step.
-fn unnoticed(case: &Case, gaps: &[TensorGap]) -> Option<(i64, String)> {
-    let steps = gaps.chunk_by(|one, other| one.step == other.step);
-    let all = steps.filter_map(|gaps| Losses::at(case, gaps[0].step, gaps));
-    let whole = Vec::from_iter(all.filter(Losses::are_whole));
-    let first = whole.first()?;
-    if whole.iter().all(|losses| losses.other_term().is_some()) {
-        return Some((first.step, first.other_term()?));
+/// A difference that is within the bounds of the gradients and the curve.
+struct Unnoticed {
+    step: i64,
+    words: String,
+    is_sure: bool,
+}
+
+impl Unnoticed {
+    fn find(case: &Case, gaps: &[TensorGap]) -> Option<Self> {
+        let steps = gaps.chunk_by(|one, other| one.step == other.step);
+        let all = steps.filter_map(|gaps| Losses::at(case, gaps[0].step, gaps));
+        let whole = Vec::from_iter(all.filter(Losses::are_whole));
+        let first = whole.first()?;
+        let has_small_term = |losses: &Losses| {
+            let [due, seen] = losses.other_terms();
+            (seen - due).abs() < MOST_UNNOTICED_TERM && losses.other_term().is_some()
+        };
+        if whole.iter().all(has_small_term) {
+            return Some(Self { step: first.step, words: first.other_term()?, is_sure: true });
+        }
+        // A trainer may put its weights right later. Uneven batches then show that in its gradients.
+        let uneven = Vec::from_iter(whole.iter().filter(|losses| losses.is_one_even()));
+        if uneven.iter().any(|losses| losses.weights().is_none()) {
+            return None;
+        }
+        let first = uneven.first()?;
+        let changes = |arm| recorded(arm, first.step).is_some_and(|it| it.changes_gradients);
+        let [due, seen] = first.spreads();
+        let is_sure = !changes(if seen > due { case.candidate } else { case.baseline });
+        Some(Self { step: first.step, words: first.weights()?, is_sure })
     }
-    // A trainer may put its weights right after backward. Its gradients then say so at some step.
-    let uneven = Vec::from_iter(whole.iter().filter(|losses| losses.have_other_weights()));
-    let words = uneven.iter().map(|losses| losses.weights()).collect::<Option<Vec<_>>>()?;
-    Some((uneven.first()?.step, words.into_iter().next()?))
 }
 
 impl<'a> Losses<'a> {
@@ -96,6 +122,12 @@ impl<'a> Losses<'a> {
         (seen - due).abs() > self.rounding().max(SAME_SPREAD)
     }
 
+    /// Weights that are meant to vary may follow the model, and differ by its noise and its drift.
+    fn is_one_even(&self) -> bool {
+        let [due, seen] = self.spreads();
+        self.have_other_weights() && due.min(seen) <= self.rounding().max(SAME_SPREAD)
+    }
+
     fn weights(&self) -> Option<String> {
         let [due, seen] = self.spreads();
         let (side, uneven) = match &self.other {
@@ -112,7 +144,7 @@ impl<'a> Losses<'a> {
         }
         let Some((parts, each)) = uneven.equal_parts() else {
             let [due, seen] = [due, seen].map(|spread| 100.0 * spread);
-            return self.are_whole().then(|| {
+            return (self.are_whole() && self.is_one_even()).then(|| {
                 format!(
                     "the weights of the candidate's tokens in its loss vary by {seen:.2}%, and the \
                      baseline's by {due:.2}%"
@@ -144,11 +176,15 @@ impl<'a> Losses<'a> {
         })
     }
 
+    /// The baseline's and the candidate's.
+    fn other_terms(&self) -> [f64; 2] {
+        [self.other.as_ref().map_or(0.0, Passes::other_terms), self.own.other_terms()]
+    }
+
     fn other_term(&self) -> Option<String> {
-        let seen = self.own.other_terms();
-        let due = self.other.as_ref().map_or(0.0, Passes::other_terms);
+        let [due, seen] = self.other_terms();
         let is_apart = (seen - due).abs() > 2.0 * self.rounding();
-        if !is_apart {
+        if !is_apart || !self.are_whole() {
             return None;
         }
         for (side, own, other) in [(Side::Candidate, seen, due), (Side::Baseline, due, seen)] {

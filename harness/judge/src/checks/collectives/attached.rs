@@ -108,7 +108,7 @@ fn check_reductions(case: &Case, findings: &mut Findings) {
     let Some((event, seen)) = coarsest_reduction(case.candidate) else { return };
     let due = coarsest_reduction(case.baseline).map(|(_, format)| format);
     let ordered = ordered(case.candidate).map(|it| Format::of_precision(it.reduce_precision));
-    if seen <= due.max(ordered).unwrap_or(Format::Fp32) {
+    if seen <= ordered.or(due).unwrap_or(Format::Fp32) {
         return;
     }
     let name = call_name(event.phase, event.kind);
@@ -117,8 +117,8 @@ fn check_reductions(case: &Case, findings: &mut Findings) {
     let recording = attached::recording(case.candidate);
     let is_cast = recording.is_some_and(|recording| !recording.has_coarse_weights);
     match due {
+        _ if ordered.is_some() => message += ", and its `reduce_precision` is fp32",
         Some(due) => message += &format!(", and the baseline's in {}", due.name()),
-        None if ordered.is_some() => message += ", and its `reduce_precision` is fp32",
         None if is_cast => message += ", though it computes them for fp32 weights",
         None => {}
     }

@@ -41,8 +41,11 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
     }
     if is_own_trace(case.candidate) && !case.candidate.measured.traces.is_empty() {
         let is_held = attached::check(case, findings) || states_layout(case.candidate);
-        let unseen = (!is_held)
-            .then(|| "whether a call is missing, since the baseline has no like trace".into());
+        let why = match crate::attached::recording(case.candidate) {
+            Some(_) => "since the arms shard otherwise",
+            None => "which takes a profiler's trace",
+        };
+        let unseen = (!is_held).then(|| format!("whether a call is missing, {why}"));
         findings.claim(Check::Collectives).saw(Seen::exactly(1), "").unseen(unseen);
         return Ok(());
     }

@@ -57,9 +57,11 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
 fn words(step: i64, first: &Held, rest: &[Held]) -> String {
     let Held { name, due, seen, bound } = first;
     let mut words = format!(
-        "at step {step} the gradient of {name} has {:.3} times the baseline's norm (where drift \
-         explains a gap of {bound:.1e})",
-        seen / due
+        "at step {step} the gradient of {name} has {:.3} times the baseline's norm (drift explains \
+         from {:.3} to {:.3})",
+        seen / due,
+        (1.0 + bound).recip(),
+        1.0 + bound
     );
     if !rest.is_empty() {
         let names = Vec::from_iter(rest.iter().map(|it| it.name.clone()));

@@ -33,6 +33,8 @@ use crate::{JudgeError, Subject};
 const LEAST_GRADIENT_PERTURBATION: f64 = 1.0 / (1 << 16) as f64;
 /// A gradient whose noise is this many times that of the first step may have more than rounding in it.
 const SUSPECT_GROWTH: f64 = 4.0;
+/// A shorter gradient, such as a temperature's, passes through zero, where a norm has no bound.
+const LEAST_NORM_ELEMENTS: usize = 16;
 
 /// A baseline that can be run in the candidate's shadow.
 pub trait Shadowing {
@@ -375,8 +377,13 @@ impl Runs<'_> {
             widening: self.widening(),
         };
         let overflowed = self.overflowed_steps();
-        drift
-            .bound(plain, |step| !self.distances.contains_key(&step) && !overflowed.contains(&step))
+        let is_long = |name: &String| {
+            let first = self.distances.values().find_map(|distances| distances.get(name));
+            first.is_none_or(|distance| distance.elements >= LEAST_NORM_ELEMENTS)
+        };
+        let mut due = plain.clone();
+        due.retain(|name, _| is_long(name));
+        drift.bound(&due, |step| !self.distances.contains_key(&step) && !overflowed.contains(&step))
     }
 
     fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> usize {
