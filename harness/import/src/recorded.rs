@@ -253,7 +253,7 @@ impl Imported {
         let text = read_text(&path, MAX_STORED_BYTES)?;
         let details = Details::from_json(&text)
             .map_err(|error| RecordError::Folder { path, problem: error.to_string() })?;
-        let lost = details.lost_from(&self.arm.measured);
+        let lost = details.lost_from_arm(&self.arm);
         if lost.is_empty() {
             self.id = Some(details.id.clone());
         } else {

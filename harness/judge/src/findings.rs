@@ -20,9 +20,9 @@ pub(crate) enum Symptom {
     /// What forward computes.
     Activations,
     Routing,
-    Gradients,
     /// What backward brings to a module.
     Backward,
+    Gradients,
     /// What a step makes of its gradients.
     Update,
     Replicas,

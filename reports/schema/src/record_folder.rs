@@ -118,6 +118,9 @@ pub struct Details {
     pub id: String,
     /// What the folder's other files held then, in words.
     contents: BTreeSet<String>,
+    /// How many values its file of gradient norms held.
+    #[serde(default)]
+    norm_count: usize,
     declared: Option<Declared>,
     observed: Observed,
     loss_resolution: BTreeMap<i64, f64>,
@@ -142,6 +145,15 @@ impl Details {
         self.contents.difference(&contents(measured)).cloned().collect()
     }
 
+    /// As [`Self::lost_from`], for its gradients' norms too.
+    pub fn lost_from_arm(&self, arm: &ArmRecord) -> Vec<String> {
+        let mut lost = self.lost_from(&arm.measured);
+        if norm_count(arm) < self.norm_count {
+            lost.push(format!("{GRADIENT_NORMS} with {}", counted(self.norm_count, "norm")));
+        }
+        lost
+    }
+
     /// Makes a whole record of what the folder's other files gave.
     pub fn complete(self, mut measured: Record) -> ArmRecord {
         let in_order = |values: &BTreeMap<i64, f64>| -> Vec<f64> {
@@ -160,6 +172,10 @@ impl Details {
         measured.median_step_seconds = self.median_step_seconds;
         ArmRecord { observed: self.observed, declared: self.declared, ..ArmRecord::new(measured) }
     }
+}
+
+fn norm_count(arm: &ArmRecord) -> usize {
+    arm.gradient_norms.values().map(BTreeMap::len).sum()
 }
 
 /// The parts of a record whose loss would make a check see less, and say nothing.
@@ -231,6 +247,7 @@ pub fn write(arm: &ArmRecord, id: &str, folder: &Path) -> io::Result<()> {
         format: FORMAT,
         id: id.to_owned(),
         contents: contents(measured),
+        norm_count: norm_count(arm),
         declared: *declared,
         observed: observed.clone(),
         loss_resolution: by_step(&resolution.loss),

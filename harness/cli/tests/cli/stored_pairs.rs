@@ -79,6 +79,8 @@ fn between_the_probes_of_a_long_run_each_gradients_norm_is_held() {
 
     sandbox.write(&file, "{\"step\": 1, \"norms\": [");
     assert_has(text(&sandbox.first_pair("judge", 3)["reason"]), "gradient_norms.jsonl: ");
+    sandbox.write(&file, "");
+    assert_has(text(&sandbox.first_pair("judge", 3)["reason"]), "which it now lacks");
 }
 
 #[test]

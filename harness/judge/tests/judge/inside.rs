@@ -218,6 +218,14 @@ fn one_row_shows_though_the_tensor_is_within_its_bound() {
 }
 
 #[test]
+fn rows_that_one_gradient_alone_has_lost_are_no_missing_batch() {
+    let result = with_bug(|_, name, values| {
+        scale(&mut values[..5 * SIDE], if name == WEIGHTS[0] { 0.0 } else { 1.0 });
+    });
+    assert_first_finding(&result, Check::Gradients, "is scaled by 0.00 in rows 0 to 4");
+}
+
+#[test]
 fn a_finding_that_repeats_in_every_layer_is_made_once() {
     let result = with_bug(|_, name, values| {
         scale(values, if WEIGHTS[..2].contains(&name) { 0.7 } else { 1.0 });
@@ -280,9 +288,9 @@ fn where_forward_agrees_backward_is_searched_whatever_its_scale() {
         scale(values, if name.starts_with("gradient") { 4.0 } else { 1.0 });
         scale(values, if name == SITES[6] { 1.2 } else { 1.0 });
     });
-    let last = result.findings.len() - 1;
-    assert!(result.findings[last].message.contains("backward first parts on its way to layers.0"));
-    assert_eq!(result.finding_modules[&last], "layers.0");
+    assert_first_finding(&result, Check::Activations, "first parts on its way to layers.0");
+    assert_first_finding(&result, Check::Activations, "gradient agrees is that of layers.1");
+    assert_eq!(result.finding_modules[&0], "layers.0");
 }
 
 #[test]
@@ -313,6 +321,15 @@ fn a_coarser_softmax_and_another_epsilon_are_named() {
     assert!(between(&baseline(), &coarse).notes.iter().any(|note| note.contains("softmax")));
     let result = between(&fine, &with("float32", 1e-5));
     assert_first_finding(&result, Check::Activations, "norm has an epsilon of 1e-5");
+}
+
+#[test]
+fn a_tolerance_lets_the_settings_differ() {
+    let tensors = Tensors::new();
+    let due = baseline().run(&tensors);
+    let seen = Trainer { recording: json!({"drop_rates": [0.1]}), ..honest() }.run(&tensors);
+    let terms = Terms::new(Criterion::Tolerance { atol: 0.1, rtol: 0.0 });
+    assert_passes(&verdict_of(&Evidence::new(Some(&due), &seen, &terms)), Check::Loss);
 }
 
 #[test]
@@ -413,6 +430,9 @@ fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
     let one_tensor: Bug =
         |_, name, values| scale(values, if name == WEIGHTS[0] { 2.0 } else { 1.0 });
     assert!(!message(one_tensor, means).contains("mean of means"));
+    let fewer = Trainer { bug: spoil_gradients, step: passes(&[(90, 1.0, 0.0)]), ..honest() };
+    let result = between(&Trainer { step: passes(&[(96, 1.0, 0.0)]), ..baseline() }, &fewer);
+    assert_first_finding(&result, Check::Gradients, "counts 90 targets, and the baseline's 96");
     assert!(!message(one_tensor, passes(&[(48, 0.5, 2.5)])).contains("term"));
     assert!(!message(spoil_gradients, divided).contains("divisor"));
 }

@@ -316,6 +316,18 @@ fn past_the_kept_steps_each_gradients_norm_is_still_held() {
 }
 
 #[test]
+fn once_runs_have_drifted_far_apart_only_a_gradient_that_is_gone_fails() {
+    let tensors = Tensors::new();
+    let short = Trainer { kept_steps: 1, elements: 16, ..honest() };
+    let judged = |last| {
+        let shadow = Baseline { chance: 0.5, ..shadow_of(&short, &tensors) };
+        try_judging(&short, &shadow, &Trainer { gradient: [1.0, 1.0, last], ..short.clone() })
+    };
+    assert_passes(&judged(9.0).unwrap(), Check::Gradients);
+    assert_first_finding(&judged(0.0).unwrap(), Check::Gradients, "has 0.000 times");
+}
+
+#[test]
 fn the_norm_of_a_gradient_that_is_almost_a_scalar_is_not_held() {
     let scalar = |gradient| Trainer { kept_steps: 1, gradient, ..honest() };
     assert_passes(&between(&scalar([1.0, 0.1, 1.0]), &scalar([1.0, 0.01, 1.0])), Check::Gradients);

@@ -72,6 +72,31 @@ fn rebuilt(after: f32, optimizer: Option<Optimizer>) -> JudgedPair {
 }
 
 #[test]
+fn gradients_that_are_each_clipped_alone_are_named() {
+    let tensors = Tensors::new();
+    let setup = setup("llama-tiny");
+    let mut candidate = arm(&LOSSES);
+    let mut weight = f64::from(WEIGHT);
+    let mut moments = [0.0; 2];
+    // Adam hides a factor that stays, so the gradients are clipped at the first step alone.
+    for (step, large) in [(1, 50.0), (2, 0.0), (3, 0.0)] {
+        let own = if step == 1 { 2.0 } else { 0.5 };
+        let mut probe = tensors.gradients(&[("w", &[own]), ("large", &[large])]);
+        probe.weights = tensors.vectors(&[("w", &[weight as f32])]);
+        candidate.measured.probes.insert(step, probe);
+        let adamw = setup.training.adamw(step as usize);
+        moments = adamw.moments(moments, f64::from(own).min(1.0));
+        weight = adamw.decay * weight - adamw.change(moments);
+    }
+    let mut baseline = arm(&LOSSES);
+    baseline.observed.optimizer = Some(Optimizer::AdamW);
+    let terms = Terms::new(Criterion::Bitwise);
+    let mut evidence = Evidence::new(Some(&baseline), &candidate, &terms);
+    evidence.setup = Some(&setup);
+    assert_first_finding(&verdict_of(&evidence), Check::Update, "each clipped by their own norm");
+}
+
+#[test]
 fn recorded_weights_are_held_to_adamw_only_where_an_arm_is_known_to_run_it() {
     let [honest] = first_step(0.1).weight;
     let [undecayed] = first_step(0.0).weight;

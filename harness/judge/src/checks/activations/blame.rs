@@ -216,11 +216,15 @@ pub(super) fn blame_backward(step: i64, sites: &[Held], findings: &mut Findings)
         return;
     }
     let module = &held.site().module;
-    let message = format!(
+    let mut message = format!(
         "at step {step} forward agrees, and backward first parts on its way to {}: the gradient \
          that reaches its output is {}",
         named(module),
         held.words()
     );
+    let earlier = backward.iter().map(|it| &it.site().module).take_while(|it| *it != module);
+    if let Some(last) = earlier.filter(|it| !encloses(it, module)).last() {
+        message += &format!("; the last output whose gradient agrees is that of {last}");
+    }
     findings.fail_in(Symptom::Backward, Some(step), module, message);
 }

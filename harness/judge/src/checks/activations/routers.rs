@@ -25,8 +25,9 @@ pub(super) fn check(case: &Case, steps: &Steps, findings: &mut Findings) {
             flipped += flips.tokens;
             let margin =
                 case.sites.and_then(|it| it.bounds.get(name)).map_or(0.0, |bound| bound.margin);
-            let is_told =
-                [Check::Routing, Check::Activations].iter().any(|&it| findings.has_failed(it));
+            let is_told = [Check::Routing, Check::Activations].into_iter().any(|check| {
+                findings.has_failed(check) && findings.first_step(check) <= Some(step)
+            });
             if flips.margin > margin && !is_told {
                 let module = Site::parse(name).map(|site| site.module).unwrap_or_default();
                 let message = format!(

@@ -13,7 +13,7 @@ use crate::case::Case;
 use crate::findings::{Findings, Symptom};
 use crate::format::Format;
 use crate::noise::norm_gap;
-use crate::{attached, layers};
+use crate::{Standard, attached, layers};
 
 /// The op of a cross-entropy. One arm may have it inside its model, and the other outside.
 pub(in crate::checks) const LOG_SOFTMAX: &str = "log-softmax";
@@ -30,6 +30,10 @@ const FREQUENCY_TOLERANCE: f64 = 1e-4;
 type Place<'a> = (&'a str, &'a str);
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
+    // A tolerance says how far the arithmetic may differ.
+    if matches!(case.standard, Standard::Tolerance { .. }) {
+        return;
+    }
     let Some(own) = &case.candidate.observed.recording else { return };
     let other = case.baseline.observed.recording.as_ref();
     if other.is_none() && !case.baseline.observed.follows_contract {
@@ -97,7 +101,7 @@ fn check_epsilons(own: &Recording, due: impl Fn(&str) -> Option<f64>, findings: 
     findings.fail_in(Symptom::Settings, None, first, message);
 }
 
-/// Whether a dtype that differs between the arms was not bound to.
+/// Arms that round in different places have other dtypes by design.
 fn is_comparable(case: &Case) -> bool {
     case.baseline.observed.follows_contract || attached::round_alike(case.baseline, case.candidate)
 }

@@ -50,7 +50,7 @@ pub(in crate::checks) fn check(case: &Case, findings: &mut Findings) {
         if is_sure {
             findings.fail(Symptom::Loss, Some(step), None, message);
         } else {
-            findings.note(format!("{message}, unless a script does so after backward"));
+            findings.note(format!("{message}; the script may put that right after backward"));
         }
     }
 }
@@ -109,7 +109,20 @@ impl<'a> Losses<'a> {
 
     fn cause(&self) -> Option<String> {
         // Label smoothing is another term, and looks like a divisor too.
-        self.weights().or_else(|| self.other_term()).or_else(|| self.divisor())
+        let of_the_whole = || self.other_term().or_else(|| self.divisor());
+        self.targets().or_else(|| self.weights()).or_else(of_the_whole)
+    }
+
+    fn targets(&self) -> Option<String> {
+        let other = self.other.as_ref()?;
+        let [due, seen] = [other.targets(), self.own.targets()];
+        // What was not read would show as another term, or be a whole share of the batch.
+        let is_all_read = self.other_terms().iter().all(|term| term.abs() <= self.rounding())
+            && !(self.own.is_partial || other.is_partial)
+            && (seen / due - 1.0).abs() < MOST_DIVISOR_GAP;
+        (seen != due && is_all_read).then(|| {
+            format!("the candidate's loss counts {seen} targets, and the baseline's {due}")
+        })
     }
 
     /// The baseline's and the candidate's.

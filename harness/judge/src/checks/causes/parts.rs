@@ -39,7 +39,8 @@ pub(super) fn lacked(clues: &Clues, outlier: &Outlier) -> Option<String> {
             "{seen}, and the ranks' copies then part, which suggests a missing reduction"
         ));
     }
-    let partial = partial?;
+    // Tokens that are missing are so from more than one gradient.
+    let partial = partial.filter(|_| clues.outliers.len() > 1)?;
     // An embedding has a row for each token, and so shows which tokens have reached it.
     let has_lost_rows =
         |it: &&Outlier| (1..it.distance.rows.used).contains(&it.distance.rows.vanished);

@@ -6,7 +6,7 @@ use parity_schema::result::Check;
 use parity_schema::words::listed;
 
 use crate::case::Case;
-use crate::coverage::widest;
+use crate::coverage::{BLIND, widest};
 use crate::findings::{Findings, Symptom};
 use crate::layers::merged;
 use crate::noise::{NormNoise, norm_gap};
@@ -18,6 +18,15 @@ struct Held<'a> {
     due: f64,
     seen: f64,
     bound: f64,
+}
+
+impl Held<'_> {
+    /// Runs that have drifted further apart move in bursts, as their global norms do. Only a
+    /// gradient that is gone then says anything.
+    fn is_off(&self) -> bool {
+        let gap = norm_gap(self.due, self.seen);
+        gap > self.bound && (self.bound < BLIND || gap.is_infinite())
+    }
 }
 
 fn by_step<'a>(case: &Case, noise: &'a NormNoise) -> BTreeMap<i64, Vec<Held<'a>>> {
@@ -39,7 +48,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
     let mut sighted = 0;
     for (step, mut tensors) in by_step(case, noise) {
         sighted += u64::from(widest(tensors.iter().map(|it| it.bound)).is_some());
-        tensors.retain(|it| norm_gap(it.due, it.seen) > it.bound);
+        tensors.retain(Held::is_off);
         sort_backward(&mut tensors, case.table, |it| it.name);
         if let Some((first, rest)) = tensors.split_first() {
             findings.fail(

@@ -40,6 +40,7 @@ struct History<'a> {
 enum Rule {
     AsDue,
     Unclipped,
+    ClippedAlone,
     Undecayed,
     Uncorrected,
     Frozen,
@@ -117,6 +118,8 @@ pub(super) fn check(
     } else if history.is_explained(&misses, Rule::Unclipped)? {
         let clip = history.updates[step - 1].clip;
         format!("from unclipped gradients (clipping by {clip:.2} did not reach them)")
+    } else if history.is_explained(&misses, Rule::ClippedAlone)? {
+        "from gradients that were each clipped by their own norm".into()
     } else if history.is_explained(&misses, Rule::Undecayed)? {
         "without weight decay".into()
     } else if history.is_explained(&misses, Rule::Uncorrected)? {
@@ -176,7 +179,11 @@ impl<'a> History<'a> {
             let before = update.before.read(name)?.values;
             let after = update.after.read(name)?.values;
             let adamw = self.training.adamw(step);
-            let clip = if rule == Rule::Unclipped { 1.0 } else { update.clip };
+            let clip = match rule {
+                Rule::Unclipped => 1.0,
+                Rule::ClippedAlone => self.training.clip_factor(square_sum(&gradient).sqrt()),
+                _ => update.clip,
+            };
             let decay =
                 if matches!(rule, Rule::Undecayed | Rule::Frozen) { 1.0 } else { adamw.decay };
             let rate = self.training.learning_rate(step);
@@ -191,7 +198,7 @@ impl<'a> History<'a> {
                     Rule::Uncorrected => {
                         rate * moments[0] / (moments[1].sqrt() + self.training.eps)
                     }
-                    Rule::AsDue | Rule::Unclipped | Rule::Undecayed => adamw.change(*moments),
+                    _ => adamw.change(*moments),
                 };
                 let gap = f64::from(after[index]) + change - decay * f64::from(before[index]);
                 gap_squares += gap * gap;
