@@ -91,9 +91,10 @@ fn compare(
     let table = evidence.table();
     let shadow = evidence.noise.and_then(Noise::shadow);
     result.shadow = shadow.map(|shadow| shadow.curve.clone());
-    let shadowing = result.shadow.clone().map(|curve| {
+    let shadowing = shadow.map(|shadow| {
         let mut arm = baseline.clone();
-        arm.measured.curve = curve;
+        arm.measured.curve = shadow.curve.clone();
+        arm.observed.microbatches = shadow.microbatches.clone();
         arm.measured.resolution = Resolution::default();
         // Its own probes belong to its own curve. The first holds its starting weights.
         arm.measured.probes.retain(|&step, _| step == 1);

@@ -157,11 +157,14 @@ impl Shadowing for Shadow<'_> {
 
 fn between(baseline: &Trainer, candidate: &Trainer) -> JudgedPair {
     let tensors = Tensors::new();
-    let (due, seen) = (baseline.run(&tensors), candidate.run(&tensors));
+    judged(&baseline.run(&tensors), &Shadow(baseline, &tensors), &candidate.run(&tensors))
+}
+
+fn judged(due: &ArmRecord, shadow: &Shadow, seen: &ArmRecord) -> JudgedPair {
     let terms = Terms::new(Criterion::Noise);
-    let mut evidence = Evidence::new(Some(&due), &seen, &terms);
+    let mut evidence = Evidence::new(Some(due), seen, &terms);
     let arm = ArmPlan::recorded(Precision::Bf16);
-    let source = NoiseSource::Shadow(&Shadow(baseline, &tensors));
+    let source = NoiseSource::Shadow(shadow);
     let noise = measure_noise(&evidence, &PairPlan::new(arm, arm), source).unwrap();
     evidence.noise = Some(&noise);
     verdict_of(&evidence)
@@ -478,6 +481,20 @@ fn a_term_or_a_weight_that_is_too_small_for_the_gradients_is_read_directly() {
     assert_passes(&against(0.0, &[(48, 0.5, 2.5)]), Check::Loss);
     assert_passes(&against(0.003, &[(96, 1.0, 0.0), (0, 0.0, 0.003)]), Check::Loss);
     assert_passes(&against(0.0, &[(36, 0.5, 0.0), (60, 0.5, 0.0)]), Check::Loss);
+}
+
+#[test]
+fn a_cause_at_a_later_step_is_read_from_the_shadow() {
+    let tensors = Tensors::new();
+    let shadow = Trainer { step: passes(&[(96, 1.0, 0.0)]), ..baseline() };
+    let bug: Bug = |step, name, values| {
+        if step == 4 {
+            spoil_gradients(step, name, values);
+        }
+    };
+    let seen = Trainer { bug, step: passes(&[(36, 0.5, 0.0), (60, 0.5, 0.0)]), ..honest() };
+    let result = judged(&baseline().run(&tensors), &Shadow(&shadow, &tensors), &seen.run(&tensors));
+    assert_first_finding(&result, Check::Gradients, "takes a mean of means");
 }
 
 #[test]

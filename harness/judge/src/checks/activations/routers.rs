@@ -30,10 +30,15 @@ pub(super) fn check(case: &Case, steps: &Steps, findings: &mut Findings) {
             });
             if flips.margin > margin && !is_told {
                 let module = Site::parse(name).map(|site| site.module).unwrap_or_default();
+                let why = match flips.margin {
+                    f64::INFINITY => "has ruled out".to_owned(),
+                    gap => {
+                        format!("scores lower by {gap:.1e}, where rounding explains {margin:.1e}")
+                    }
+                };
                 let message = format!(
                     "at step {step} the router in {module} sends tokens to experts that the \
-                     baseline scores lower by {:.1e}, where rounding explains {margin:.1e}",
-                    flips.margin
+                     baseline {why}"
                 );
                 findings.fail_in(Symptom::Routing, Some(step), &module, message);
             }

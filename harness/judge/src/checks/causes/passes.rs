@@ -28,7 +28,7 @@ pub(super) struct Passes<'a> {
 impl<'a> Passes<'a> {
     pub(super) fn of(arm: &'a ArmRecord, step: i64) -> Option<Self> {
         let traced = recorded(arm, step).map(|recorded| &recorded.microbatches);
-        let mut each = traced.or(arm.observed.microbatches.get(&step))?.clone();
+        let mut each = arm.observed.microbatches.get(&step).or(traced)?.clone();
         let is_partial = each.iter().any(|pass| pass.targets == 0);
         each.retain(|pass| pass.targets > 0);
         (!each.is_empty()).then_some(Self { arm, is_partial, each })

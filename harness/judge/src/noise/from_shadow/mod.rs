@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use parity_schema::float;
 use parity_schema::record::{ArmRecord, Curve, Probe, Record};
-use parity_schema::recording::{Flips, RecordedStep};
+use parity_schema::recording::{Flips, Microbatch, RecordedStep};
 use parity_schema::words::{counted, listed, named_steps};
 use parity_spec::{SpecError, TensorSet};
 use serde::{Deserialize, Serialize};
@@ -84,6 +84,9 @@ pub(crate) struct Shadowed {
     /// By step and by the site of a router's scores, what pinning has changed.
     #[serde(default)]
     pub(crate) flips: BTreeMap<i64, BTreeMap<String, Flips>>,
+    /// By step. The baseline's own run is watched at its first alone.
+    #[serde(default)]
+    pub(crate) microbatches: BTreeMap<i64, Vec<Microbatch>>,
     /// Saves reading the gradients again. A stored pair has none, and is judged from its files.
     #[serde(skip)]
     pub(crate) distances: Distances,
@@ -167,6 +170,7 @@ pub(super) fn measure(
         has_like_losses: runs.has_like_losses(gradients_hold.then_some(&probes)),
         own_gradients: runs.own_gradients(),
         flips: runs.flips(),
+        microbatches: runs.microbatches(),
         distances: runs.distances.clone(),
     };
     let mut notes = runs.notes();

@@ -1,8 +1,8 @@
-//! What the shadow runs say of activations and of routers.
+//! What the shadow runs say of activations, of routers and of the loss's parts.
 
 use std::collections::BTreeMap;
 
-use parity_schema::recording::Flips;
+use parity_schema::recording::{Flips, Microbatch};
 use parity_spec::SpecError;
 use rayon::prelude::*;
 
@@ -27,6 +27,11 @@ impl Runs<'_> {
         });
         let honest = by_step.collect::<Result<Vec<_>, SpecError>>()?.concat();
         Ok(SiteNoise::measure(replays, &honest, self.format, self.widening()))
+    }
+
+    pub(super) fn microbatches(&self) -> BTreeMap<i64, Vec<Microbatch>> {
+        let of_step = |step| Some((step, recorded(&self.shadow, step)?.microbatches.clone()));
+        self.kept_steps().into_iter().filter_map(of_step).collect()
     }
 
     pub(super) fn flips(&self) -> BTreeMap<i64, BTreeMap<String, Flips>> {
