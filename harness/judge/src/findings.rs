@@ -155,11 +155,12 @@ impl<'a> Findings<'a> {
         }
     }
 
-    /// Adds it to the first finding of the gradients at `step`, or else of the loss.
+    /// Adds it to the first finding of backward or the gradients at `step`, or else of the loss.
     pub(crate) fn add_cause(&mut self, step: i64, cause: &str) {
         let is_explained = |failure: &&mut Failure| {
             let Precedence { symptom, step: at, .. } = failure.precedence;
-            at == Some(step) && matches!(symptom, Symptom::Gradients | Symptom::Loss)
+            at == Some(step)
+                && matches!(symptom, Symptom::Backward | Symptom::Gradients | Symptom::Loss)
         };
         let first = self.failures.iter_mut().filter(is_explained).min_by_key(|it| it.precedence);
         if let Some(failure) = first {

@@ -429,7 +429,13 @@ fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
     let divided = passes(&[(96, 0.96, 0.096)]);
     assert!(message(spoil_gradients, means.clone()).contains("from 36 to 60 targets"));
     assert!(message(scaled, divided.clone()).contains("a divisor of 100 and the baseline's of 96"));
-    assert!(message(spoil_gradients, passes(&[(96, 1.0, 0.2)])).contains("is 2.00 times the"));
+    let in_backward: Bug = |step, name, values| {
+        spoil_gradients(step, name, values);
+        scale(values, if name == SITES[6] { 1.2 } else { 1.0 });
+    };
+    for bug in [spoil_gradients, in_backward] {
+        assert!(message(bug, passes(&[(96, 1.0, 0.2)])).contains("is 2.00 times the"));
+    }
     let one_tensor: Bug =
         |_, name, values| scale(values, if name == WEIGHTS[0] { 2.0 } else { 1.0 });
     assert!(!message(one_tensor, means).contains("mean of means"));

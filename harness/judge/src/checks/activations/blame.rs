@@ -217,8 +217,8 @@ pub(super) fn blame_backward(step: i64, sites: &[Held], findings: &mut Findings)
     }
     let module = &held.site().module;
     let mut message = format!(
-        "at step {step} forward agrees, and backward first parts on its way to {}: the gradient \
-         that reaches its output is {}",
+        "at step {step} forward is within rounding, and backward first parts on its way to {}: \
+         the gradient that reaches its output is {}",
         named(module),
         held.words()
     );
