@@ -144,7 +144,10 @@ fn is_near_miss(rounding: &Rounding, due: Option<&Probe>, seen: &Probe) -> Resul
     let due = TensorSet::open(due.map_or(&[], |probe| &probe.gradients))?;
     let seen = TensorSet::open(&seen.gradients)?;
     let mut misses = Vec::new();
-    for (name, distance) in for_each(due.names(), |name| Distance::of(name, &due, &seen))? {
+    let distances = for_each(due.names(), |name| Distance::of(name, &due, &seen))?;
+    let rounding =
+        rounding.between(distances.iter().filter_map(|(name, it)| Some((*name, it.as_ref()?))));
+    for (name, distance) in distances {
         let held = distance.map(|distance| (distance.gap, rounding.hold(name, &distance)));
         misses.extend(held.filter(|(_, it)| !it.holds).map(|(gap, it)| gap / it.bound));
     }

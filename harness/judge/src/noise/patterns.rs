@@ -18,6 +18,11 @@ const ROW_FACTOR: f64 = 7.0;
 const LEAST_WHOLE_SHARE: f64 = 0.5;
 /// Two arms' rounding is at most this many times the part of it that lies across the gradient.
 const RESIDUAL_FACTOR: f64 = 3.0;
+/// Rounding that moves the whole gradient's slope scatters its tensors' slopes too, by at least this
+/// share of what lies across them. A last rounding of each element does neither.
+const LEAST_SCATTER_SHARE: f64 = 0.1;
+/// Fewer tensors say too little of each other.
+const LEAST_TENSORS: usize = 8;
 /// A mean is taken of at least so many steps, and counts as one of at most so many: their noise is
 /// not wholly independent.
 const LEAST_AVERAGED: usize = 3;
@@ -100,11 +105,30 @@ pub(crate) struct Patterns {
 }
 
 impl Patterns {
-    /// For arms that are `residual` apart beside their slope. If they round almost alike, as
-    /// accumulation does, then little of a slope can be rounding.
-    pub(super) fn whole(&self, residual: f64) -> SlopeBound {
+    /// For arms that are `residual` apart beside their slope, and whose tensors' slopes are `offsets`
+    /// from that. If they round almost alike, as accumulation does, then little of a slope can be
+    /// rounding.
+    pub(super) fn whole(&self, mut residual: f64, offsets: &[f64]) -> SlopeBound {
+        if offsets.len() >= LEAST_TENSORS {
+            let scatter = median(offsets.iter().map(|offset| offset.abs()).collect());
+            residual = residual.min(scatter / LEAST_SCATTER_SHARE);
+        }
         let share = (RESIDUAL_FACTOR * residual / self.whole_gap).min(1.0);
         SlopeBound { noise: share * self.whole.noise, ..self.whole }
+    }
+
+    /// The same for each tensor. `residuals` has what lies across each, as a share of its noise.
+    pub(super) fn narrow(&mut self, residuals: &BTreeMap<&str, f64>) {
+        if residuals.len() < LEAST_TENSORS {
+            return;
+        }
+        // An error of low rank may lie along its tensor by chance.
+        let usual = median(residuals.values().copied().collect());
+        for (name, bound) in &mut self.slopes {
+            if let Some(own) = residuals.get(name.as_str()) {
+                bound.noise *= (RESIDUAL_FACTOR * own.max(usual)).min(1.0);
+            }
+        }
     }
 
     /// Allows for one more sample, of which only `share` counts.

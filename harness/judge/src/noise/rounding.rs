@@ -187,7 +187,24 @@ impl Rounding {
         let slope = mean(|it| it.scale);
         let residual = (mean(|it| it.gap.powi(2)) - (slope - 1.0).powi(2)).max(0.0).sqrt();
         let patterns = self.patterns.as_ref().filter(|_| slope.is_finite())?;
-        Some((slope, patterns.whole(residual)))
+        let offsets =
+            distances.clone().filter(|it| it.baseline.norm > 0.0).map(|it| it.scale - slope);
+        Some((slope, patterns.whole(residual, &Vec::from_iter(offsets))))
+    }
+
+    /// For arms whose gradients are these `distances` apart, which may show that they round alike.
+    pub(crate) fn between<'a>(
+        &self,
+        distances: impl IntoIterator<Item = (&'a str, &'a Distance)>,
+    ) -> Self {
+        let share = |(name, distance): (&'a str, &Distance)| {
+            let share = distance.residual / self.errors.get(name)?.max(self.least);
+            (share.is_finite() && distance.baseline.norm > 0.0).then_some((name, share))
+        };
+        let residuals = distances.into_iter().filter_map(share).collect();
+        let mut narrowed = self.clone();
+        narrowed.patterns.iter_mut().for_each(|patterns| patterns.narrow(&residuals));
+        narrowed
     }
 
     /// The same of one, unless it is mostly noise, and so has no pattern to speak of.
@@ -401,6 +418,31 @@ mod tests {
         let rounding = Rounding { least: 0.02, factor: 5.0, ..Rounding::default() };
         assert!(holds(&rounding, [1.0, 0.0], [1.0, 0.09]));
         assert!(!holds(&rounding, [1.0, 0.0], [1.09, 0.0]));
+    }
+
+    /// Of 8 gradients with 2% of noise, much of it along them.
+    fn slopes_hold(across: f32, factors: [f32; 8]) -> [bool; 2] {
+        let names = ["a", "b", "c", "d", "e", "f", "g", "h"];
+        let spread = Spread { gap: 0.02, slope: 0.008, worst_row: 0.1, norm: 1.0, elements: 999 };
+        let spreads = Spreads::from(names.map(|name| (name.to_owned(), spread)));
+        let pool = Pool { samples: vec![&spreads], epsilon: 2f64.powi(-7), widening: 1.0 };
+        let errors = names.map(|name| (name.to_owned(), 0.02)).into();
+        let rounding = Rounding { errors, least: 0.02, factor: 5.0, ..Rounding::default() };
+        let distances = factors.map(|factor| Distance::between(&[1.0, 0.0], &[factor, across]));
+        let rounding = rounding.with_patterns(&pool, &[&spreads]);
+        let rounding = rounding.between(names.into_iter().zip(&distances));
+        let (slope, bound) = rounding.hold_whole(distances.iter()).unwrap();
+        [rounding.hold("a", &distances[0]).holds, (slope - 1.0).abs() <= bound.at_one_step()]
+    }
+
+    #[test]
+    fn a_slope_has_less_room_between_arms_that_round_alike() {
+        let one = [1.03, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
+        assert_eq!(slopes_hold(0.02, one), [true, true]);
+        assert_eq!(slopes_hold(0.002, one), [false, true]);
+        assert_eq!(slopes_hold(0.002, [1.01; 8]), [true, false]);
+        let scattered = [1.009, 1.011, 1.009, 1.011, 1.009, 1.011, 1.009, 1.011];
+        assert_eq!(slopes_hold(0.002, scattered), [true, true]);
     }
 
     #[test]

@@ -128,7 +128,10 @@ fn compare<'a>(
         Some(known) => Ok(known.get(name).copied()),
         None => Distance::of(name, &baseline, &candidate),
     };
-    for (name, distance) in for_each(names, distance)? {
+    let distances = for_each(names, distance)?;
+    let matched = distances.iter().filter_map(|(name, it)| Some((*name, it.as_ref()?)));
+    let rounding = rounding.map(|rounding| rounding.between(matched));
+    for (name, distance) in distances {
         let Some(distance) = distance else {
             unmatched.push(name);
             continue;

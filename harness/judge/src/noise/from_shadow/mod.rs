@@ -393,7 +393,9 @@ impl Runs<'_> {
     fn steps_with_outliers(&self, probes: &[ProbeNoise]) -> usize {
         let has_outlier = |ProbeNoise { step, rounding, .. }: &&ProbeNoise| {
             let Some(rounding) = rounding else { return false };
-            self.distances[step].iter().any(|(name, distance)| !rounding.hold(name, distance).holds)
+            let mut distances = self.distances[step].iter().map(|(name, it)| (name.as_str(), it));
+            let rounding = rounding.between(distances.clone());
+            distances.any(|(name, distance)| !rounding.hold(name, distance).holds)
         };
         probes.iter().filter(has_outlier).count()
     }
