@@ -309,9 +309,9 @@ fn past_the_kept_steps_each_gradients_norm_is_still_held() {
     let short = Trainer { kept_steps: 1, elements: 16, ..honest() };
     let drifted = Trainer { gradient: [1.0, 1.01, 1.02], ..short.clone() };
     assert_passes(&between(&short, &drifted), Check::Gradients);
-    for (factor, words) in [(0.5, "of a has 0.500 times"), (0.0, "of a has 0.000 times")] {
+    for (factor, ratio) in [(0.5, "0.500"), (0.0, "0.000"), (f32::NAN, "NaN")] {
         let result = between(&short, &Trainer { gradient: [1.0, factor, 1.0], ..short.clone() });
-        assert_first_finding(&result, Check::Gradients, words);
+        assert_first_finding(&result, Check::Gradients, &format!("of a has {ratio} times"));
     }
 }
 

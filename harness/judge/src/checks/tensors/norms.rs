@@ -22,8 +22,11 @@ struct Held<'a> {
 
 impl Held<'_> {
     /// Runs that have drifted further apart move in bursts, as their global norms do. Only a
-    /// gradient that is gone then says anything.
+    /// gradient that is gone, or is no number, then says anything.
     fn is_off(&self) -> bool {
+        if self.seen.is_nan() {
+            return self.due.is_finite();
+        }
         let gap = norm_gap(self.due, self.seen);
         gap > self.bound && (self.bound < BLIND || gap.is_infinite())
     }
