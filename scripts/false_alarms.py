@@ -164,7 +164,7 @@ def main() -> int:
     parser.add_argument("--parity", default="target/release/parity")
     parser.add_argument("--pairs", type=int, default=500)
     parser.add_argument(
-        "--first-seed", type=int, default=30_000, help="lower ones set the constants"
+        "--first-seed", type=int, default=40_000, help="lower ones set the constants"
     )
     parser.add_argument("--model", choices=["llama", "deepseek", "both"], default="both")
     parser.add_argument("--checkpoint", type=Path, help="a real model, in place of drawn shapes")

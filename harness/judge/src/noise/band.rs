@@ -5,6 +5,7 @@ use parity_schema::float;
 use parity_schema::record::Curve;
 use serde::{Deserialize, Serialize};
 
+use crate::coverage::BLIND;
 use crate::precision;
 
 /// The band is this many times the honest gap: a few runs are few samples of a long-tailed drift.
@@ -124,6 +125,21 @@ impl Band {
             *norm += NORM_ERROR_FACTOR * error;
         }
         self
+    }
+
+    /// The largest share of it that the gaps between two curves take up.
+    pub(super) fn used(&self, baseline: &Curve, candidate: &Curve) -> f64 {
+        let mut used = 0.0_f64;
+        for (&step, width) in self.steps.iter().zip(&self.widths) {
+            let both = baseline.at(step).zip(candidate.at(step));
+            let Some(((loss, norm), (other_loss, other_norm))) = both else { continue };
+            used = used.max((loss - other_loss).abs() / width.loss);
+            let allowed = width.grad_norm.filter(|&allowed| allowed < BLIND);
+            if let (Some(norm), Some(other_norm), Some(allowed)) = (norm, other_norm, allowed) {
+                used = used.max(norm_gap(norm, other_norm) / allowed);
+            }
+        }
+        used
     }
 
     /// A step that was not measured takes the next one's width. `None` past the last.

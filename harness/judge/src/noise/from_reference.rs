@@ -22,9 +22,13 @@ use crate::{Subject, precision};
 
 /// One token that goes to another expert moves a run as far as this precision's rounding does.
 const FLIP_PRECISION: Precision = Precision::Bf16;
-/// A step whose gradients miss their bounds by at most this factor gets so many more samples.
+/// A pair that misses its bounds by at most this factor gets more samples of its noise.
 const NEAR_MISS: f64 = 3.0;
+/// So many more of one step.
 const TAIL_SAMPLES: u64 = 3;
+/// Drift is measured in so many runs, and after a near miss in so many.
+const DRIFT_RUNS: u64 = 2;
+const MOST_DRIFT_RUNS: u64 = 8;
 
 /// An honest implementation of a pair's training, on one rank. The tensors of its records must last
 /// until the verdict.
@@ -154,6 +158,17 @@ fn is_near_miss(rounding: &Rounding, due: Option<&Probe>, seen: &Probe) -> Resul
     Ok(!misses.is_empty() && misses.iter().all(|&miss| miss <= NEAR_MISS))
 }
 
+/// Bounds from a few perturbed runs, or from more if the pair has `used` a little more than those.
+/// Drift has a long tail, and the first runs may all have stayed close by chance.
+fn sample_drift<Bounds>(
+    from_runs: impl Fn(u64) -> Result<Bounds, NoiseError>,
+    used: impl Fn(&Bounds) -> f64,
+) -> Result<Bounds, NoiseError> {
+    let bounds = from_runs(DRIFT_RUNS)?;
+    let used = used(&bounds);
+    if used > 1.0 && used <= NEAR_MISS { from_runs(MOST_DRIFT_RUNS) } else { Ok(bounds) }
+}
+
 struct Measurement<'a> {
     pair: &'a Trained<'a>,
     reference: &'a dyn Reference,
@@ -172,8 +187,13 @@ impl Measurement<'_> {
     }
 
     /// The runs whose starting weights are one rounding of `like` away.
-    fn perturbed(&self, like: Precision, probes: &[i64]) -> Result<Vec<Record>, NoiseError> {
-        let perturbations = Perturbation::of_rounding(like).into_iter();
+    fn perturbed(
+        &self,
+        like: Precision,
+        runs: u64,
+        probes: &[i64],
+    ) -> Result<Vec<Record>, NoiseError> {
+        let perturbations = (1..=runs).map(|seed| Perturbation::by_roundoff(like, seed));
         perturbations.map(|perturbation| self.train(Some(perturbation), probes)).collect()
     }
 
@@ -183,51 +203,63 @@ impl Measurement<'_> {
         } else {
             self.train(None, &[])?.curve
         };
-        let band_like = |precision| -> Result<Band, NoiseError> {
-            let runs = self.perturbed(precision, &[])?;
+        let flipped = self.first_honest_flip()?;
+        let band_like = |precision, runs| -> Result<Band, NoiseError> {
+            let runs = self.perturbed(precision, runs, &[])?;
             let curves: Vec<&Curve> = runs.iter().map(|run| &run.curve).collect();
             Ok(Band::measure(&plain, &curves, precision))
         };
-        let band = band_like(self.pair.coarsest)?;
+        let from_runs = |runs| {
+            let band = band_like(self.pair.coarsest, runs)?;
+            let Some(step) = flipped else { return Ok(band) };
+            Ok(band.widened_from(step, &band_like(FLIP_PRECISION, runs)?))
+        };
+        let Trained { baseline, candidate, .. } = self.pair;
+        sample_drift(from_runs, |band| band.used(&baseline.curve, &candidate.curve))
+    }
+
+    /// The step from which the arms choose other experts, if that began with a near tie.
+    fn first_honest_flip(&mut self) -> Result<Option<i64>, NoiseError> {
         match flips::first(self.pair, self.reference)? {
-            None => Ok(band),
+            None => Ok(None),
             Some(Flip::Honest { step }) => {
-                let widened = band.widened_from(step, &band_like(FLIP_PRECISION)?);
                 self.drifts_like = FLIP_PRECISION;
-                Ok(widened)
+                Ok(Some(step))
             }
             Some(Flip::Unexplained { step, why }) => {
                 self.notes.push(format!(
                     "the arms choose different experts from step {step}, and that widens no band: \
                      {why}"
                 ));
-                Ok(band)
+                Ok(None)
             }
         }
     }
 
     /// For the steps whose whole gradients are not among the `probes`.
     fn norms(&self, probes: &[ProbeNoise]) -> Result<Option<NormNoise>, NoiseError> {
-        let Trained { precision, baseline_norms, .. } = *self.pair;
+        let Trained { precision, baseline_norms, candidate_norms, .. } = *self.pair;
         if baseline_norms.is_empty() {
             return Ok(None);
         }
         let of = |moved| self.reference.gradient_norms(precision, moved).map_err(NoiseError::Rerun);
         let plain = if self.reference.is_baseline(precision) { baseline_norms } else { &of(None)? };
-        let [one, other] = Perturbation::of_rounding(self.drifts_like).map(|it| of(Some(it)));
-        let perturbed = [one?, other?];
-        let is_coarse = Format::of_precision(self.drifts_like).is_coarse();
-        let drift = Drift {
-            plain,
-            perturbed: perturbed.iter().collect(),
-            probes,
-            is_coarse,
-            is_shadow: false,
-            widening: 1.0,
-        };
         let is_probed =
             |step| probes.iter().any(|it| (it.step, it.subject) == (step, Subject::Gradients));
-        Ok(drift.bound(baseline_norms, |step| !is_probed(step)))
+        let from_runs = |runs| {
+            let moved = |seed| of(Some(Perturbation::by_roundoff(self.drifts_like, seed)));
+            let perturbed = (1..=runs).map(moved).collect::<Result<Vec<_>, _>>()?;
+            let drift = Drift {
+                plain,
+                perturbed: perturbed.iter().collect(),
+                probes,
+                is_coarse: Format::of_precision(self.drifts_like).is_coarse(),
+                is_shadow: false,
+                widening: 1.0,
+            };
+            Ok(drift.bound(baseline_norms, |step| !is_probed(step)))
+        };
+        sample_drift(from_runs, |noise| noise.as_ref().map_or(0.0, |it| it.used(candidate_norms)))
     }
 
     /// The baseline's own probe at step 1, which starts from the candidate's weights as it is.
@@ -309,7 +341,7 @@ impl Measurement<'_> {
         let precision = self.pair.precision;
         let mut probes = Vec::new();
         for seed in 1..=TAIL_SAMPLES {
-            let perturbation = Perturbation { seed, relative: precision::row(precision).roundoff };
+            let perturbation = Perturbation::by_roundoff(precision, seed);
             let probe = self.reference.replay_perturbed(precision, perturbation, step, start);
             probes.extend(probe.map_err(NoiseError::Rerun)?);
         }
@@ -320,7 +352,7 @@ impl Measurement<'_> {
     fn bound_drift(&mut self, drifted: &mut [ProbeNoise]) -> Result<(), NoiseError> {
         let steps: Vec<i64> = drifted.iter().map(|probe| probe.step.max(1)).collect();
         let plain = self.train(None, &steps)?;
-        let variants = self.perturbed(self.pair.coarsest, &steps)?;
+        let variants = self.perturbed(self.pair.coarsest, DRIFT_RUNS, &steps)?;
         let variants: Vec<&Record> = variants.iter().collect();
         let notes = from_variants::bound(drifted, &plain, &variants, self.pair.coarsest)?;
         self.notes.extend(notes);

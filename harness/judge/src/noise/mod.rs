@@ -29,7 +29,7 @@ pub use self::from_reference::{Look, Reference, Replayer};
 pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
-pub(crate) use self::norms::NormNoise;
+pub(crate) use self::norms::{HeldNorm, NormNoise};
 pub use self::own::is_near_miss;
 pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
@@ -105,8 +105,11 @@ pub struct Perturbation {
 impl Perturbation {
     /// The changes that stand for a precision's rounding. One alone may stay close by chance.
     fn of_rounding(precision: Precision) -> [Self; 2] {
-        let relative = precision::row(precision).roundoff;
-        [1, 2].map(|seed| Self { seed, relative })
+        [1, 2].map(|seed| Self::by_roundoff(precision, seed))
+    }
+
+    fn by_roundoff(precision: Precision, seed: u64) -> Self {
+        Self { seed, relative: precision::row(precision).roundoff }
     }
 }
 
@@ -218,6 +221,7 @@ struct Trained<'a> {
     baseline_samples: &'a BTreeMap<i64, Vec<PathBuf>>,
     baseline_norms: &'a GradientNorms,
     candidate: &'a Record,
+    candidate_norms: &'a GradientNorms,
     plan: &'a PairPlan,
     /// The coarser of the two that the arms compute in.
     precision: Precision,
@@ -246,6 +250,7 @@ pub fn measure_noise(
         baseline_samples: &baseline.samples,
         baseline_norms: &baseline.gradient_norms,
         candidate: &evidence.candidate.measured,
+        candidate_norms: &evidence.candidate.gradient_norms,
         plan,
         precision,
         coarsest: precision::coarser(precision, reductions),

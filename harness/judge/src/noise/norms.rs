@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::band::{FACTOR, LOOKAHEAD_STEPS};
 use super::{ProbeNoise, norm_gap};
 use crate::Subject;
+use crate::coverage::BLIND;
 use crate::tensors::median;
 
 /// The least bound: two runs are few samples of drift, for many tensors at many steps.
@@ -26,10 +27,41 @@ type Series = BTreeMap<i64, f64>;
 pub(crate) struct NormNoise {
     /// The baseline's, or its shadow's.
     #[serde(with = "float")]
-    pub(crate) due: GradientNorms,
+    due: GradientNorms,
     /// By tensor, and relative to the smaller norm. One that may honestly vanish has none.
     #[serde(with = "float")]
-    pub(crate) bounds: BTreeMap<String, Series>,
+    bounds: BTreeMap<String, Series>,
+}
+
+/// One tensor at one step.
+pub(crate) struct HeldNorm<'a> {
+    pub(crate) name: &'a String,
+    pub(crate) due: f64,
+    pub(crate) seen: f64,
+    pub(crate) bound: f64,
+}
+
+impl NormNoise {
+    /// By step, those of the norms `seen` that have a bound.
+    pub(crate) fn hold(&self, seen: &GradientNorms) -> BTreeMap<i64, Vec<HeldNorm<'_>>> {
+        let mut steps: BTreeMap<i64, Vec<HeldNorm>> = BTreeMap::new();
+        for (name, norms) in &self.due {
+            for (step, &due) in norms {
+                let seen = seen.get(name).and_then(|it| it.get(step));
+                let bound = self.bounds.get(name).and_then(|it| it.get(step));
+                if let Some((&seen, &bound)) = seen.zip(bound) {
+                    steps.entry(*step).or_default().push(HeldNorm { name, due, seen, bound });
+                }
+            }
+        }
+        steps
+    }
+
+    /// The largest share of its bound that any of the norms `seen` takes up.
+    pub(super) fn used(&self, seen: &GradientNorms) -> f64 {
+        let held = self.hold(seen).into_values().flatten().filter(|it| it.bound < BLIND);
+        held.map(|it| norm_gap(it.due, it.seen) / it.bound).fold(0.0, f64::max)
+    }
 }
 
 /// Honest runs of one training.

@@ -7,6 +7,7 @@ use parity_judge::{
     Perturbation, Reference, Replayer, RerunError, Terms, is_near_miss, measure_noise,
 };
 use parity_schema::arm::Precision::{self, Bf16, Fp32, Fp64};
+use parity_schema::gradient_norms::GradientNorms;
 use parity_schema::judged::JudgedPair;
 use parity_schema::record::{ArmRecord, Probe, Record};
 use parity_schema::result::Check;
@@ -84,27 +85,37 @@ fn error(precision: Precision) -> f32 {
     }
 }
 
+fn norm_at_step_2(norm: f64) -> GradientNorms {
+    [("w".into(), [(2, norm)].into())].into()
+}
+
 /// Stands for a trainer, and notes what is asked of it.
 struct StandIn {
     tensors: Tensors,
     table: Table,
     asked: RefCell<Vec<String>>,
+    /// By the seed of its perturbation, how many times that size a run's losses move.
+    drift: fn(u64) -> f64,
 }
 
 impl StandIn {
     fn new() -> Self {
         let table = ModelConfig::preset("llama-tiny").unwrap().table();
-        Self { tensors: Tensors::new(), table, asked: RefCell::default() }
+        Self { tensors: Tensors::new(), table, asked: RefCell::default(), drift: |_| 1.0 }
     }
 
     fn step(&self, precision: Precision) -> Probe {
         self.tensors.gradients(&[("w", &[1.0, error(precision)])])
     }
 
+    fn moved_by(&self, moved: Option<Perturbation>) -> f64 {
+        moved.map_or(0.0, |moved| moved.relative * (self.drift)(moved.seed))
+    }
+
     fn run(&self, precision: Precision, moved: Option<Perturbation>) -> Record {
         let size = moved.map_or(0.0, |moved| moved.relative);
         self.asked.borrow_mut().push(format!("{precision} moved by {size:.0e}"));
-        let mut run = record(&shifted(size));
+        let mut run = record(&shifted(self.moved_by(moved)));
         run.probes.insert(1, self.step(precision));
         run
     }
@@ -134,6 +145,14 @@ impl Reference for StandIn {
         _: &[i64],
     ) -> Result<Record, RerunError> {
         Ok(self.run(precision, moved))
+    }
+
+    fn gradient_norms(
+        &self,
+        _: Precision,
+        moved: Option<Perturbation>,
+    ) -> Result<GradientNorms, RerunError> {
+        Ok(norm_at_step_2(1.0 + 10.0 * self.moved_by(moved)))
     }
 
     fn replay(&self, replayer: Replayer, step: i64, _: &Probe) -> Result<Probe, RerunError> {
@@ -186,6 +205,31 @@ fn a_gradient_is_bounded_by_its_own_error_in_the_coarser_precision() {
         assert_eq!(reference.asked.borrow()[2..], asked);
         assert_first_finding(&off_by(1.01 * bound), Check::Gradients, "rounding explains");
     }
+}
+
+#[test]
+fn a_near_miss_gets_more_runs_and_passes_only_if_one_of_them_drifts_further() {
+    const BAND: f64 = 8.0 / 512.0;
+    let against = |drift, loss_gap: f64, norm_gap: f64| {
+        let reference = StandIn { drift, ..StandIn::new() };
+        let mut baseline = arm(&LOSSES);
+        baseline.gradient_norms = norm_at_step_2(1.0);
+        let mut candidate = arm(&shifted(loss_gap));
+        candidate.gradient_norms = norm_at_step_2(1.0 + 10.0 * norm_gap);
+        let source = NoiseSource::Reference(&reference);
+        let noise = measured(&baseline, &candidate, Bf16, source).unwrap();
+        let runs = reference.asked.borrow().len();
+        (judged(&baseline, &candidate, &noise).findings.len(), runs)
+    };
+    let even: fn(u64) -> f64 = |_| 1.0;
+    let tailed: fn(u64) -> f64 = |seed| if seed == 5 { 4.0 } else { 1.0 };
+    assert_eq!(against(tailed, 0.9 * BAND, 0.9 * BAND), (0, 3));
+    assert_eq!(against(tailed, 3.1 * BAND, 0.0), (1, 3));
+    assert_eq!(against(tailed, 1.1 * BAND, 0.0).0, 0);
+    assert_eq!(against(even, 1.1 * BAND, 0.0).0, 1);
+    assert_eq!(against(tailed, 0.0, 1.1 * BAND).0, 0);
+    assert_eq!(against(even, 0.0, 1.1 * BAND).0, 1);
+    assert_eq!(against(tailed, 0.0, 3.1 * BAND).0, 1);
 }
 
 #[test]

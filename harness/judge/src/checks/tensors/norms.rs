@@ -1,7 +1,5 @@
 //! Each gradient's norm, at the steps of a long run whose whole tensors were not kept.
 
-use std::collections::BTreeMap;
-
 use parity_schema::result::Check;
 use parity_schema::words::listed;
 
@@ -9,49 +7,25 @@ use crate::case::Case;
 use crate::coverage::{BLIND, widest};
 use crate::findings::{Findings, Symptom};
 use crate::layers::merged;
-use crate::noise::{NormNoise, norm_gap};
+use crate::noise::{HeldNorm, norm_gap};
 use crate::tensors::sort_backward;
 
-/// One tensor at one step.
-struct Held<'a> {
-    name: &'a String,
-    due: f64,
-    seen: f64,
-    bound: f64,
-}
-
-impl Held<'_> {
-    /// Runs that have drifted further apart move in bursts, as their global norms do. Only a
-    /// gradient that is gone, or is no number, then says anything.
-    fn is_off(&self) -> bool {
-        if self.seen.is_nan() {
-            return self.due.is_finite();
-        }
-        let gap = norm_gap(self.due, self.seen);
-        gap > self.bound && (self.bound < BLIND || gap.is_infinite())
+/// Runs that have drifted further apart move in bursts, as their global norms do. Only a gradient
+/// that is gone, or is no number, then says anything.
+fn is_off(held: &HeldNorm) -> bool {
+    if held.seen.is_nan() {
+        return held.due.is_finite();
     }
-}
-
-fn by_step<'a>(case: &Case, noise: &'a NormNoise) -> BTreeMap<i64, Vec<Held<'a>>> {
-    let mut steps: BTreeMap<i64, Vec<Held>> = BTreeMap::new();
-    for (name, norms) in &noise.due {
-        for (step, &due) in norms {
-            let seen = case.candidate.gradient_norms.get(name).and_then(|it| it.get(step));
-            let bound = noise.bounds.get(name).and_then(|it| it.get(step));
-            if let Some((&seen, &bound)) = seen.zip(bound) {
-                steps.entry(*step).or_default().push(Held { name, due, seen, bound });
-            }
-        }
-    }
-    steps
+    let gap = norm_gap(held.due, held.seen);
+    gap > held.bound && (held.bound < BLIND || gap.is_infinite())
 }
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
     let Some(noise) = case.norms else { return };
     let mut sighted = 0;
-    for (step, mut tensors) in by_step(case, noise) {
+    for (step, mut tensors) in noise.hold(&case.candidate.gradient_norms) {
         sighted += u64::from(widest(tensors.iter().map(|it| it.bound)).is_some());
-        tensors.retain(Held::is_off);
+        tensors.retain(is_off);
         sort_backward(&mut tensors, case.table, |it| it.name);
         if let Some((first, rest)) = tensors.split_first() {
             findings.fail(
@@ -66,8 +40,8 @@ pub(super) fn check(case: &Case, findings: &mut Findings) {
     findings.result.coverage.entry(Check::Gradients).or_default().norm_steps = Some(sighted);
 }
 
-fn words(step: i64, first: &Held, rest: &[Held]) -> String {
-    let Held { name, due, seen, bound } = first;
+fn words(step: i64, first: &HeldNorm, rest: &[HeldNorm]) -> String {
+    let HeldNorm { name, due, seen, bound } = first;
     let mut words = format!(
         "at step {step} the gradient of {name} has {:.3} times the baseline's norm (drift explains \
          from {:.3} to {:.3})",
