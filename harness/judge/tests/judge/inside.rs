@@ -284,12 +284,44 @@ fn a_flip_at_one_step_and_a_partial_sum_are_no_findings() {
     assert_eq!(beside_a_bug.checks[&Check::Activations], Status::Passed);
 }
 
+/// Scales the gradient that reaches the first layer, and so that of its weight.
+fn scale_backward(name: &str, values: &mut [f32], factor: f32) {
+    scale(values, if [SITES[6], WEIGHTS[0]].contains(&name) { factor } else { 1.0 });
+}
+
+#[test]
+fn a_factor_in_backward_that_the_weights_do_not_show_is_passed_over() {
+    let only_the_site: Bug = |step, name, values| {
+        spoil_gradients(step, name, values);
+        scale(values, if name == SITES[6] { 0.25 } else { 1.0 });
+    };
+    let a_partial_sum: Bug = |_, name, values| {
+        scale_backward(name, values, 0.25);
+        add_noise(values, if name == WEIGHTS[0] { 0.4 } else { 0.0 }, "bug");
+    };
+    for bug in [only_the_site, a_partial_sum] {
+        let result = with_bug(bug);
+        assert_first_finding(&result, Check::Gradients, "is off");
+        assert_eq!(result.checks[&Check::Activations], Status::Passed);
+    }
+}
+
+#[test]
+fn a_factor_in_backward_is_a_divisor_only_if_the_candidate_has_as_many_of_something() {
+    let message = |microbatches| {
+        let step = passes(&vec![(24, 0.25, 0.0); microbatches]);
+        let bug: Bug = |_, name, values| scale_backward(name, values, 0.25);
+        between(&baseline(), &Trainer { bug, step, ..honest() }).findings[0].message.clone()
+    };
+    assert!(message(4).contains("as by a wrong divisor: the candidate has as many microbatches"));
+    assert!(message(3).contains("on its way to layers.0") && !message(3).contains("divisor"));
+}
+
 #[test]
 fn where_forward_agrees_backward_is_searched_whatever_its_scale() {
-    let result = with_bug(|step, name, values| {
-        spoil_gradients(step, name, values);
+    let result = with_bug(|_, name, values| {
         scale(values, if name.starts_with("gradient") { 4.0 } else { 1.0 });
-        scale(values, if name == SITES[6] { 1.2 } else { 1.0 });
+        scale_backward(name, values, 1.2);
     });
     assert_first_finding(&result, Check::Activations, "first parts on its way to layers.0");
     assert_first_finding(&result, Check::Activations, "gradient agrees is that of layers.1");
@@ -429,10 +461,7 @@ fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
     let divided = passes(&[(96, 0.96, 0.096)]);
     assert!(message(spoil_gradients, means.clone()).contains("from 36 to 60 targets"));
     assert!(message(scaled, divided.clone()).contains("a divisor of 100 and the baseline's of 96"));
-    let in_backward: Bug = |step, name, values| {
-        spoil_gradients(step, name, values);
-        scale(values, if name == SITES[6] { 1.2 } else { 1.0 });
-    };
+    let in_backward: Bug = |_, name, values| scale_backward(name, values, 1.2);
     for bug in [spoil_gradients, in_backward] {
         assert!(message(bug, passes(&[(96, 1.0, 0.2)])).contains("is 2.00 times the"));
     }
@@ -444,6 +473,22 @@ fn a_cause_in_the_loss_is_named_only_if_it_explains_the_gradients() {
     assert_first_finding(&result, Check::Gradients, "counts 90 targets, and the baseline's 96");
     assert!(!message(one_tensor, passes(&[(48, 0.5, 2.5)])).contains("term"));
     assert!(!message(spoil_gradients, divided).contains("divisor"));
+}
+
+#[test]
+fn a_term_is_compared_though_two_ranks_have_the_same_rows() {
+    let tensors = Tensors::new();
+    let due = Trainer { step: passes(&[(96, 1.0, 0.04)]), ..baseline() };
+    let message = |ranks, pass| {
+        let seen = Trainer { bug: spoil_gradients, step: passes(&[pass]), ..honest() };
+        let mut seen = seen.run(&tensors);
+        seen.observed.ranks = Some(ranks);
+        judged(&due.run(&tensors), &Shadow(&due, &tensors), &seen).findings[0].message.clone()
+    };
+    assert!(message(2, (48, 1.0, 0.08)).contains("scaled by the number of ranks"));
+    assert!(!message(1, (48, 1.0, 0.08)).contains("term"));
+    // Each rank has half of the same rows' tokens, and their sum as its loss.
+    assert!(!message(2, (48, 0.5, 2.54)).contains("term"));
 }
 
 #[test]

@@ -60,16 +60,16 @@ impl Held {
         self.site().kind != Kind::Gradient
     }
 
-    fn is_scaled(&self) -> bool {
+    pub(super) fn is_scaled(&self) -> bool {
         self.compared.distance.residual < MOST_RESIDUAL * self.compared.distance.gap
     }
 
-    fn site(&self) -> &Site {
+    pub(super) fn site(&self) -> &Site {
         &self.compared.site
     }
 
     /// Such as `is off on rank 1 (a gap of …)`.
-    fn words(&self) -> String {
+    pub(super) fn words(&self) -> String {
         let Compared { distance, by_rank, .. } = &self.compared;
         let mut words = if self.is_scaled() {
             format!("scaled by {:.4}", distance.scale)
@@ -90,7 +90,7 @@ impl Held {
     }
 }
 
-fn encloses(outer: &str, module: &str) -> bool {
+pub(super) fn encloses(outer: &str, module: &str) -> bool {
     let rest = module.strip_prefix(outer);
     rest.is_some_and(|rest| rest.starts_with('.') || (outer.is_empty() && !rest.is_empty()))
 }
@@ -127,7 +127,7 @@ fn is_gone(held: &Held, later: &[Held]) -> bool {
     }
 }
 
-enum Source<'a> {
+pub(super) enum Source<'a> {
     /// The gap jumps here.
     Jump(&'a Held),
     /// It grows by degrees, and is first beyond rounding here.
@@ -135,7 +135,7 @@ enum Source<'a> {
 }
 
 /// Looks as far as the first site that is off, or else at all.
-fn source<'a>(sites: &[&'a Held]) -> Option<Source<'a>> {
+pub(super) fn source<'a>(sites: &[&'a Held]) -> Option<Source<'a>> {
     let first_off = sites.iter().position(|held| held.is_off());
     let mut inherited = HONEST_USE;
     let mut best = None;
@@ -156,7 +156,7 @@ fn parent(module: &str) -> &str {
     if own.parse::<usize>().is_ok() { parent(outer) } else { outer }
 }
 
-fn named(module: &str) -> &str {
+pub(super) fn named(module: &str) -> &str {
     if module.is_empty() { "the model" } else { module }
 }
 
@@ -205,26 +205,4 @@ pub(super) fn blame(step: i64, sites: &[&Held], findings: &mut Findings) -> bool
     let message = format!("at step {step} the arms first part in {place}: {what} {}", held.words());
     findings.fail_in(symptom, Some(step), culprit, message);
     true
-}
-
-/// Names where backward parts, if it does after the loss.
-pub(super) fn blame_backward(step: i64, sites: &[Held], findings: &mut Findings) {
-    let backward = Vec::from_iter(sites.iter().filter(|held| !held.is_forward()));
-    let Some(Source::Jump(held)) = source(&backward) else { return };
-    // A gradient that is wrong from the start says only that the loss is.
-    if backward[0].is_telling() {
-        return;
-    }
-    let module = &held.site().module;
-    let mut message = format!(
-        "at step {step} forward is within rounding, and backward first parts on its way to {}: \
-         the gradient that reaches its output is {}",
-        named(module),
-        held.words()
-    );
-    let earlier = backward.iter().map(|it| &it.site().module).take_while(|it| *it != module);
-    if let Some(last) = earlier.filter(|it| !encloses(it, module)).last() {
-        message += &format!("; the last output whose gradient agrees is that of {last}");
-    }
-    findings.fail_in(Symptom::Backward, Some(step), module, message);
 }

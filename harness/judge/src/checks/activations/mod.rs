@@ -1,6 +1,7 @@
 //! From identical weights, what passes between the modules agrees. Where it does not, this names the
 //! module that adds the gap, and not those that inherit it.
 
+mod backward;
 mod blame;
 mod routers;
 mod settings;
@@ -12,7 +13,7 @@ use parity_schema::result::Check;
 use parity_spec::SpecError;
 use rayon::prelude::*;
 
-use self::blame::{Held, blame, blame_backward, in_one_form};
+use self::blame::{Held, blame, in_one_form};
 pub(super) use self::settings::LOG_SOFTMAX;
 use crate::case::Case;
 use crate::coverage::{Seen, widest};
@@ -41,7 +42,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
     if let Some((&step, sites)) = parted.and_then(|step| steps.get_key_value(&step))
         && !is_placed
     {
-        blame_backward(step, sites, findings);
+        backward::blame(case, step, sites, findings);
     }
     routers::check(case, &steps, findings);
     claim(&steps, findings);

@@ -103,6 +103,19 @@ impl<'a> Losses<'a> {
         !self.own.is_partial && !other.is_partial && self.own.targets() == other.targets()
     }
 
+    /// Whether all of each was read, but for ranks that have the same rows as others.
+    fn are_mirrored(&self) -> bool {
+        let Some(other) = &self.other else { return false };
+        let repeats = |part: &Passes, all: &Passes| {
+            (2..=part.copies()).any(|copies| copies as f64 * part.targets() == all.targets())
+        };
+        // Such ranks may also share out the tokens. What was not read is then a large term.
+        let [due, seen] = self.other_terms();
+        let is_all_read =
+            !self.own.is_partial && !other.is_partial && (seen - due).abs() < MOST_UNNOTICED_TERM;
+        is_all_read && (repeats(&self.own, other) || repeats(other, &self.own))
+    }
+
     fn rounding(&self) -> f64 {
         self.own.rounding().max(self.other.as_ref().map_or(0.0, Passes::rounding))
     }
@@ -197,7 +210,7 @@ impl<'a> Losses<'a> {
     fn other_term(&self) -> Option<String> {
         let [due, seen] = self.other_terms();
         let is_apart = (seen - due).abs() > 2.0 * self.rounding();
-        if !is_apart || !self.are_whole() {
+        if !is_apart || !(self.are_whole() || self.are_mirrored()) {
             return None;
         }
         for (side, own, other) in [(Side::Candidate, seen, due), (Side::Baseline, due, seen)] {
@@ -209,7 +222,8 @@ impl<'a> Losses<'a> {
         }
         let other = self.other.as_ref()?;
         // One loss can be cut into terms in several ways, as label smoothing can.
-        let moved = (self.own.divisor() / other.divisor() - 1.0).abs();
+        let by_target = |passes: &Passes| passes.divisor() / passes.targets();
+        let moved = (by_target(&self.own) / by_target(other) - 1.0).abs();
         let is_cut_alike = moved < MOST_UNEXPLAINED * (seen - due).abs();
         let factor = seen / due;
         if (OTHER_TERM.recip()..OTHER_TERM).contains(&factor) || !is_cut_alike {

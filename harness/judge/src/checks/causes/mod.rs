@@ -123,17 +123,21 @@ impl<'a> Clues<'a> {
         let Some(whole) = scale.whole_number().filter(|_| self.may_guess && is_shared) else {
             return scale.words();
         };
-        let arm = self.case.candidate;
-        let mut counts = Vec::new();
-        counts.extend((arm.observed.ranks == Some(whole)).then_some("ranks"));
-        counts
-            .extend((parts::microbatches(arm, self.step) == Some(whole)).then_some("microbatches"));
         let mut words = format!("{}, which suggests a wrong divisor", scale.words());
-        if !counts.is_empty() {
-            words += &format!(": the candidate has as many {}", counts.join(" and "));
+        if let Some(count) = as_many(self.case, self.step, whole) {
+            words += &format!(": {count}");
         }
         words
     }
+}
+
+/// Says what the candidate has `count` of, if that is its number of ranks or of microbatches.
+pub(super) fn as_many(case: &Case, step: i64, count: usize) -> Option<String> {
+    let arm = case.candidate;
+    let mut nouns = Vec::new();
+    nouns.extend((arm.observed.ranks == Some(count)).then_some("ranks"));
+    nouns.extend((parts::microbatches(arm, step) == Some(count)).then_some("microbatches"));
+    (!nouns.is_empty()).then(|| format!("the candidate has as many {}", nouns.join(" and ")))
 }
 
 /// The statistic that is out of its bound, with that bound.

@@ -46,6 +46,11 @@ impl<'a> Passes<'a> {
         self.by_rank().len()
     }
 
+    /// How many ranks saw the same rows, and so count once.
+    pub(super) fn copies(&self) -> usize {
+        self.arm.observed.ranks.unwrap_or(1).div_ceil(self.ranks())
+    }
+
     /// How much the tokens' weights vary, relative to their mean.
     pub(super) fn spread(&self) -> f64 {
         let mean = self.sum(|pass| pass.weights) / self.targets();
