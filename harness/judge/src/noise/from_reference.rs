@@ -158,17 +158,6 @@ fn is_near_miss(rounding: &Rounding, due: Option<&Probe>, seen: &Probe) -> Resul
     Ok(!misses.is_empty() && misses.iter().all(|&miss| miss <= NEAR_MISS))
 }
 
-/// Bounds from a few perturbed runs, or from more if the pair has `used` a little more than those.
-/// Drift has a long tail, and the first runs may all have stayed close by chance.
-fn sample_drift<Bounds>(
-    from_runs: impl Fn(u64) -> Result<Bounds, NoiseError>,
-    used: impl Fn(&Bounds) -> f64,
-) -> Result<Bounds, NoiseError> {
-    let bounds = from_runs(DRIFT_RUNS)?;
-    let used = used(&bounds);
-    if used > 1.0 && used <= NEAR_MISS { from_runs(MOST_DRIFT_RUNS) } else { Ok(bounds) }
-}
-
 struct Measurement<'a> {
     pair: &'a Trained<'a>,
     reference: &'a dyn Reference,
@@ -197,6 +186,22 @@ impl Measurement<'_> {
         perturbations.map(|perturbation| self.train(Some(perturbation), probes)).collect()
     }
 
+    /// Bounds from a few perturbed runs, or from more if the pair has `used` a little more than
+    /// those. Drift has a long tail, and the first runs may all have stayed close by chance.
+    fn sample_drift<Bounds>(
+        &self,
+        from_runs: impl Fn(u64) -> Result<Bounds, NoiseError>,
+        used: impl Fn(&Bounds) -> f64,
+    ) -> Result<Bounds, NoiseError> {
+        let bounds = from_runs(DRIFT_RUNS)?;
+        let used = used(&bounds);
+        // In fp32, one more run that flips a token would hide far more than a near miss.
+        let may_flip = self.reference.table().routing().is_some()
+            && !Format::of_precision(self.pair.coarsest).is_coarse();
+        let is_near_miss = used > 1.0 && used <= NEAR_MISS;
+        if is_near_miss && !may_flip { from_runs(MOST_DRIFT_RUNS) } else { Ok(bounds) }
+    }
+
     fn band(&mut self) -> Result<Band, NoiseError> {
         let plain = if self.reference.is_baseline(self.pair.precision) {
             self.pair.baseline.curve.clone()
@@ -215,7 +220,7 @@ impl Measurement<'_> {
             Ok(band.widened_from(step, &band_like(FLIP_PRECISION, runs)?))
         };
         let Trained { baseline, candidate, .. } = self.pair;
-        sample_drift(from_runs, |band| band.used(&baseline.curve, &candidate.curve))
+        self.sample_drift(from_runs, |band| band.used(&baseline.curve, &candidate.curve))
     }
 
     /// The step from which the arms choose other experts, if that began with a near tie.
@@ -259,7 +264,9 @@ impl Measurement<'_> {
             };
             Ok(drift.bound(baseline_norms, |step| !is_probed(step)))
         };
-        sample_drift(from_runs, |noise| noise.as_ref().map_or(0.0, |it| it.used(candidate_norms)))
+        self.sample_drift(from_runs, |noise| {
+            noise.as_ref().map_or(0.0, |it| it.used(candidate_norms))
+        })
     }
 
     /// The baseline's own probe at step 1, which starts from the candidate's weights as it is.

@@ -359,12 +359,15 @@ fn a_coarser_softmax_and_another_epsilon_are_named() {
 }
 
 #[test]
-fn a_tolerance_lets_the_settings_differ() {
+fn a_tolerance_lets_the_settings_differ_unless_a_control_hides_that() {
     let tensors = Tensors::new();
     let due = baseline().run(&tensors);
-    let seen = Trainer { recording: json!({"drop_rates": [0.1]}), ..honest() }.run(&tensors);
+    let mut seen = Trainer { recording: json!({"drop_rates": [0.1]}), ..honest() }.run(&tensors);
     let terms = Terms::new(Criterion::Tolerance { atol: 0.1, rtol: 0.0 });
     assert_passes(&verdict_of(&Evidence::new(Some(&due), &seen, &terms)), Check::Loss);
+    seen.observed.run.as_mut().unwrap().controls = vec!["no_dropout".into()];
+    let result = verdict_of(&Evidence::new(Some(&due), &seen, &terms));
+    assert_first_finding(&result, Check::Activations, "dropout of 0.1");
 }
 
 #[test]
@@ -489,6 +492,8 @@ fn a_term_is_compared_though_two_ranks_have_the_same_rows() {
     assert!(!message(1, (48, 1.0, 0.08)).contains("term"));
     // Each rank has half of the same rows' tokens, and their sum as its loss.
     assert!(!message(2, (48, 0.5, 2.54)).contains("term"));
+    // Or their mean, which is a little off each half's own.
+    assert!(!message(2, (48, 1.0, 0.06)).contains("term"));
 }
 
 #[test]

@@ -233,6 +233,19 @@ fn a_near_miss_gets_more_runs_and_passes_only_if_one_of_them_drifts_further() {
 }
 
 #[test]
+fn a_near_miss_with_experts_in_fp32_gets_no_more_runs() {
+    let runs = |preset| {
+        let table = ModelConfig::preset(preset).unwrap().table();
+        let reference = StandIn { table, ..StandIn::new() };
+        let source = NoiseSource::Reference(&reference);
+        measured(&arm(&LOSSES), &arm(&shifted(1e-5)), Fp32, source).unwrap();
+        reference.asked.borrow().iter().filter(|run| *run == "fp32 moved by 1e-7").count()
+    };
+    assert_eq!(runs("llama-tiny"), 2 + 8);
+    assert_eq!(runs("deepseek-tiny"), 2);
+}
+
+#[test]
 fn a_later_step_is_held_to_the_baselines_replay_from_the_candidates_weights() {
     let reference = StandIn::new();
     let zeros = |param: &parity_spec::Param| {

@@ -36,13 +36,11 @@ pub(super) fn blame(case: &Case, step: i64, sites: &[Held], findings: &mut Findi
     findings.fail_in(Symptom::Backward, Some(step), module, message);
 }
 
-/// Whether the site is off by a factor that its module's weights do not show. A framework may
-/// divide in the middle of backward, and the other arm before or after it.
+/// Whether the site is off by a factor that no weight's gradient shows. A framework may divide in
+/// the middle of backward in one arm, and before or after it in the other.
 fn is_undone(held: &Held, step: i64, gradients: &[TensorGap]) -> bool {
-    let factor = held.compared.distance.scale;
-    let is_own = |it: &&TensorGap| it.step == step && encloses(&held.site().module, &it.tensor);
-    let own = Vec::from_iter(gradients.iter().filter(is_own));
-    held.is_scaled() && !own.is_empty() && !own.iter().any(|it| is_scaled_by(it, factor))
+    let mut of_step = gradients.iter().filter(|it| it.step == step);
+    held.is_scaled() && !of_step.any(|it| is_scaled_by(it, held.compared.distance.scale))
 }
 
 fn is_scaled_by(gradient: &TensorGap, factor: f64) -> bool {

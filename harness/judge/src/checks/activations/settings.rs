@@ -30,18 +30,22 @@ const FREQUENCY_TOLERANCE: f64 = 1e-4;
 type Place<'a> = (&'a str, &'a str);
 
 pub(super) fn check(case: &Case, findings: &mut Findings) {
-    // A tolerance says how far the arithmetic may differ.
-    if matches!(case.standard, Standard::Tolerance { .. }) {
-        return;
-    }
     let Some(own) = &case.candidate.observed.recording else { return };
     let other = case.baseline.observed.recording.as_ref();
     if other.is_none() && !case.baseline.observed.follows_contract {
         return;
     }
-    check_dropout(own, other, findings);
     let mut controls = case.candidate.observed.run.iter().flat_map(|run| &run.controls);
-    let draws_masks = !own.drop_rates.is_empty() && !controls.any(|it| it == "no_dropout");
+    let is_dropout_off = controls.any(|it| it == "no_dropout");
+    // A tolerance says how far the loss may differ. It cannot speak for what a control has hidden.
+    let has_tolerance = matches!(case.standard, Standard::Tolerance { .. });
+    if is_dropout_off || !has_tolerance {
+        check_dropout(own, other, findings);
+    }
+    if has_tolerance {
+        return;
+    }
+    let draws_masks = !own.drop_rates.is_empty() && !is_dropout_off;
     if draws_masks && findings.has_failed(Check::Gradients) {
         findings.note("dropout is on, and two layouts seldom draw the same masks".into());
     }

@@ -210,8 +210,13 @@ impl<'a> Losses<'a> {
     fn other_term(&self) -> Option<String> {
         let [due, seen] = self.other_terms();
         let is_apart = (seen - due).abs() > 2.0 * self.rounding();
-        if !is_apart || !(self.are_whole() || self.are_mirrored()) {
+        if !is_apart {
             return None;
+        }
+        if !self.are_whole() {
+            // One rank's loss may be a mean over all, which looks like a small term of any size.
+            let is_by_ranks = self.are_mirrored() && self.is_by_ranks(seen / due);
+            return self.scaled_term().filter(|_| is_by_ranks);
         }
         for (side, own, other) in [(Side::Candidate, seen, due), (Side::Baseline, due, seen)] {
             if other.abs() <= self.rounding() {
@@ -220,6 +225,17 @@ impl<'a> Losses<'a> {
                 ));
             }
         }
+        self.scaled_term()
+    }
+
+    fn is_by_ranks(&self, factor: f64) -> bool {
+        let ranks = |passes: &Passes| passes.arm.observed.ranks.unwrap_or(1) as f64;
+        let ranks = ranks(&self.own) / self.other.as_ref().map_or(1.0, ranks);
+        [factor / ranks, factor * ranks].iter().any(|it| (it - 1.0).abs() < RANKS_TOLERANCE)
+    }
+
+    fn scaled_term(&self) -> Option<String> {
+        let [due, seen] = self.other_terms();
         let other = self.other.as_ref()?;
         // One loss can be cut into terms in several ways, as label smoothing can.
         let by_target = |passes: &Passes| passes.divisor() / passes.targets();
@@ -233,9 +249,7 @@ impl<'a> Losses<'a> {
             "the term of the loss beside the cross-entropy, such as an auxiliary loss, is {factor:.2} \
              times the baseline's"
         );
-        let ranks = |passes: &Passes| passes.arm.observed.ranks.unwrap_or(1) as f64;
-        let ranks = ranks(&self.own) / ranks(other);
-        if [factor / ranks, factor * ranks].iter().any(|it| (it - 1.0).abs() < RANKS_TOLERANCE) {
+        if self.is_by_ranks(factor) {
             words += ", so it is scaled by the number of ranks";
         }
         Some(words)
