@@ -16,15 +16,20 @@ use crate::Subject;
 
 /// Far below what rounding to any coarser format would need.
 const MOST_WIDENING: f64 = 4.0;
+/// The gradients between modules decide no verdict, and are blamed from a part of their bounds on.
+const MOST_BACKWARD_WIDENING: f64 = 16.0;
 
 /// Whether a pair has failed so narrowly that [`Noise::with_own`] could make it pass.
 pub fn is_near_miss(result: &PairResult) -> bool {
     let noisy = [Check::Gradients, Check::GradNorm, Check::Loss];
-    let is_of_noise = result.findings.iter().all(|finding| noisy.contains(&finding.check));
+    let checks = || result.findings.iter().map(|finding| finding.check);
+    // A finding of the activations may only say where the gradients part.
+    let is_of_noise = checks().any(|check| noisy.contains(&check))
+        && checks().all(|check| noisy.contains(&check) || check == Check::Activations);
     let curves = result.band.iter().flat_map(|it| [it.loss_used, it.grad_norm_used.unwrap_or(0.0)]);
     let tensors = result.gradients.iter().filter(|it| !it.passed).map(|it| it.gap / it.bound);
     let is_near = curves.chain(tensors).all(|used| used <= MOST_WIDENING);
-    !result.findings.is_empty() && is_of_noise && is_near
+    is_of_noise && is_near
 }
 
 impl Noise {
@@ -38,13 +43,23 @@ impl Noise {
         self.band = self.band.with_loss_width(FACTOR * loss_error, MOST_WIDENING);
         if let Some((own, fine)) = fp32.probes.get(&1).zip(fp64.probes.get(&1)) {
             let own = Rounding::against_finer(own, fine, Precision::Fp32)?;
-            for probe in self.probes.iter_mut().filter(|it| it.subject == Subject::Gradients) {
-                probe.rounding = probe.rounding.take().map(|it| it.widened_to(&own, MOST_WIDENING));
-            }
+            self.widen_gradients(&own);
         }
         Ok(self.with_note(&format!(
             "the trainer's own first step in fp64 was used to measure its rounding, which has \
              widened the bounds by up to {MOST_WIDENING} times"
         )))
+    }
+
+    fn widen_gradients(&mut self, own: &Rounding) {
+        let mut usual = f64::INFINITY;
+        for probe in self.probes.iter_mut().filter(|it| it.subject == Subject::Gradients) {
+            let Some(rounding) = probe.rounding.take() else { continue };
+            usual = usual.min(rounding.usual_bound());
+            probe.rounding = Some(rounding.widened_to(own, MOST_WIDENING));
+        }
+        if let Some(sites) = &mut self.sites {
+            sites.widen_backward((own.usual_bound() / usual).clamp(1.0, MOST_BACKWARD_WIDENING));
+        }
     }
 }

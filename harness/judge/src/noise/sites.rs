@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::patterns::Spread;
 use crate::format::Format;
-use crate::samples::{Compared, Kind};
+use crate::samples::{Compared, Kind, Site};
 use crate::tensors::{Distance, median, root_mean_square};
 
 /// A site may be off by this many times its noise, in each statistic.
@@ -127,5 +127,16 @@ impl SiteNoise {
         };
         let bounds = by_site.into_iter().map(bound).collect();
         (!honest.is_empty()).then_some(Self { replays, bounds })
+    }
+
+    /// For an arm whose backward pass rounds `factor` times as much as was measured.
+    pub(super) fn widen_backward(&mut self, factor: f64) {
+        let is_backward = |name| Site::parse(name).is_some_and(|site| site.kind == Kind::Gradient);
+        for (_, bound) in self.bounds.iter_mut().filter(|(name, _)| is_backward(name)) {
+            bound.noise *= factor;
+            bound.gap *= factor;
+            bound.slope *= factor;
+            bound.token *= factor;
+        }
     }
 }

@@ -108,7 +108,8 @@ impl PairRun<'_> {
         }
     }
 
-    /// Runs the trainer's first step in fp64, if its own rounding could be why the pair fails.
+    /// Runs the trainer's first step in fp64, if its own rounding could be why the pair fails, or
+    /// could be named ahead of the real fault.
     fn add_own_noise(
         &self,
         evidence: &Evidence,
@@ -118,12 +119,15 @@ impl PairRun<'_> {
         let mut trial = *evidence;
         trial.noise = Some(&noise);
         trial.goldens = None;
-        if !is_near_miss(&decide(&trial, self.heading())) {
+        let result = decide(&trial, self.heading());
+        let is_near = is_near_miss(&result);
+        if !is_near && result.gradients.iter().all(|gradient| gradient.passed) {
             return Ok(noise);
         }
         let rerun = RerunBaseline { pair: self, baseline: trainer.runner.arm() };
         match rerun.train_first_step(Precision::Fp64) {
             Ok(fine) => Ok(noise.with_own(&trainer.record.measured, &fine)?),
+            Err(_) if !is_near => Ok(noise),
             Err(_) => Ok(noise.with_note(
                 "the pair fails narrowly, and the trainer may only round more than the built-in \
                  engine does; it has no fp64 to measure that by, so compare it with itself",
