@@ -58,7 +58,7 @@ pub use self::goldens::{ALL_DATA, Accepted, ArmGolden, Goldens};
 pub use self::noise::{
     Band, BaselineRerun, Look, Noise, NoiseError, NoiseSource, Perturbation, Reference, Replayer,
     RerunError, Rounding, ShadowPerturbation, Shadowing, is_near_miss, measure_noise,
-    repeats_candidate,
+    needs_own_rounding, repeats_candidate,
 };
 pub use self::released::{Arm, Pair, judge};
 pub use self::standard::{

@@ -56,6 +56,9 @@ pub struct SiteGap {
     /// The largest gap that rounding explains.
     #[serde(with = "float")]
     pub bound: f64,
+    /// The largest share of a bound that its gap, its slope or one token uses. Above 1 it is off.
+    #[serde(with = "float")]
+    pub used: f64,
 }
 
 /// How much one check saw of a pair.

@@ -30,7 +30,7 @@ pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
 pub(crate) use self::norms::{HeldNorm, NormNoise};
-pub use self::own::is_near_miss;
+pub use self::own::{is_near_miss, needs_own_rounding};
 pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};

@@ -6,6 +6,7 @@
 //! bound only by a small factor.
 
 use parity_schema::arm::Precision;
+use parity_schema::judged::JudgedPair;
 use parity_schema::record::Record;
 use parity_schema::result::{Check, PairResult};
 use parity_spec::SpecError;
@@ -13,6 +14,7 @@ use parity_spec::SpecError;
 use super::band::FACTOR;
 use super::{Noise, Rounding};
 use crate::Subject;
+use crate::samples::Kind;
 
 /// Far below what rounding to any coarser format would need.
 const MOST_WIDENING: f64 = 4.0;
@@ -32,6 +34,16 @@ pub fn is_near_miss(result: &PairResult) -> bool {
     is_of_noise && is_near
 }
 
+/// Whether a trainer's own rounding could be why a pair fails, or could be named ahead of its bug.
+pub fn needs_own_rounding(pair: &JudgedPair) -> bool {
+    // It explains nothing in forward, where one step's gap counts only while the gradients fail.
+    let mut forward = pair.activations.iter().filter(|site| site.kind != Kind::Gradient.name());
+    if forward.any(|site| site.used > 1.0) {
+        return false;
+    }
+    is_near_miss(pair) || pair.gradients.iter().any(|gradient| !gradient.passed)
+}
+
 impl Noise {
     /// Allows for how far a trainer's first step in fp32 is from the same step in fp64.
     pub fn with_own(mut self, fp32: &Record, fp64: &Record) -> Result<Self, SpecError> {
@@ -46,8 +58,8 @@ impl Noise {
             self.widen_gradients(&own);
         }
         Ok(self.with_note(&format!(
-            "the trainer's own first step in fp64 was used to measure its rounding, which has \
-             widened the bounds by up to {MOST_WIDENING} times"
+            "the trainer's own first step in fp64 was used to measure its rounding, which may \
+             widen a bound of the verdict by up to {MOST_WIDENING} times"
         )))
     }
 

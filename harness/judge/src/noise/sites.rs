@@ -133,7 +133,6 @@ impl SiteNoise {
     pub(super) fn widen_backward(&mut self, factor: f64) {
         let is_backward = |name| Site::parse(name).is_some_and(|site| site.kind == Kind::Gradient);
         for (_, bound) in self.bounds.iter_mut().filter(|(name, _)| is_backward(name)) {
-            bound.noise *= factor;
             bound.gap *= factor;
             bound.slope *= factor;
             bound.token *= factor;

@@ -3,7 +3,7 @@
 
 use parity_judge::{
     ArmPlan, Criterion, Evidence, Noise, NoiseSource, PairPlan, RerunError, ShadowPerturbation,
-    Shadowing, Terms, is_near_miss, measure_noise,
+    Shadowing, Terms, is_near_miss, measure_noise, needs_own_rounding,
 };
 use parity_schema::arm::{Declared, Precision, Strategy};
 use parity_schema::judged::JudgedPair;
@@ -223,6 +223,8 @@ fn a_narrow_miss_is_one_even_if_its_place_in_backward_is_named() {
     let narrow = with_bug(round_more);
     assert_first_finding(&narrow, Check::Activations, "backward first parts");
     assert!(is_near_miss(&narrow));
+    assert!(needs_own_rounding(&narrow));
+    assert!(!needs_own_rounding(&between(&baseline(), &honest())));
     assert!(with_own_rounding(round_more).passed);
 }
 
@@ -233,6 +235,14 @@ fn a_trainers_own_rounding_excuses_nothing_in_forward() {
     };
     assert!(!is_near_miss(&with_bug(scaled)));
     assert_first_finding(&with_own_rounding(scaled), Check::Activations, "part in layers.0");
+
+    let at_one_step = with_bug(|step, name, values| {
+        round_more(step, name, values);
+        let is_off = step == 1 && name == "output|32|0|layers.0";
+        scale(values, if is_off { 1.03 } else { 1.0 });
+    });
+    assert_first_finding(&at_one_step, Check::Activations, "part in layers.0");
+    assert!(!needs_own_rounding(&at_one_step));
 }
 
 #[test]
@@ -241,6 +251,7 @@ fn a_trainers_own_rounding_is_not_named_ahead_of_its_bug() {
         round_more(step, name, values);
         scale(values, if name == "layers.0.weight" { 0.5 } else { 1.0 });
     };
+    assert!(needs_own_rounding(&with_bug(halved)));
     assert_first_finding(&with_own_rounding(halved), Check::Gradients, "layers.0.weight is half");
 
     let in_backward: Bug = |step, name, values| {

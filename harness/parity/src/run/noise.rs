@@ -8,6 +8,7 @@ use parity_engine::{Job, TransportKind};
 use parity_judge::{
     BaselineRerun, Criterion, Evidence, Look, Noise, NoiseError, NoiseSource, PairPlan,
     Perturbation, Reference, Replayer, RerunError, attached, decide, is_near_miss, measure_noise,
+    needs_own_rounding,
 };
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::gradient_norms::GradientNorms;
@@ -102,36 +103,31 @@ impl PairRun<'_> {
         let is_fp32 = |arm: &&TrainedArm| arm.runner.arm().strategy.precision == Precision::Fp32;
         match arms.into_iter().find(is_trainer) {
             Some(trainer) if arms.iter().all(is_fp32) => {
-                self.add_own_noise(evidence, noise, trainer)
+                Ok(self.add_own_noise(evidence, noise, trainer))
             }
             _ => Ok(noise),
         }
     }
 
-    /// Runs the trainer's first step in fp64, if its own rounding could be why the pair fails, or
-    /// could be named ahead of the real fault.
-    fn add_own_noise(
-        &self,
-        evidence: &Evidence,
-        noise: Noise,
-        trainer: &TrainedArm,
-    ) -> Result<Noise> {
+    /// Runs the trainer's first step in fp64, if its own rounding matters to the result.
+    fn add_own_noise(&self, evidence: &Evidence, noise: Noise, trainer: &TrainedArm) -> Noise {
         let mut trial = *evidence;
         trial.noise = Some(&noise);
         trial.goldens = None;
         let result = decide(&trial, self.heading());
-        let is_near = is_near_miss(&result);
-        if !is_near && result.gradients.iter().all(|gradient| gradient.passed) {
-            return Ok(noise);
+        if !needs_own_rounding(&result) {
+            return noise;
         }
         let rerun = RerunBaseline { pair: self, baseline: trainer.runner.arm() };
-        match rerun.train_first_step(Precision::Fp64) {
-            Ok(fine) => Ok(noise.with_own(&trainer.record.measured, &fine)?),
-            Err(_) if !is_near => Ok(noise),
-            Err(_) => Ok(noise.with_note(
+        let fine = rerun.train_first_step(Precision::Fp64).ok();
+        let widen = |fine| noise.clone().with_own(&trainer.record.measured, &fine).ok();
+        match fine.and_then(widen) {
+            Some(widened) => widened,
+            None if is_near_miss(&result) => noise.with_note(
                 "the pair fails narrowly, and the trainer may only round more than the built-in \
                  engine does; it has no fp64 to measure that by, so compare it with itself",
-            )),
+            ),
+            None => noise,
         }
     }
 }

@@ -41,6 +41,10 @@ impl Held {
         Some(Self { strain: bound.strain(&compared), compared, bound })
     }
 
+    pub(super) fn used(&self) -> f64 {
+        self.strain.used
+    }
+
     pub(super) fn is_off(&self) -> bool {
         self.strain.used > 1.0
     }

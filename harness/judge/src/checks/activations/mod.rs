@@ -103,13 +103,15 @@ fn claim(steps: &Steps, findings: &mut Findings) {
 }
 
 fn gaps(step: i64, sites: &[Held]) -> Vec<SiteGap> {
-    let gap = |Held { compared, bound, .. }: &Held| {
+    let gap = |held: &Held| {
+        let Held { compared, bound, .. } = held;
         let mut gap = SiteGap::default();
         gap.step = step;
         gap.module = compared.site.module.clone();
         gap.kind = compared.site.kind.name().to_owned();
         gap.gap = compared.distance.gap;
         gap.bound = bound.gap;
+        gap.used = held.used();
         gap
     };
     sites.iter().map(gap).collect()
