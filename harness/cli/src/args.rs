@@ -197,6 +197,9 @@ pub(crate) struct PlanArgs {
     /// Words to put before each trainer's command, such as "srun -N 2"
     #[arg(long, value_name = "PREFIX")]
     pub(crate) launcher: Option<String>,
+    /// Plan as if each GPU, or the host of a run on the CPU, had this much memory
+    #[arg(long, value_name = "GB", value_parser = tolerance)]
+    pub(crate) device_memory: Option<f64>,
 }
 
 #[derive(Args, Clone)]
@@ -232,6 +235,9 @@ pub(crate) struct RunArgs {
     pub(crate) timeout: usize,
     #[command(flatten)]
     pub(crate) disk: DiskArgs,
+    /// Memory for built-in arms' whole tensors. The rest go to disk [default: most of what is free]
+    #[arg(long, value_name = "GB", value_parser = tolerance)]
+    pub(crate) probe_memory: Option<f64>,
     /// On several machines: the name or address of rank 0's [default: loopback]
     #[arg(long, value_name = "HOST")]
     pub(crate) address: Option<String>,

@@ -7,6 +7,7 @@ mod exit;
 mod options;
 mod progress;
 mod refusal;
+mod status;
 
 use std::process::ExitCode;
 

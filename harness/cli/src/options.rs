@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parity_harness::{Comparison, Device, Launcher, Options, Transport, shell_line};
 
-use crate::args::{CompareArgs, DeviceChoice, DiskArgs, PlanArgs, RunArgs, TransportChoice};
+use crate::args::{CompareArgs, DeviceChoice, PlanArgs, RunArgs, TransportChoice};
 
 /// This process's command, ready for a shell.
 pub(crate) fn command_line() -> String {
@@ -42,6 +42,7 @@ impl PlanArgs {
         options.filter = self.filter.clone();
         options.set = self.set.clone();
         options.command_prefix = self.launcher.clone();
+        options.device_memory_bytes = self.device_memory.map(bytes);
         options.worker = worker();
         options.keeper = worker();
         options.launcher = Launcher::detect();
@@ -50,10 +51,8 @@ impl PlanArgs {
     }
 }
 
-impl DiskArgs {
-    fn bytes(&self) -> u64 {
-        (self.disk * 1e9) as u64
-    }
+fn bytes(gigabytes: f64) -> u64 {
+    (gigabytes * 1e9) as u64
 }
 
 impl CompareArgs {
@@ -80,7 +79,7 @@ impl CompareArgs {
         options.golden = self.golden.clone();
         options.records = self.records;
         options.filter = self.filter.clone();
-        options.disk_bytes = self.disk.bytes();
+        options.disk_bytes = bytes(self.disk.disk);
         options.keeper = worker();
         options.command_line = command_line();
         // Each pair may take all of the room on disk.
@@ -100,7 +99,8 @@ impl RunArgs {
         options.records = self.records;
         options.jobs = self.jobs;
         options.timeout = Duration::from_secs(self.timeout as u64);
-        options.disk_bytes = self.disk.bytes();
+        options.disk_bytes = bytes(self.disk.disk);
+        options.probe_memory_bytes = self.probe_memory.map(bytes);
         options.address = self.address.clone();
         options
     }

@@ -1,21 +1,18 @@
 //! Makes one record of all the ranks' reports, a step at a time.
 
 use std::collections::BTreeMap;
-use std::collections::btree_map::Entry;
-use std::path::PathBuf;
 
 use parity_nn::Failure;
 use parity_schema::arm::Declared;
 use parity_schema::optimizer::{AdamWState, Optimizer, StateSlot};
 use parity_schema::record::{ArmRecord, Audit, Record, ReplicaMismatch, Setup, UpdateResidual};
 use parity_schema::record_folder::SAMPLES;
-use parity_schema::writer::TensorWriter;
+use parity_spec::Table;
 use parity_spec::digest::{self, hex};
-use parity_spec::{Param, Table};
 
 use crate::job::Job;
 use crate::losses::Losses;
-use crate::report::{DigestTerm, ExportFile, Report, StepReport};
+use crate::report::{DigestTerm, Report, StepReport};
 use crate::samples::Samples;
 use crate::saved_state;
 
@@ -43,16 +40,11 @@ fn disagreement(mut values: impl Iterator<Item = (usize, u64)>) -> Option<[usize
     Some([first, other])
 }
 
-fn unwritten(error: std::io::Error) -> Failure {
-    Failure(error.to_string())
-}
-
 pub(crate) struct Collector<'a> {
     job: &'a Job,
-    table: Table,
+    table: &'a Table,
     progress: &'a (dyn Fn(usize) + Sync),
     arm: ArmRecord,
-    writers: BTreeMap<ExportFile, TensorWriter>,
     /// The current segment's ranks.
     ranks: usize,
     pending: BTreeMap<usize, BTreeMap<usize, StepReport>>,
@@ -64,13 +56,16 @@ pub(crate) struct Collector<'a> {
 }
 
 impl<'a> Collector<'a> {
-    pub(crate) fn new(job: &'a Job, table: Table, progress: &'a (dyn Fn(usize) + Sync)) -> Self {
+    pub(crate) fn new(
+        job: &'a Job,
+        table: &'a Table,
+        progress: &'a (dyn Fn(usize) + Sync),
+    ) -> Self {
         Self {
             job,
             table,
             progress,
             arm: empty_record(job),
-            writers: BTreeMap::new(),
             ranks: 0,
             pending: BTreeMap::new(),
             samples: BTreeMap::new(),
@@ -90,20 +85,14 @@ impl<'a> Collector<'a> {
         &mut self,
         rank: usize,
         report: Report,
-        mut values: &[f32],
+        values: &[f32],
     ) -> Result<(), Failure> {
         match report {
             Report::State { saved, slot, terms } => {
                 let state = if saved { &mut self.saved } else { &mut self.loaded };
                 state.slot_mut(slot).add(&terms);
             }
-            Report::Values { file, tensor, runs } => {
-                let writer = self.writer(file)?;
-                for run in runs {
-                    writer.write(&tensor, run.start, &values[..run.len()]).map_err(unwritten)?;
-                    values = &values[run.len()..];
-                }
-            }
+            Report::Values { .. } => unreachable!("whole tensors go to the exports"),
             Report::Sample { step, excerpt } => {
                 self.samples.entry(step).or_default().add(excerpt, values);
             }
@@ -180,28 +169,6 @@ impl<'a> Collector<'a> {
         }
     }
 
-    fn writer(&mut self, file: ExportFile) -> Result<&TensorWriter, Failure> {
-        let Self { job, table, arm, writers, .. } = self;
-        let vacant = match writers.entry(file) {
-            Entry::Occupied(open) => return Ok(open.into_mut()),
-            Entry::Vacant(vacant) => vacant,
-        };
-        let path = export_path(job, file);
-        let paths = vec![path.clone()];
-        let probes = &mut arm.measured.probes;
-        match file {
-            ExportFile::Gradients { step } => {
-                probes.entry(step as i64).or_default().gradients = paths
-            }
-            ExportFile::Weights { step } => probes.entry(step as i64).or_default().weights = paths,
-            ExportFile::Routing { step } => probes.entry(step as i64).or_default().routing = paths,
-            ExportFile::Saved { .. } => {}
-        }
-        let shapes = export_shapes(job, table, file);
-        let writer = TensorWriter::create(&path, shapes).map_err(unwritten)?;
-        Ok(vacant.insert(writer))
-    }
-
     /// `reports` is in rank order.
     fn merge_step(&mut self, step: i64, reports: Vec<StepReport>) {
         let Record { curve, token_means, digests, replicas, traces, probes, .. } =
@@ -272,42 +239,6 @@ fn empty_record(job: &Job) -> ArmRecord {
     arm.observed.follows_contract = true;
     arm.observed.itemised_traces = true;
     arm
-}
-
-fn export_path(job: &Job, file: ExportFile) -> PathBuf {
-    let at = |kind: &str, step: usize| job.folder.join(format!("{kind}/step-{step}.safetensors"));
-    match file {
-        ExportFile::Gradients { step } => at("grads", step),
-        ExportFile::Weights { step } => at("weights", step),
-        ExportFile::Routing { step } => at("routing", step),
-        ExportFile::Saved { slot } => {
-            saved_state::folder(&job.folder).join(saved_state::file_name(slot))
-        }
-    }
-}
-
-/// The name and the shape of each tensor in the file. Buffers count as weights.
-fn export_shapes(job: &Job, table: &Table, file: ExportFile) -> Vec<(String, Vec<usize>)> {
-    let shape = |param: &Param| (param.name.clone(), param.shape.clone());
-    match file {
-        ExportFile::Weights { .. } | ExportFile::Saved { slot: StateSlot::Weight } => {
-            table.params.iter().map(shape).collect()
-        }
-        ExportFile::Gradients { .. }
-        | ExportFile::Saved { slot: StateSlot::ExpAvg | StateSlot::ExpAvgSq } => {
-            table.trained().map(shape).collect()
-        }
-        ExportFile::Routing { .. } => {
-            let tokens = job.training.global_batch * job.training.seq_len;
-            let mut shapes = Vec::new();
-            for (layer, block) in table.blocks.iter().enumerate() {
-                let Some(routing) = block.routing else { continue };
-                shapes.push((format!("{layer}.scores"), vec![tokens, routing.experts]));
-                shapes.push((format!("{layer}.choices"), vec![tokens, routing.per_token]));
-            }
-            shapes
-        }
-    }
 }
 
 /// Keeps the worst that any rank saw of each tensor.

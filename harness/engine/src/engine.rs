@@ -5,12 +5,15 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use parity_kernels::Device;
 use parity_nn::Failure;
 use parity_schema::record::{ArmRecord, Record};
 use parity_schema::result::Platform;
-use parity_spec::ModelConfig;
+use parity_spec::{HeldFile, ModelConfig, Room};
 
 use crate::collector::Collector;
+use crate::exports::Exports;
+use crate::report::Report;
 use crate::transport::pool::Pool;
 use crate::transport::{NCCL_SETTINGS, Sink, Task, WorkerCommand, local};
 use crate::{Hardware, Job, Launcher, saved_state};
@@ -71,6 +74,25 @@ impl Options {
     }
 }
 
+/// What one run may use. The default is parity's own kernels, and files for every tensor.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Means {
+    /// Whether cuBLAS makes the large products on a GPU. Exact arithmetic never uses it.
+    pub uses_cublas: bool,
+    /// For the probes' weights and gradients. Those that do not fit go to the job's folder.
+    pub room: Room,
+}
+
+/// What a run leaves.
+#[non_exhaustive]
+pub struct Recorded {
+    /// It names tensors by their files.
+    pub record: ArmRecord,
+    /// Those of the files that are in memory. They go when these are dropped.
+    pub held: Vec<Arc<HeldFile>>,
+}
+
 /// Local arms may run side by side. Arms on workers take turns.
 pub struct Engine {
     options: Options,
@@ -116,7 +138,7 @@ impl Engine {
         transport: TransportKind,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Record, EngineError> {
-        Ok(self.record(job, transport, progress)?.measured)
+        Ok(self.record(job, transport, &Means::default(), progress)?.record.measured)
     }
 
     /// Trains a job. `progress` is told each step as it ends.
@@ -124,22 +146,35 @@ impl Engine {
         &self,
         job: &Job,
         transport: TransportKind,
+        means: &Means,
         progress: &(dyn Fn(usize) + Sync),
-    ) -> Result<ArmRecord, EngineError> {
+    ) -> Result<Recorded, EngineError> {
         let table = ModelConfig::from_json(job.config.clone()).map_err(Failure)?.table();
-        let mut collector = Collector::new(job, table, progress);
+        let exports = Exports::new(job, &table, &means.room);
+        let collector = Mutex::new(Collector::new(job, &table, progress));
+        let collect = || collector.lock().unwrap_or_else(PoisonError::into_inner);
+        let sink = |rank, report, values: &[f32]| match report {
+            Report::Values { file, tensor, runs } => exports.write(file, &tensor, &runs, values),
+            _ => collect().accept(rank, report, values),
+        };
+        let uses_cublas = means.uses_cublas && job.training.pieces.is_none();
         for segment in job.segments() {
-            collector.begin_segment(segment.job.strategy.layout.ranks());
-            let task = Task::Train(Box::new(segment.clone()));
-            self.run(&task, transport, &mut |rank, report, values| {
-                collector.accept(rank, report, values)
-            })?;
-            collector.end_segment(segment.loads.is_some());
+            collect().begin_segment(segment.job.strategy.layout.ranks());
+            let task = Task::Train { segment: Box::new(segment.clone()), uses_cublas };
+            self.run(&task, transport, &sink)?;
+            collect().end_segment(segment.loads.is_some());
             if segment.saves {
                 saved_state::seal(&saved_state::folder(&job.folder), *segment.job.steps.end())?;
             }
         }
-        Ok(collector.finish())
+        let mut record = collector.into_inner().unwrap_or_else(PoisonError::into_inner).finish();
+        let held = exports.finish(&mut record.measured.probes);
+        Ok(Recorded { record, held })
+    }
+
+    /// Hands back the GPU memory that local arms have left, so that another process can have it.
+    pub fn release_spare_memory(&self) {
+        Device::release_spare_memory();
     }
 
     /// Runs every collective on `ranks` ranks, and holds each to its definition.
@@ -148,13 +183,15 @@ impl Engine {
         transport: TransportKind,
         ranks: usize,
     ) -> Result<(), EngineError> {
-        Ok(self.run(&Task::Conformance { ranks }, transport, &mut |_, _, _| Ok(()))?)
+        Ok(self.run(&Task::Conformance { ranks }, transport, &|_, _, _| Ok(()))?)
     }
 
-    fn run(&self, task: &Task, transport: TransportKind, sink: &mut Sink) -> Result<(), Failure> {
+    fn run(&self, task: &Task, transport: TransportKind, sink: &Sink) -> Result<(), Failure> {
         if transport == TransportKind::Local {
-            return local::run(task, &self.options.hardware.open()?, &self.options.stop, sink);
+            let device = task.device((self.options.hardware.gpus() > 0).then_some(0))?;
+            return local::run(task, &device, &self.options.stop, sink);
         }
+        self.release_spare_memory();
         let Some(executable) = self.worker.as_deref() else {
             return Err(Failure(format!(
                 "the {} transport needs worker processes, and this engine has no executable to \

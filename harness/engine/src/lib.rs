@@ -7,6 +7,7 @@
 mod collectives;
 mod collector;
 mod engine;
+mod exports;
 mod faults;
 mod fit;
 mod job;
@@ -24,11 +25,11 @@ mod seams;
 mod transport;
 mod units;
 
-pub use engine::{Engine, EngineError, Options, TransportKind};
+pub use engine::{Engine, EngineError, Means, Options, Recorded, TransportKind};
 pub use faults::Fault;
 pub use fit::{Misfit, check_fit, choose_pieces, find_misfit};
 pub use job::Job;
 pub use machine::{Diagnosis, Hardware, diagnose};
-pub use memory::{estimate_bytes, estimate_process_bytes};
+pub use memory::{estimate_bytes, estimate_device_bytes, estimate_process_bytes};
 pub use parity_judge::Perturbation;
 pub use transport::{Launcher, WORKER_COMMAND, serve_as_worker};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use parity_kernels::{Device, DeviceError, Gpus, Nccl};
+use parity_kernels::{Cublas, Device, DeviceError, Gpus, Nccl};
 use parity_nn::Failure;
 use parity_schema::result::Platform;
 
@@ -37,11 +37,9 @@ impl Hardware {
         }
     }
 
-    pub(crate) fn open(&self) -> Result<Device, DeviceError> {
-        match self {
-            Self::Cpu => Ok(Device::cpu()),
-            Self::Cuda(_) => Device::cuda(0),
-        }
+    /// That of the cuBLAS that a GPU's arms can use. Fails with what is missing.
+    pub fn cublas_version() -> Result<String, EngineError> {
+        Ok(Cublas::version().map_err(Failure::from)?)
     }
 
     /// The device and the software versions, as a result records them.
@@ -103,9 +101,20 @@ pub fn diagnose() -> Vec<Diagnosis> {
             found.push(Diagnosis::new("driver", Ok(format!("CUDA {}", gpus.driver))));
             found.push(Diagnosis::new("NVRTC", Ok(gpus.nvrtc)));
             found.push(Diagnosis::new("kernels", kernels));
+            found.push(Diagnosis::new("cuBLAS", test_cublas()));
         }
     }
     let nccl = Nccl::locate().map(|path| path.display().to_string());
     found.push(Diagnosis::new("NCCL", nccl));
     found
+}
+
+/// A machine without it is sound, and only slower.
+fn test_cublas() -> Result<String, DeviceError> {
+    let version = match Cublas::version() {
+        Ok(version) => version,
+        Err(error) => return Ok(format!("not used, so large models are slower: {error}")),
+    };
+    let count = Device::cublas(0)?.self_test()?;
+    Ok(format!("{version}, and {count} results agree with the CPU's"))
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use parity_schema::arm::{Precision, Strategy};
+use parity_schema::layout::Layout;
 use parity_schema::settings::Training;
 use parity_spec::{ModelConfig, Param, Site, Table};
 
@@ -63,6 +64,44 @@ impl Sizes {
 /// Roughly the most that all of an arm's ranks hold in tensors at once.
 pub fn estimate_bytes(config: &ModelConfig, training: &Training, strategy: &Strategy) -> f64 {
     Sizes::of(config, &config.table(), training, strategy).tensors(strategy.layout.tp)
+}
+
+/// The most that all of a run's ranks hold in tensors at once, with no allowance for a heap. A run
+/// of one step that makes no update has no moments.
+pub fn estimate_device_bytes(
+    config: &ModelConfig,
+    training: &Training,
+    strategy: &Strategy,
+    has_moments: bool,
+) -> f64 {
+    let table = config.table();
+    let sizes = Sizes::of(config, &table, training, strategy);
+    let Layout { ddp, fsdp, cp, tp, .. } = strategy.layout;
+    let copies = (ddp * cp) as f64;
+    let fsdp = fsdp as f64;
+    let is_root = |param: &&Param| !matches!(param.site, Site::Block(_));
+    let root: f64 = table.params.iter().filter(is_root).map(|it| it.elements() as f64).sum();
+    let blocks = sizes.parameters - root;
+    let in_use = root + largest_block(&table);
+
+    let slots = if has_moments { 3.0 } else { 1.0 };
+    let masters = sizes.parameters * copies * slots * sizes.master;
+    let gathered = match fsdp > 1.0 {
+        true if strategy.reshard_after_forward => in_use * fsdp,
+        true => sizes.parameters * fsdp,
+        // Unsharded master weights are computed with as they are, unless they are cast.
+        false if sizes.activation == sizes.master => 0.0,
+        false => sizes.parameters,
+    };
+    let open_gradients = in_use * fsdp * copies * sizes.accumulator;
+    let activations = sizes.tape + 2.0 * sizes.logits * sizes.activation * tp as f64;
+    let backward = if strategy.microbatches > 1 {
+        activations + sizes.parameters * fsdp * copies * sizes.accumulator
+    } else {
+        // The tape goes as the blocks' gradients come.
+        activations.max(blocks * copies * sizes.accumulator + root * sizes.accumulator)
+    };
+    masters + gathered * copies * sizes.activation + open_gradients + backward
 }
 
 // The next figures were fitted to the peak resident size of runs, as docs/limits.md describes.

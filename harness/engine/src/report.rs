@@ -103,8 +103,8 @@ pub(crate) enum Report {
     Step(Box<StepReport>),
 }
 
-/// A rank's connection to the collector.
-pub(crate) trait Reporter {
+/// A rank's connection to the collector. Every core sends some pieces of an export.
+pub(crate) trait Reporter: Sync {
     fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure>;
 
     /// Fails once the run should end.

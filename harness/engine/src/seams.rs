@@ -8,11 +8,16 @@ use parity_spec::Param;
 use crate::collectives::{Call, Collectives};
 use crate::units::{ParamShard, Unit};
 
+/// Changes a whole tensor.
+pub(crate) type Alteration<'a> = Box<dyn FnOnce(&mut [f32]) + 'a>;
+
 pub(crate) trait Seams {
     fn begin_step(&self, _step: usize) {}
 
-    /// Sees a whole tensor on its way in.
-    fn load(&self, _param: &Param, _slot: StateSlot, _values: &mut [f32]) {}
+    /// What happens to a tensor on its way in.
+    fn load<'a>(&'a self, _param: &'a Param, _slot: StateSlot) -> Option<Alteration<'a>> {
+        None
+    }
 
     fn collective(
         &self,

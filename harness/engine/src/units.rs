@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use parity_kernels::Positions;
 use parity_nn::Slot;
 use parity_schema::arm::Strategy;
 use parity_schema::collective::Axis;
@@ -49,11 +50,22 @@ pub(crate) struct ParamShard {
     pub(crate) slot: Slot,
     pub(crate) in_shard: Range<usize>,
     /// Where those elements lie in the whole parameter.
-    pub(crate) runs: Vec<Range<usize>>,
+    pub(crate) positions: Positions,
     /// The lowest of the ranks whose shards together make this copy of the parameter.
     pub(crate) copy: usize,
     /// Whether this is the first copy among the ranks of its ddp replica.
     pub(crate) leads: bool,
+}
+
+impl ParamShard {
+    /// Those of its elements that are in a `piece` of the rank's shard, counted from its own first,
+    /// and where in that piece they start. `None` if there are none.
+    pub(crate) fn within(&self, piece: Range<usize>) -> Option<(Range<usize>, usize)> {
+        let start = self.in_shard.start.max(piece.start);
+        let end = self.in_shard.end.min(piece.end);
+        let first = self.in_shard.start;
+        (start < end).then(|| (start - first..end - first, start - piece.start))
+    }
 }
 
 pub(crate) struct Unit {
@@ -174,7 +186,7 @@ impl Placer<'_> {
             param_shards.push(ParamShard {
                 param: row,
                 slot,
-                runs: runs(param, slot, held.start.saturating_sub(slot.offset), held.len()),
+                positions: positions(param, slot, held.start.saturating_sub(slot.offset)),
                 in_shard: held.start - shard.start..held.end - shard.start,
                 copy: if is_split { copy.first(Axis::Tp).rank } else { copy.rank },
                 leads: leads_in_stage && leads_over_pp,
@@ -217,23 +229,12 @@ fn area(slot: Slot) -> usize {
     slot.shape[0] * slot.shape[1]
 }
 
-/// Where `count` elements of a slice, from its element `skip`, lie in the whole parameter.
-fn runs(param: &Param, slot: Slot, skip: usize, count: usize) -> Vec<Range<usize>> {
+/// Where the elements of a slice, from its element `skip`, lie in the whole parameter.
+fn positions(param: &Param, slot: Slot, skip: usize) -> Positions {
     let stride = param.matrix()[1];
     let width = slot.shape[1];
-    if count == 0 {
-        return Vec::new();
-    }
-    if width == stride {
-        let start = slot.first * stride + skip;
-        return std::iter::once(start..start + count).collect();
-    }
-    let row_run = |row: usize| {
-        let start = skip.max(row * width);
-        let at = row * stride + slot.first + start % width;
-        at..at + (skip + count).min((row + 1) * width) - start
-    };
-    (skip / width..(skip + count).div_ceil(width)).map(row_run).collect()
+    let first = if width == stride { slot.first * stride } else { slot.first };
+    Positions { first, skip, width: width.max(1), stride }
 }
 
 #[cfg(test)]
@@ -260,8 +261,7 @@ mod tests {
                 let units = Placer { table: &table, strategy, pieces: None, mesh }.units();
                 for shard in units.iter().flat_map(|unit| &unit.param_shards).filter(|it| it.leads)
                 {
-                    assert_eq!(shard.runs.iter().cloned().flatten().count(), shard.in_shard.len());
-                    for at in shard.runs.iter().cloned().flatten() {
+                    for at in shard.positions.runs(0..shard.in_shard.len()).flatten() {
                         holders[shard.param][at] += 1;
                     }
                 }

@@ -56,9 +56,9 @@ pub use self::comparison::{Comparison, Subject, parting_step};
 pub use self::evidence::{AskedSteps, Divergence, Evidence, Terms};
 pub use self::goldens::{ALL_DATA, Accepted, ArmGolden, Goldens};
 pub use self::noise::{
-    Band, BaselineRerun, Look, Noise, NoiseError, NoiseSource, Perturbation, Reference, Replayer,
-    RerunError, Rounding, ShadowPerturbation, Shadowing, is_near_miss, measure_noise,
-    needs_own_rounding, repeats_candidate,
+    Band, BaselineRerun, Look, Noise, NoiseError, NoiseSource, Perturbation, Reference,
+    ReferenceRuns, Replayer, RerunError, Rounding, ShadowPerturbation, Shadowing, is_near_miss,
+    measure_noise, needs_own_rounding, repeats_candidate,
 };
 pub use self::released::{Arm, Pair, judge};
 pub use self::standard::{

@@ -1,7 +1,11 @@
 //! What a run tells its caller as it goes.
 
+use std::time::Duration;
+
 use parity_schema::arm::Precision;
 use parity_schema::judged::JudgedPair;
+
+use crate::Phase;
 
 /// Pairs run side by side, so events come from several threads.
 #[derive(Clone, Copy, Debug)]
@@ -17,6 +21,18 @@ pub enum Event<'a> {
     },
     /// [`Options::resume`](crate::Options::resume) found no unfinished run, so every pair runs.
     NothingToResume,
+    /// The work on a pair has reached a phase.
+    #[non_exhaustive]
+    Phase {
+        /// That phase.
+        phase: Phase,
+    },
+    /// A new guess of how long the whole run will still take, from its pace so far.
+    #[non_exhaustive]
+    TimeLeft {
+        /// `None` once it has done more than was planned, as after a near miss.
+        time: Option<Duration>,
+    },
     /// The built-in engine has finished a step.
     #[non_exhaustive]
     Step {

@@ -11,12 +11,15 @@ use parity_schema::result::{ArmResult, Check, Expected, PairResult, Platform, Ve
 use parity_schema::words::counted;
 use serde_json::json;
 
-use crate::plan::PlannedScenario;
+use crate::listing::sorted_entries;
+use crate::plan::{CUBLAS, PlannedScenario};
 use crate::scenario::{Arm, Train};
 use crate::{Error, Options, Result, read_result, shell_line};
 
 /// Room for the curve of the longest run.
 const MAX_GOLDEN_BYTES: u64 = 1 << 30;
+/// In the environment of a trainer's golden alone.
+const COMMAND: &str = "command";
 
 /// Which golden an arm's run belongs to. `result` says how and from what it ran.
 pub(crate) fn identity(
@@ -32,7 +35,7 @@ pub(crate) fn identity(
         environment.insert("commit".into(), commit.clone());
     }
     if let Some(trainer) = trainer {
-        environment.insert("command".into(), shell_line(&trainer.command));
+        environment.insert(COMMAND.into(), shell_line(&trainer.command));
     }
     if let Some(stream) = planned.inputs().and_then(|inputs| inputs.stream.as_ref()) {
         let steps = counted(planned.steps.unwrap_or(0), "step");
@@ -71,9 +74,25 @@ fn settings(planned: &PlannedScenario) -> BTreeMap<String, String> {
     settings
 }
 
+fn scenario_folder(folder: &Path, platform: &str, scenario: &str) -> PathBuf {
+    folder.join(file_stem(platform)).join(file_stem(scenario))
+}
+
 fn path(folder: &Path, Identity { scenario, arm, platform, .. }: &Identity) -> PathBuf {
-    let file = format!("{}.json", file_stem(arm));
-    folder.join(file_stem(platform)).join(file_stem(scenario)).join(file)
+    scenario_folder(folder, platform, scenario).join(format!("{}.json", file_stem(arm)))
+}
+
+/// Whether a scenario has goldens of built-in arms, and cuBLAS made none of them.
+pub(crate) fn are_by_own_kernels(folder: &Path, platform: &str, scenario: &str) -> bool {
+    let mut environments = Vec::new();
+    for path in sorted_entries(&scenario_folder(folder, platform, scenario)) {
+        if let Accepted::Found(golden) = read(&path)
+            && !golden.identity.environment.contains_key(COMMAND)
+        {
+            environments.push(golden.identity.environment);
+        }
+    }
+    !environments.is_empty() && environments.iter().all(|it| !it.contains_key(CUBLAS))
 }
 
 /// What the arms in `heading` are held to. `None` if they have only each other.
@@ -104,10 +123,11 @@ pub(crate) fn for_pair(
 
 fn load(folder: &Path, identity: &Identity) -> Accepted {
     let path = path(folder, identity);
-    if !path.exists() {
-        return Accepted::Missing;
-    }
-    let text = match parity_spec::read_text(&path, MAX_GOLDEN_BYTES) {
+    if path.exists() { read(&path) } else { Accepted::Missing }
+}
+
+fn read(path: &Path) -> Accepted {
+    let text = match parity_spec::read_text(path, MAX_GOLDEN_BYTES) {
         Ok(text) => text,
         Err(error) => return Accepted::Unreadable(error.to_string()),
     };
@@ -183,5 +203,39 @@ fn is_sound(pair: &PairResult) -> bool {
         (Verdict::Skipped, _) => true,
         (_, Expected::Diverge) => pair.reason.is_none(),
         _ => pair.findings.iter().all(|finding| finding.check == Check::Golden),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn keep_own_kernels(environments: &[&[&str]]) -> bool {
+        let folder = tempfile::tempdir().unwrap();
+        for (index, keys) in environments.iter().enumerate() {
+            let identity = Identity {
+                scenario: "nightly".into(),
+                arm: format!("arm {index}"),
+                platform: "cuda-h100".into(),
+                environment: keys.iter().map(|&key| (key.into(), "13".into())).collect(),
+                ..Identity::default()
+            };
+            store(folder.path(), &identity, &Curve::default()).unwrap();
+        }
+        assert!(!are_by_own_kernels(folder.path(), "cuda-a100", "nightly"));
+        are_by_own_kernels(folder.path(), "cuda-h100", "nightly")
+    }
+
+    #[test]
+    fn goldens_keep_the_kernels_that_made_them() {
+        assert!(keep_own_kernels(&[&["nvrtc"], &[COMMAND]]));
+        assert!(!keep_own_kernels(&[&[CUBLAS]]));
+        assert!(!keep_own_kernels(&[&[COMMAND]]));
+        assert!(!keep_own_kernels(&[]));
+    }
+
+    #[test]
+    fn a_stale_golden_does_not_undo_a_move_to_cublas() {
+        assert!(!keep_own_kernels(&[&["nvrtc"], &[CUBLAS]]));
     }
 }

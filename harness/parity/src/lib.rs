@@ -67,6 +67,7 @@ mod scratch;
 mod seed;
 mod shell;
 mod sweep;
+mod timings;
 mod trace;
 
 pub use parity_engine::{Fault, Launcher, WORKER_COMMAND};
@@ -85,7 +86,9 @@ pub use self::goldens::accept;
 pub use self::options::{Device, Options, Transport};
 pub use self::out_folder::{read_result, retire_result, write_result};
 pub use self::outcome::{Outcome, Status};
-pub use self::plan::{ArmPreview, PairPreview, Plan, Preview, ScenarioPreview, plan, preview};
+pub use self::plan::{
+    ArmPreview, NoisePreview, PairPreview, Plan, Preview, ScenarioPreview, plan, preview,
+};
 pub use self::python::PYTHON_PACKAGE;
 pub use self::records::judge_again;
 pub use self::report::report;
@@ -94,4 +97,5 @@ pub use self::scenario::{DEFAULT_SCENARIO, Location, Scenario, Suite, load, scen
 pub use self::seed::seed;
 pub use self::shell::shell_line;
 pub use self::sweep::{Shrunk, Sweep, SweepOptions};
+pub use self::timings::Phase;
 pub use self::trace::{TraceFile, TraceOptions, TraceReport, trace};

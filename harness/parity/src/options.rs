@@ -69,6 +69,11 @@ pub struct Options {
     pub timeout: Duration,
     /// How many bytes of whole tensors one pair's shadow runs may keep on disk.
     pub disk_bytes: u64,
+    /// How many bytes of the engine's probes may stay in memory. The rest go to disk. By default,
+    /// most of what the arms leave free.
+    pub probe_memory_bytes: Option<u64>,
+    /// The bytes that one device is taken to have. By default, what it has.
+    pub device_memory_bytes: Option<u64>,
     /// On several machines: the name or address of rank 0's.
     pub address: Option<String>,
     /// The executable of worker processes: `parity`, of this very version, or a program that calls
@@ -134,6 +139,8 @@ impl Default for Options {
             jobs: None,
             timeout: Duration::from_secs(Self::DEFAULT_TIMEOUT_SECONDS),
             disk_bytes: (Self::DEFAULT_DISK_GB * 1e9) as u64,
+            probe_memory_bytes: None,
+            device_memory_bytes: None,
             address: None,
             worker: None,
             keeper: None,

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use parity_schema::judged::{JudgedPair, JudgedRun};
-use parity_schema::result::{PairResult, Platform, Verdict};
+use parity_schema::result::{PairResult, Platform, Run, Verdict};
 
 use crate::git::git;
 
@@ -52,12 +52,12 @@ pub(crate) fn has_failed(pair: &PairResult) -> bool {
 /// A result that says when, where and how it was started, and has no pairs yet.
 pub(crate) fn begin_result(command_line: &str, platform: Platform) -> JudgedRun {
     let now = chrono::DateTime::<chrono::Utc>::from(SystemTime::now());
-    JudgedRun {
+    JudgedRun::from(Run {
         format: parity_schema::FORMAT,
         started: now.to_rfc3339_opts(chrono::SecondsFormat::Secs, true),
         command: command_line.to_owned(),
         commit: git(Path::new("."), &["rev-parse", "HEAD"]).ok(),
         platform,
-        ..JudgedRun::default()
-    }
+        ..Run::default()
+    })
 }

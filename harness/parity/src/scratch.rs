@@ -1,22 +1,34 @@
 //! A folder for one run's tensors, which goes when it is dropped.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use parity_spec::HeldFile;
 use rayon::prelude::*;
 use tempfile::TempDir;
 
 use crate::listing::sorted_entries;
 use crate::{Error, Result};
 
-pub(crate) struct Scratch(TempDir);
+pub(crate) struct Scratch {
+    folder: TempDir,
+    /// Those of its files that are in memory.
+    held: Vec<Arc<HeldFile>>,
+}
 
 impl Scratch {
     pub(crate) fn new_in(parent: &Path) -> Result<Self> {
-        tempfile::tempdir_in(parent).map(Self).map_err(Error::writing(parent))
+        let folder = tempfile::tempdir_in(parent).map_err(Error::writing(parent))?;
+        Ok(Self { folder, held: Vec::new() })
+    }
+
+    pub(crate) fn holding(mut self, files: Vec<Arc<HeldFile>>) -> Self {
+        self.held.extend(files);
+        self
     }
 
     pub(crate) fn path(&self) -> &Path {
-        self.0.path()
+        self.folder.path()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a device must implement. Callers have checked the shapes, and no tensor is empty.
 
 use crate::tensor::Storage;
-use crate::{DType, DeviceError, Operand, Out, Tensor};
+use crate::{DType, DeviceError, Operand, Out, Positions, Residuals, Tensor, UpdateAudit};
 
 /// A grid sum is trusted below this many units. Adding 2^11 such sums cannot wrap.
 pub(crate) const GRID_LIMIT: i64 = 1 << 50;
@@ -9,6 +9,28 @@ pub(crate) const GRID_LIMIT: i64 = 1 << 50;
 pub(crate) const LOGIT_LIMIT: f32 = (1 << 20) as f32;
 /// Each of the two limbs of a sum of squares holds this many bits of one square.
 pub(crate) const LIMB: f64 = (1 << 26) as f64;
+/// The multipliers of SplitMix64's finaliser, which is the hash of digests and perturbations.
+pub(crate) const MIX: [u64; 2] = [0xbf58_476d_1ce4_e5b9, 0x94d0_49bb_1331_11eb];
+/// The elements that a core moves at a time.
+pub(crate) const PIECE: usize = 1 << 20;
+
+/// The finest kind of value in an fp32 tensor. A NaN counts as [`Self::Finer`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fineness {
+    Zero,
+    Bf16,
+    Finer,
+}
+
+impl Fineness {
+    /// `rank` is 0, 1 or 2, in the order above.
+    pub(crate) fn ranked(rank: u32) -> Self {
+        [Self::Zero, Self::Bf16, Self::Finer][rank as usize]
+    }
+}
+
+pub(crate) type Fill<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
+pub(crate) type Visit<'a> = dyn Fn(usize, &[f32]) + Sync + 'a;
 
 /// How elements are combined, between two tensors or across ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,9 +129,12 @@ pub(crate) trait Kernels: Send + Sync {
     fn zeros(&self, len: usize, dtype: DType) -> Storage;
     fn upload(&self, bytes: &[u8], dtype: DType) -> Storage;
     fn download(&self, from: &Tensor, to: &mut [u8]) -> Result<(), DeviceError>;
+    fn fill(&self, out: Out, fill: &Fill) -> Result<(), DeviceError>;
+    fn visit(&self, x: &Tensor, visit: &Visit) -> Result<(), DeviceError>;
     fn overflowed(&self) -> Result<bool, DeviceError>;
 
     fn convert(&self, out: Out, x: &Tensor, scale: f64);
+    fn round_to_bf16(&self, out: Out);
     fn combine(&self, out: Out, a: &Tensor, b: &Tensor, reduce: Reduce);
     fn copy_columns(&self, out: Out, to: usize, x: &Tensor, from: usize, width: usize);
     fn gather_rows(&self, out: Out, x: &Tensor, rows: &[i64]);
@@ -148,6 +173,18 @@ pub(crate) trait Kernels: Send + Sync {
     fn cross_entropy_backward(&self, out: Out, logits: &Tensor, stats: [&Tensor; 3], scale: f64);
 
     fn max_abs(&self, tensors: &[Tensor]) -> Result<f64, DeviceError>;
-    fn square_sum(&self, tensors: &[Tensor], scale: f64) -> Result<[i64; 2], DeviceError>;
+    fn square_sums(&self, tensors: &[Tensor], scale: f64) -> Result<Vec<[i64; 2]>, DeviceError>;
     fn adamw(&self, state: [Out; 3], grad: &Tensor, step: &AdamW);
+
+    /// `states` is that before the step, and that after it.
+    fn residuals(
+        &self,
+        audit: &UpdateAudit,
+        gradient: &Tensor,
+        states: [[Tensor; 3]; 2],
+    ) -> Result<Residuals, DeviceError>;
+    fn digests(&self, shards: &[(Tensor, Positions)]) -> Result<Vec<u64>, DeviceError>;
+    fn is_cast(&self, cast: &Tensor, master: &Tensor) -> Result<bool, DeviceError>;
+    fn fineness(&self, x: &Tensor) -> Result<Fineness, DeviceError>;
+    fn perturb(&self, out: Out, at: Positions, key: u64, relative: f64);
 }

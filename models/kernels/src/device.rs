@@ -25,7 +25,17 @@ impl Device {
     /// The visible GPU of this index. The error says what is missing, such as the driver or the
     /// `cuda` feature.
     pub fn cuda(index: usize) -> Result<Self, DeviceError> {
-        cuda::open(index).map(Self)
+        cuda::open(index, false).map(Self)
+    }
+
+    /// As [`Self::cuda`], where cuBLAS makes the large products that are not on a grid.
+    pub fn cublas(index: usize) -> Result<Self, DeviceError> {
+        cuda::open(index, true).map(Self)
+    }
+
+    /// Hands the GPU memory that no tensor of this process holds back, for other processes.
+    pub fn release_spare_memory() {
+        cuda::release_spare_memory();
     }
 
     /// Whether a sum on a grid has left its range, or met a NaN, since this handle was opened.

@@ -12,8 +12,20 @@ fn absent() -> DeviceError {
     )
 }
 
-pub(crate) fn open(_: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
+pub(crate) fn open(_: usize, _: bool) -> Result<Arc<dyn Kernels>, DeviceError> {
     Err(absent())
+}
+
+pub(crate) fn release_spare_memory() {}
+
+/// NVIDIA's library of matrix products. Without the `cuda` feature there is no such value.
+pub enum Cublas {}
+
+impl Cublas {
+    /// Would load the library. Always fails in this build.
+    pub fn version() -> Result<String, DeviceError> {
+        Err(absent())
+    }
 }
 
 /// The NVIDIA GPUs that this process can see, and the software that drives them.

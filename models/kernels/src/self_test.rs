@@ -1,7 +1,11 @@
 //! Holds a device to the CPU, kernel by kernel, on odd shapes.
 
+use std::sync::{Mutex, PoisonError};
+
+use crate::backend::PIECE;
 use crate::{
-    AdamW, Attention, DType, Device, DeviceError, NO_ROW, Reduce, Rotation, SquareSum, Tensor,
+    AdamW, Attention, DType, Device, DeviceError, NO_ROW, Positions, Reduce, Rotation, SquareSum,
+    Tensor, UpdateAudit,
 };
 
 const GRID: DType = DType::Grid { bits: 32 };
@@ -127,14 +131,22 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
         &attention.backward([&queries, &keys, &values], attended.each_ref(), &grad, compute, 1),
     );
 
-    let logits = x.scaled(8.0);
-    let targets = device.from_i64(&rows);
-    let shifts = logits.logit_shifts().combine(&places, Reduce::Max);
-    let sums = logits.softmax_sums(&shifts, &targets);
-    keep(
-        "cross-entropy",
-        &[logits.cross_entropy_backward(&shifts, &sums, &targets, 0.1), shifts, sums],
-    );
+    // Rows of the second are loaded as vectors.
+    for x in [x.clone(), x.columns(0..88)] {
+        let logits = x.scaled(8.0);
+        let targets = device.from_i64(&rows);
+        let shifts = logits.logit_shifts().combine(&places, Reduce::Max);
+        let sums = logits.softmax_sums(&shifts, &targets);
+        keep(
+            "cross-entropy",
+            &[logits.cross_entropy_backward(&shifts, &sums, &targets, 0.1), shifts, sums],
+        );
+    }
+    keep("swiglu in vectors", &[wide.swiglu(&wide.scaled(0.5)).plus(&wide).columns(8..200)]);
+    keep("swiglu backward in vectors", &wide.swiglu_backward(&wide.scaled(0.5), &wide));
+    let mut sums = draw([264, 264], compute);
+    deep.transposed().add_product_to(deep.plain(), sums.out(), 1);
+    keep("large accumulated sums", &[sums]);
 
     let gradient = draw([9, 300], compute);
     let mut state =
@@ -147,5 +159,71 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
     let norm = SquareSum::below(largest).norm(SquareSum::below(largest).limbs(&state)?);
     keep("gradient norm", &[device.from_f64(&[largest, norm], [1, 2], DType::F64)]);
 
-    results.into_iter().map(|(name, tensor)| Ok((name, tensor.to_f64()?))).collect()
+    let read = |(name, tensor): (_, Tensor)| Ok((name, tensor.to_f64()?));
+    results.into_iter().map(read).chain(audits(device, dtype)?.into_iter().map(Ok)).collect()
+}
+
+/// What watches a run. Each answer is the same to the bit on any device, but for the residuals.
+fn audits(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
+    let column = |len: usize, seed: usize| {
+        device.from_pieces(len, |start, piece| {
+            for (index, value) in (start..).zip(piece) {
+                *value = ((index + seed) * 7919 % 2003) as f32 / 1001.0 - 1.0;
+            }
+            Ok::<_, DeviceError>(())
+        })
+    };
+    let mut results = Results::new();
+
+    let len = PIECE + 77;
+    let at = Positions { first: 1 << 33, skip: 45, width: 19, stride: 50 };
+    let mut moved = column(len, 0)?;
+    moved.perturb(3..len, at, u64::MAX - 5, 1e-3);
+    let rounded = moved.clone().rounded_to(DType::Bf16);
+    let shards = [(moved.row_range(1..len), at), (rounded.clone(), Positions::WHOLE)];
+    let digests = Tensor::digests(&shards)?;
+    let quarters: &[u16] = bytemuck::cast_slice(&digests);
+    results.push(("digests", quarters.iter().map(|&it| it.into()).collect()));
+
+    let seen = Mutex::new(vec![0.0; len]);
+    moved.visit_pieces(|start, piece| {
+        let mut seen = seen.lock().unwrap_or_else(PoisonError::into_inner);
+        seen[start..].iter_mut().zip(piece).for_each(|(to, &value)| *to = value.into());
+        Ok::<_, DeviceError>(())
+    })?;
+    results.push(("copies", seen.into_inner().unwrap_or_else(PoisonError::into_inner)));
+
+    let master = moved.cast(dtype.compute());
+    let mut stale = master.cast(dtype);
+    device.zeros([1, 1], dtype).copy_to(stale.window_mut(len - 1, [1, 1]));
+    let answers = [
+        master.cast(dtype).is_cast_of(&master)?,
+        stale.is_cast_of(&master)?,
+        rounded.holds_only_bf16()?,
+        moved.holds_only_bf16()?,
+        device.zeros([5, 1], dtype).holds_only_bf16()?,
+    ];
+    results.push(("audits of casts", answers.map(f64::from).into()));
+
+    let audit = UpdateAudit {
+        clip: 0.5,
+        betas: [0.9, 0.95],
+        corrections: [0.19, 0.0975],
+        lr: 0.01,
+        eps: 1e-3,
+        decay: 0.9,
+        weight_error: 0.3,
+        change_error: 1.2,
+        mean_error: 0.6,
+        square_error: 0.01,
+        least_error: 0.1,
+    };
+    let state: Vec<Tensor> =
+        (1..=7).map(|seed| column(999, seed * seed)).collect::<Result<_, _>>()?;
+    let [before, after] = [1, 4].map(|first| [0, 1, 2].map(|slot| &state[first + slot]));
+    let worst = audit.residuals(&state[0], before, after)?;
+    for residual in [worst.weight, worst.weight_if_undecayed, worst.moments] {
+        results.push(("the audit of an update", vec![residual]));
+    }
+    Ok(results)
 }

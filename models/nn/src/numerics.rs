@@ -36,6 +36,11 @@ impl Numerics {
         if self.is_exact() { sum.clone() } else { sum.cast(self.activations) }
     }
 
+    /// The same values, still in the accumulator's type.
+    pub fn rounded_in_place(self, sum: Tensor) -> Tensor {
+        if self.is_exact() { sum } else { sum.rounded_to(self.activations) }
+    }
+
     /// What shards of tokens align to.
     pub(crate) fn granule(self) -> usize {
         self.token_piece.unwrap_or(1)

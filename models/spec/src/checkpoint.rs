@@ -66,6 +66,14 @@ impl Checkpoint {
 
 /// The weight files of a checkpoint folder of any architecture.
 pub fn checkpoint_files(folder: &Path) -> Result<Vec<PathBuf>, SpecError> {
+    files_holding(folder, |_| true)
+}
+
+/// Those of them that may hold a tensor whose name `is_wanted`.
+pub(crate) fn files_holding(
+    folder: &Path,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<Vec<PathBuf>, SpecError> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, PathBuf>,
@@ -88,7 +96,8 @@ pub fn checkpoint_files(folder: &Path) -> Result<Vec<PathBuf>, SpecError> {
         serde_json::from_str(&read_text(&index, MAX_INDEX_BYTES)?).map_err(|error| {
             SpecError::new(&index, format!("this is not a checkpoint index: {error}"))
         })?;
-    let names: BTreeSet<PathBuf> = parsed.weight_map.into_values().collect();
+    let wanted = parsed.weight_map.into_iter().filter(|(tensor, _)| is_wanted(tensor));
+    let names: BTreeSet<PathBuf> = wanted.map(|(_, file)| file).collect();
     let resolve = |name: PathBuf| {
         if name.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
             return Ok(folder.join(name));

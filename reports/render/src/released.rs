@@ -8,7 +8,7 @@ use parity_schema::result::RunResult;
 use crate::{RenderError, judged};
 
 fn whole(result: &RunResult) -> JudgedRun {
-    result.clone().map_pairs(JudgedPair::from)
+    result.clone().map_pairs(JudgedPair::from).into()
 }
 
 fn all_whole(runs: &[(String, RunResult)]) -> Vec<(String, JudgedRun)> {

@@ -15,7 +15,36 @@ use crate::record::Curve;
 use crate::result::{Check, PairResult, Run, Verdict};
 
 /// All of `result.json`.
-pub type JudgedRun = Run<JudgedPair>;
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct JudgedRun {
+    /// Every verdict. Its fields can be read through this type too.
+    #[serde(flatten)]
+    pub run: Run<JudgedPair>,
+    /// Seconds by phase, added up over the pairs. Empty if nothing was trained.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub timings: BTreeMap<String, f64>,
+}
+
+impl From<Run<JudgedPair>> for JudgedRun {
+    fn from(run: Run<JudgedPair>) -> Self {
+        Self { run, timings: BTreeMap::new() }
+    }
+}
+
+impl Deref for JudgedRun {
+    type Target = Run<JudgedPair>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.run
+    }
+}
+
+impl DerefMut for JudgedRun {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.run
+    }
+}
 
 /// A [`PairResult`], with how much its verdict is worth.
 #[derive(Clone, Debug, PartialEq)]

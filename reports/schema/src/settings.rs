@@ -27,6 +27,18 @@ named_enum! {
     }
 }
 
+named_enum! {
+    /// What makes the built-in engine's large matrix products on a GPU, in native arithmetic.
+    Kernels {
+        /// cuBLAS where it is present, unless goldens were made without it.
+        Auto = "auto",
+        /// parity's own kernels, which have the bits of the first release.
+        Own = "own",
+        /// NVIDIA's cuBLAS.
+        Cublas = "cublas",
+    }
+}
+
 /// What a scenario's `[data]` and `[train]` say about the maths of a step.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Training {
@@ -118,11 +130,16 @@ impl Training {
 
 /// One step of AdamW for one element, in f64: what an arm's own update is held to.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct AdamRule {
-    betas: [f64; 2],
-    eps: f64,
-    lr: f64,
-    corrections: [f64; 2],
+    /// How much of the running mean, and of the running square, is kept.
+    pub betas: [f64; 2],
+    /// Added to the root of the corrected running square.
+    pub eps: f64,
+    /// This step's learning rate.
+    pub lr: f64,
+    /// What the running mean, and the running square, are divided by.
+    pub corrections: [f64; 2],
     /// What weight decay multiplies a weight by.
     pub decay: f64,
 }

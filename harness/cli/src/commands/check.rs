@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use parity_harness::{ArmPreview, ArmWork, PairPreview, Result, ScenarioPreview, load, preview};
+use parity_harness::{
+    ArmPreview, ArmWork, NoisePreview, PairPreview, Result, ScenarioPreview, load, preview,
+};
 use parity_schema::words::counted;
 
 use crate::args::PlanArgs;
@@ -27,16 +29,25 @@ fn scenario_lines(scenario: &ScenarioPreview) -> Vec<String> {
     lines.extend(info.data.iter().map(|data| format!("  data: {data}")));
     lines.extend(scenario.steps.map(|steps| format!("  steps: {steps}")));
     lines.extend(scenario.notes.iter().map(|note| format!("  note: {note}")));
+    lines.extend(scenario.cublas.iter().map(|version| format!("  kernels: cuBLAS {version}")));
     if scenario.needs_gpu {
         lines.push("  needs: a GPU".into());
     }
-    for PairPreview { name, standard, why, expects_divergence, arms, .. } in &scenario.pairs {
+    for PairPreview { name, standard, why, expects_divergence, arms, noise, .. } in &scenario.pairs
+    {
         let or_not = if *expects_divergence { "diverge from " } else { "" };
         lines.push(format!("  {name}"));
         lines.push(format!("    expects {or_not}{standard}: {why}"));
         lines.extend(arms.iter().map(|arm| format!("    {}: {}", arm.name, work(arm))));
+        lines.extend(noise.iter().map(noise_line));
     }
     lines
+}
+
+fn noise_line(NoisePreview { arm, whole_runs, single_steps, .. }: &NoisePreview) -> String {
+    let runs = counted(*whole_runs, "run");
+    let steps = counted(*single_steps, "more step");
+    format!("    noise: {runs} and {steps} of {}: {}", arm.name, work(arm))
 }
 
 fn work(arm: &ArmPreview) -> String {

@@ -89,7 +89,7 @@ fn train(
         return Ok(None);
     }
     stop_on_interrupt(options)?;
-    let outcome = work(&Progress::default())?;
+    let outcome = Progress::during(work)?;
     console::add_step_summary(&outcome.result);
     console::tell(&format!("report: {}", options.out.join("report.html").display()));
     Ok(Some(outcome))

@@ -14,7 +14,7 @@ use crate::collectives::{Call, Collectives, Scope};
 use crate::job::{Job, SegmentFiles};
 use crate::label::Label;
 use crate::mesh::Mesh;
-use crate::seams::{Honest, Seams};
+use crate::seams::{Alteration, Honest, Seams};
 use crate::units::{ParamShard, Role, Unit};
 
 struct Planted<'a> {
@@ -157,20 +157,22 @@ impl Seams for Planted<'_> {
         self.has_fired.set(false);
     }
 
-    fn load(&self, param: &Param, slot: StateSlot, values: &mut [f32]) {
+    fn load<'a>(&'a self, param: &'a Param, slot: StateSlot) -> Option<Alteration<'a>> {
         let config = &self.inputs.config;
         let in_block = param.site == Site::Block(self.layer);
         match (self.fault, slot) {
-            (OwnInit, StateSlot::Weight) => {
+            (OwnInit, StateSlot::Weight) => Some(Box::new(|values| {
                 values.copy_from_slice(&param.draw(config, digest::of_text("own")).values)
-            }
+            })),
             (FusedSplit, StateSlot::Weight)
                 if in_block && matches!(param.placement, Placement::Colwise { heads: Some(_) }) =>
             {
-                values.rotate_left(param.matrix()[1]);
+                Some(Box::new(|values| values.rotate_left(param.matrix()[1])))
             }
-            (ResumeDropsState, StateSlot::ExpAvgSq) if in_block => values.fill(0.0),
-            _ => {}
+            (ResumeDropsState, StateSlot::ExpAvgSq) if in_block => {
+                Some(Box::new(|values| values.fill(0.0)))
+            }
+            _ => None,
         }
     }
 
@@ -291,7 +293,9 @@ impl Seams for Planted<'_> {
                 GradScale => own.scaled(layout.data_parallel() as f64),
                 ExpertGradScale if param.expert.is_some() => own.scaled(layout.ep as f64),
                 TiedGradTwice if param.site == Site::Tied => own.scaled(2.0),
-                OneUlpGradient if shard.runs[0].start == 0 && param.name == "model.norm.weight" => {
+                OneUlpGradient
+                    if shard.positions.of(0) == 0 && param.name == "model.norm.weight" =>
+                {
                     let first = own.row_range(0..1).to_f32()?[0];
                     own.device().from_f32(&[first.next_up()], [1, 1])
                 }

@@ -5,6 +5,7 @@
 
 mod audit;
 mod batches;
+mod load;
 mod observer;
 mod passes;
 mod reduce;
@@ -41,6 +42,8 @@ use crate::units::{Placer, Unit};
 /// All that does not change while a rank trains.
 struct Rank<'a> {
     job: &'a Job,
+    /// Whether its state is saved after its last step.
+    saves: bool,
     inputs: &'a SegmentFiles,
     device: Device,
     mesh: Mesh,
@@ -71,7 +74,7 @@ pub(crate) fn train(
     inputs: &SegmentFiles,
     context: RankContext,
 ) -> Result<(), Failure> {
-    let rank = Rank::new(&segment.job, inputs, context);
+    let rank = Rank::new(segment, inputs, context);
     let mut state = State::load(&rank)?;
     if segment.job.watched {
         for &slot in StateSlot::ALL {
@@ -118,7 +121,8 @@ fn dtype(precision: Precision) -> DType {
 }
 
 impl<'a> Rank<'a> {
-    fn new(job: &'a Job, inputs: &'a SegmentFiles, context: RankContext<'a>) -> Self {
+    fn new(segment: &'a Segment, inputs: &'a SegmentFiles, context: RankContext<'a>) -> Self {
+        let job = &segment.job;
         let Job { strategy, training, .. } = job;
         let table = &inputs.table;
         let mesh = Mesh { layout: strategy.layout, rank: context.rank };
@@ -140,6 +144,7 @@ impl<'a> Rank<'a> {
         let sequences = training.global_batch / mesh.data_place().size / strategy.microbatches;
         Self {
             job,
+            saves: segment.saves,
             inputs,
             mesh,
             collectives: Collectives::new(mesh, context.transport),
@@ -162,6 +167,11 @@ impl<'a> Rank<'a> {
             positions,
             ticks: schedule::ticks(strategy),
         }
+    }
+
+    /// Whether anything would see the weights after this step.
+    fn updates_at(&self, step: usize) -> bool {
+        self.job.watched || self.saves || step < *self.job.steps.end()
     }
 
     fn step(&self, state: &mut State, step: usize) -> Result<StepReport, Failure> {
@@ -191,8 +201,10 @@ impl<'a> Rank<'a> {
         }
         let loss = batches.mean_loss(self, &losses)?;
         let grad_norm = self.gradient_norm(&gradients)?;
-        self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
-        self.balance_load(state, &seen.expert_tokens)?;
+        if self.updates_at(step) {
+            self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
+            self.balance_load(state, &seen.expert_tokens)?;
+        }
         if self.device.overflowed()? {
             return Err(Failure(format!(
                 "a sum left the range of exact arithmetic, or met a NaN, at step {step}; lower \

@@ -41,7 +41,7 @@ impl Gradients {
         for index in rank.units_of(part) {
             let Some(fresh) = self.fresh[index].take() else { continue };
             let unit = &rank.units[index];
-            let fresh = rank.numerics.rounded(&fresh).cast(rank.numerics.accumulator());
+            let fresh = rank.numerics.rounded_in_place(fresh);
             let mut sum = match self.sums[index].take() {
                 Some(sum) => rank.seams.accumulate(unit, microbatch, sum, fresh),
                 None => fresh,

@@ -1,14 +1,13 @@
-//! A rank's shards of the weights and the optimizer, and their way in and out as whole tensors.
+//! A rank's shards of the weights and the optimizer, and their way out as whole tensors.
 
 use parity_kernels::{DType, Tensor};
 use parity_nn::Failure;
 use parity_schema::collective::Axis;
 use parity_schema::optimizer::{AdamWState, StateSlot};
-use parity_spec::{TensorSet, digest, perturb};
+use parity_spec::digest;
 
 use super::Rank;
 use crate::report::{DigestTerm, ExportFile, Report};
-use crate::units::{ParamShard, Unit};
 
 pub(super) struct State {
     /// In each slot, a column for each unit.
@@ -18,80 +17,44 @@ pub(super) struct State {
 }
 
 impl Rank<'_> {
-    fn read_whole(
-        &self,
-        source: &TensorSet,
-        row: usize,
-        slot: StateSlot,
-    ) -> Result<Vec<f32>, Failure> {
-        let param = &self.inputs.table.params[row];
-        let mut values = source.read(&param.name)?.values;
-        if values.len() != param.elements() {
-            return Err(Failure(format!("`{}` does not have shape {:?}", param.name, param.shape)));
-        }
-        if let Some(by) = self.job.perturbation {
-            perturb(&param.name, &mut values, by.seed, by.relative);
-        }
-        self.seams.load(param, slot, &mut values);
-        Ok(values)
-    }
-
-    /// What this rank's shard of a unit starts with in one slot.
-    fn load_shard(&self, unit: &Unit, slot: StateSlot) -> Result<Tensor, Failure> {
-        let shape = [unit.shard.len(), 1];
-        let Some(source) = self.inputs.state.slot(slot) else {
-            return Ok(self.device.zeros(shape, self.master_type()));
-        };
-        let mut values: Vec<f32> = Vec::with_capacity(unit.shard.len());
-        for param_shard in unit.param_shards.iter().filter(|it| !it.runs.is_empty()) {
-            let whole = self.read_whole(source, param_shard.param, slot)?;
-            for run in &param_shard.runs {
-                values.extend_from_slice(&whole[run.clone()]);
-            }
-        }
-        values.resize(unit.shard.len(), 0.0);
-        Ok(self.device.from_f32(&values, shape).cast(self.master_type()))
-    }
-
     pub(super) fn master_type(&self) -> DType {
         self.numerics.activations.compute()
     }
 
-    /// Visits each parameter's values, on the host. `shards` has a column for each unit.
-    fn visit(
-        &self,
-        shards: &[Tensor],
-        mut visit: impl FnMut(&ParamShard, &[f32]) -> Result<(), Failure>,
-    ) -> Result<(), Failure> {
-        for (unit, shard) in self.units.iter().zip(shards) {
-            let values = shard.to_f32()?;
-            for param_shard in &unit.param_shards {
-                visit(param_shard, &values[param_shard.in_shard.clone()])?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Sends this rank's part of the first copy of each tensor.
+    /// Sends this rank's part of the first copy of each tensor. `shards` has a column for each unit.
     pub(super) fn export(&self, shards: &[Tensor], file: ExportFile) -> Result<(), Failure> {
         if self.mesh.place(Axis::Ddp).index > 0 {
             return Ok(());
         }
-        self.visit(shards, |param_shard, values| {
-            if !param_shard.leads || values.is_empty() {
-                return Ok(());
+        let params = &self.inputs.table.params;
+        let reporter = self.reporter;
+        for (unit, shard) in self.units.iter().zip(shards) {
+            let leading = || unit.param_shards.iter().filter(|it| it.leads);
+            if leading().next().is_none() {
+                continue;
             }
-            let tensor = self.inputs.table.params[param_shard.param].name.clone();
-            let runs = param_shard.runs.clone();
-            self.reporter.send(Report::Values { file, tensor, runs }, values)
-        })
+            shard.visit_pieces(|start, piece| {
+                for own in leading() {
+                    let Some((elements, at)) = own.within(start..start + piece.len()) else {
+                        continue;
+                    };
+                    let values = &piece[at..at + elements.len()];
+                    let tensor = params[own.param].name.clone();
+                    let runs = own.positions.runs(elements).collect();
+                    reporter.send(Report::Values { file, tensor, runs }, values)?;
+                }
+                Ok::<_, Failure>(())
+            })?;
+        }
+        Ok(())
     }
 }
 
 impl State {
     pub(super) fn load(rank: &Rank) -> Result<Self, Failure> {
         let mut shards: AdamWState<Vec<Tensor>> = AdamWState::default();
-        for &slot in StateSlot::ALL {
+        let needs_moments = rank.updates_at(*rank.job.steps.start());
+        for &slot in if needs_moments { StateSlot::ALL } else { &[StateSlot::Weight] } {
             for unit in &rank.units {
                 let shard = rank.load_shard(unit, slot)?;
                 shards.slot_mut(slot).push(shard);
@@ -99,7 +62,7 @@ impl State {
         }
         let mut buffers = Vec::new();
         for &row in &rank.buffers {
-            buffers.push(rank.read_whole(rank.inputs.state.weights(), row, StateSlot::Weight)?);
+            buffers.push(rank.load_buffer(row)?);
         }
         Ok(Self { shards, buffers })
     }
@@ -139,15 +102,17 @@ impl State {
             let digest = digest::of_floats(0, values);
             terms.push(DigestTerm { param, copy: rank.mesh.rank, digest });
         }
-        rank.visit(self.shards.slot(slot).as_slice(), |param_shard, mut values| {
-            let mut digest = 0u64;
-            for run in &param_shard.runs {
-                digest = digest.wrapping_add(digest::of_floats(run.start, &values[..run.len()]));
-                values = &values[run.len()..];
+        let mut owners = Vec::new();
+        let mut parts = Vec::new();
+        for (unit, shard) in rank.units.iter().zip(self.shards.slot(slot)) {
+            for own in &unit.param_shards {
+                owners.push(own);
+                parts.push((shard.row_range(own.in_shard.clone()), own.positions));
             }
-            terms.push(DigestTerm { param: param_shard.param, copy: param_shard.copy, digest });
-            Ok(())
-        })?;
+        }
+        for (own, digest) in owners.into_iter().zip(Tensor::digests(&parts)?) {
+            terms.push(DigestTerm { param: own.param, copy: own.copy, digest });
+        }
         Ok(terms)
     }
 }

@@ -37,11 +37,12 @@ fn an_fsdp4_rank_holds_a_quarter_of_the_weights_and_moments() {
     Tokens::generate(config.vocab, 0, 100).write_npy(&tokens).unwrap();
     let strategy = Strategy::new("fsdp4".parse().unwrap(), Precision::Fp32);
     let job =
-        Job::new(&checkpoint, tokens, Training::new(8, 4, 1, 1e-3), strategy, folder.path().into());
-    let inputs = SegmentFiles::open(&job.segments()[0]).unwrap();
+        Job::new(&checkpoint, tokens, Training::new(8, 4, 2, 1e-3), strategy, folder.path().into());
+    let segment = &job.segments()[0];
+    let inputs = SegmentFiles::open(segment).unwrap();
     let context =
         RankContext { rank: 1, device: Device::cpu(), transport: &Mirror, reporter: &Mirror };
-    let rank = Rank::new(&job, &inputs, context);
+    let rank = Rank::new(segment, &inputs, context);
 
     let mut state = State::load(&rank).unwrap();
     rank.step(&mut state, 1).unwrap();

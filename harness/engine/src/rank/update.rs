@@ -11,7 +11,7 @@ use parity_schema::settings::Training;
 use parity_spec::Site;
 
 use super::Rank;
-use super::audit::ShardUpdate;
+use super::audit::update_audit;
 use super::state::State;
 use crate::label::Label;
 use crate::units::ParamShard;
@@ -62,16 +62,18 @@ impl Rank<'_> {
             return Ok(Vec::new());
         }
         let squares = SquareSum::below(largest);
-        let mut terms = Vec::new();
+        let mut params = Vec::new();
+        let mut parts = Vec::new();
         for (unit, gradient) in self.units.iter().zip(gradients) {
             for ParamShard { param, in_shard, leads, .. } in &unit.param_shards {
                 if *leads && self.inputs.table.params[*param].expert.is_none() {
-                    let limbs = squares.limbs(&[gradient.row_range(in_shard.clone())])?;
-                    terms.push((*param, squares.norm(limbs).powi(2).to_bits()));
+                    params.push(*param);
+                    parts.push(gradient.row_range(in_shard.clone()));
                 }
             }
         }
-        Ok(terms)
+        let bits = |limbs| squares.norm(limbs).powi(2).to_bits();
+        Ok(params.into_iter().zip(squares.limbs_of_each(&parts)?.into_iter().map(bits)).collect())
     }
 
     pub(super) fn update(
@@ -93,11 +95,9 @@ impl Rank<'_> {
                 apply(&optimizer, &mut state.shards, index, gradient);
                 continue;
             };
-            let before = state.shards.map(|shards| shards[index].clone());
-            apply(&optimizer, &mut state.shards, index, gradient);
-            let after = state.shards.map(|shards| shards[index].clone());
-            let update = ShardUpdate { step, clip, gradient, before, after };
-            self.audit_update(&self.units[index], &update, audit)?;
+            let due = update_audit(training.adamw(step), clip);
+            let shards = &mut state.shards;
+            audit.updates.extend(self.apply_audited(&optimizer, &due, shards, index, gradient)?);
         }
         Ok(())
     }

@@ -32,7 +32,7 @@ struct World<'a, 'sink> {
     state: Mutex<MatchState>,
     /// One for each rank, so that a call wakes its members alone.
     wakeups: Vec<Condvar>,
-    sink: Mutex<&'a mut Sink<'sink>>,
+    sink: &'a Sink<'sink>,
     stop: &'a AtomicBool,
 }
 
@@ -114,7 +114,7 @@ impl Transport for Thread<'_, '_, '_> {
 
 impl Reporter for Thread<'_, '_, '_> {
     fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure> {
-        self.world.sink.lock().unwrap_or_else(PoisonError::into_inner)(self.rank, report, values)
+        (self.world.sink)(self.rank, report, values)
     }
 
     fn check_running(&self) -> Result<(), Failure> {
@@ -126,7 +126,7 @@ pub(crate) fn run(
     task: &Task,
     device: &Device,
     stop: &AtomicBool,
-    sink: &mut Sink,
+    sink: &Sink,
 ) -> Result<(), Failure> {
     run_threads(task.ranks(), device, stop, sink, &*task.program()?)
 }
@@ -135,13 +135,13 @@ fn run_threads(
     ranks: usize,
     device: &Device,
     stop: &AtomicBool,
-    sink: &mut Sink,
+    sink: &Sink,
     program: &(dyn Fn(RankContext) -> Result<(), Failure> + Sync),
 ) -> Result<(), Failure> {
     let state =
         MatchState { matcher: Matcher::new(ranks), matched: vec![None; ranks], failure: None };
     let wakeups = (0..ranks).map(|_| Condvar::new()).collect();
-    let world = &World { state: Mutex::new(state), wakeups, sink: Mutex::new(sink), stop };
+    let world = &World { state: Mutex::new(state), wakeups, sink, stop };
     std::thread::scope(|scope| {
         for rank in 0..ranks {
             let body = move || {

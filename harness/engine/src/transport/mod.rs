@@ -14,7 +14,7 @@ mod worker;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use parity_kernels::Tensor;
+use parity_kernels::{Device, DeviceError, Tensor};
 use parity_nn::{Collective, Failure};
 use serde::{Deserialize, Serialize};
 
@@ -94,26 +94,34 @@ impl CallSignature {
 /// What every rank is asked to run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Task {
-    Train(Box<Segment>),
+    Train { segment: Box<Segment>, uses_cublas: bool },
     Conformance { ranks: usize },
 }
 
 /// Takes a rank's report, and the values that come with it.
-pub(crate) type Sink<'a> = dyn FnMut(usize, Report, &[f32]) -> Result<(), Failure> + Send + 'a;
+pub(crate) type Sink<'a> = dyn Fn(usize, Report, &[f32]) -> Result<(), Failure> + Sync + 'a;
 
 type Program<'a> = Box<dyn Fn(RankContext) -> Result<(), Failure> + Sync + 'a>;
 
 impl Task {
     fn ranks(&self) -> usize {
         match self {
-            Self::Train(segment) => segment.job.strategy.layout.ranks(),
+            Self::Train { segment, .. } => segment.job.strategy.layout.ranks(),
             Self::Conformance { ranks } => *ranks,
+        }
+    }
+
+    pub(crate) fn device(&self, gpu: Option<usize>) -> Result<Device, DeviceError> {
+        match (gpu, self) {
+            (None, _) => Ok(Device::cpu()),
+            (Some(gpu), Self::Train { uses_cublas: true, .. }) => Device::cublas(gpu),
+            (Some(gpu), _) => Device::cuda(gpu),
         }
     }
 
     fn program(&self) -> Result<Program<'_>, Failure> {
         Ok(match self {
-            Self::Train(segment) => {
+            Self::Train { segment, .. } => {
                 let inputs = SegmentFiles::open(segment)?;
                 Box::new(move |context| rank::train(segment, &inputs, context))
             }

@@ -71,7 +71,7 @@ impl Pool {
         &mut self,
         task: &Task,
         command: WorkerCommand<'_>,
-        sink: &mut Sink,
+        sink: &Sink,
     ) -> Result<(), Failure> {
         let outcome = match self.start_workers(task.ranks(), command) {
             Ok(()) => self.supervise(task, sink),
@@ -130,7 +130,7 @@ impl Pool {
         Ok(())
     }
 
-    fn supervise(&self, task: &Task, sink: &mut Sink) -> Result<(), Failure> {
+    fn supervise(&self, task: &Task, sink: &Sink) -> Result<(), Failure> {
         let mut matcher = Matcher::new(task.ranks());
         let run = ToWorker::Run(task.clone());
         for rank in 0..task.ranks() {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::net::TcpStream;
 use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Mutex, PoisonError};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -22,11 +23,21 @@ use crate::report::{Report, Reporter};
 struct Worker {
     rank: usize,
     gpu: Option<usize>,
-    stream: TcpStream,
+    coordinator: Connection,
     inbox: Receiver<(ToWorker, Vec<u8>)>,
     nccl: Option<Nccl>,
     /// By members. They outlive an arm, because making one takes a second.
     communicators: RefCell<BTreeMap<Vec<usize>, Communicator>>,
+}
+
+/// Sends one message at a time.
+struct Connection(Mutex<TcpStream>);
+
+impl Connection {
+    fn tell(&self, message: &FromWorker, bytes: &[u8]) -> Result<(), Failure> {
+        let stream = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        wire::send(&stream, message, bytes).map_err(lost)
+    }
 }
 
 fn lost(error: impl std::fmt::Display) -> Failure {
@@ -56,29 +67,29 @@ pub fn serve_as_worker() -> Result<(), EngineError> {
         // An orderly exit would wait for a GPU that may be stuck in a collective.
         kill(Pid::this(), Signal::SIGKILL)
     });
-    let worker = Worker { rank, gpu, stream, inbox, nccl, communicators: RefCell::default() };
+    let coordinator = Connection(Mutex::new(stream));
+    let worker = Worker { rank, gpu, coordinator, inbox, nccl, communicators: RefCell::default() };
     while let Ok((ToWorker::Run(task), _)) = worker.inbox.recv() {
         let outcome = match guarded(|| worker.perform(&task)) {
             Ok(()) => FromWorker::Done,
             Err(Failure(cause)) => FromWorker::Failed(cause),
         };
-        worker.tell(&outcome, &[])?;
+        Device::release_spare_memory();
+        worker.coordinator.tell(&outcome, &[])?;
     }
     Ok(())
 }
 
 impl Worker {
     fn perform(&self, task: &Task) -> Result<(), Failure> {
-        let device = match self.gpu {
-            Some(gpu) => Device::cuda(gpu)?,
-            None => Device::cpu(),
-        };
+        let device = task.device(self.gpu)?;
         let program = task.program()?;
-        program(RankContext { rank: self.rank, device, transport: self, reporter: self })
-    }
-
-    fn tell(&self, message: &FromWorker, bytes: &[u8]) -> Result<(), Failure> {
-        wire::send(&self.stream, message, bytes).map_err(lost)
+        program(RankContext {
+            rank: self.rank,
+            device,
+            transport: self,
+            reporter: &self.coordinator,
+        })
     }
 
     /// Waits for the whole group, and returns every member's contribution.
@@ -87,7 +98,7 @@ impl Worker {
         signature: CallSignature,
         bytes: &[u8],
     ) -> Result<Vec<RawContribution>, Failure> {
-        self.tell(&FromWorker::Arrive(signature), bytes)?;
+        self.coordinator.tell(&FromWorker::Arrive(signature), bytes)?;
         let (ToWorker::Go { lengths, sent }, joined) = self.inbox.recv().map_err(lost)? else {
             return Err(lost("it sent a task in the middle of one"));
         };
@@ -144,7 +155,7 @@ impl Transport for Worker {
     }
 }
 
-impl Reporter for Worker {
+impl Reporter for Connection {
     fn send(&self, report: Report, values: &[f32]) -> Result<(), Failure> {
         self.tell(&FromWorker::Report(report), bytemuck::cast_slice(values))
     }

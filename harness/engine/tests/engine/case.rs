@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use parity_engine::{Engine, Hardware, Job, Options, TransportKind};
+use parity_engine::{Engine, Hardware, Job, Means, Options, TransportKind};
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::record::{ArmRecord, Record};
 use parity_schema::settings::Training;
@@ -41,7 +41,8 @@ pub(crate) fn train(job: &Job) -> Record {
 
 pub(crate) fn record(job: &Job) -> ArmRecord {
     let engine = Engine::open(Options::new(Hardware::Cpu, PathBuf::new())).unwrap();
-    let record = engine.record(job, TransportKind::Local, &|_| {});
+    let record = engine.record(job, TransportKind::Local, &Means::default(), &|_| {});
+    let record = record.map(|recorded| recorded.record);
     record.unwrap_or_else(|error| panic!("{:?}: {error}", job.strategy))
 }
 

@@ -30,7 +30,27 @@ const TAIL_SAMPLES: u64 = 3;
 const DRIFT_RUNS: u64 = 2;
 const MOST_DRIFT_RUNS: u64 = 8;
 
-/// An honest implementation of a pair's training, on one rank. The tensors of its records must last
+/// What a [`Reference`] is asked for, unless a near miss or a flipped token asks for more.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct ReferenceRuns {
+    /// That of its whole runs, and of one replay at each probe.
+    pub precision: Precision,
+    /// That of one more replay at each probe.
+    pub finer: Precision,
+    /// How many whole runs it makes.
+    pub whole: usize,
+}
+
+impl ReferenceRuns {
+    /// For arms that compute in these precisions.
+    pub fn of(one: Precision, other: Precision) -> Self {
+        let precision = precision::coarser(one, other);
+        Self { precision, finer: precision::row(precision).finer, whole: 1 + DRIFT_RUNS as usize }
+    }
+}
+
+/// An honest implementation of a pair's training, on one rank if that fits. The tensors of its records must last
 /// until the verdict.
 pub trait Reference {
     /// The parameters of the model.

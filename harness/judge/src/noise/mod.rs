@@ -25,7 +25,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::band::Band;
 pub(crate) use self::band::{Width, norm_gap};
-pub use self::from_reference::{Look, Reference, Replayer};
+pub use self::from_reference::{Look, Reference, ReferenceRuns, Replayer};
 pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::patterns::{Patterns, Pool, SlopeBound, Spread, Spreads};
 use crate::format::Format;
-use crate::tensors::{Distance, median, over_all};
+use crate::tensors::{Distance, for_each, median, over_all};
 use crate::{Subject, precision};
 
 /// Rounding points every way, so it may use only this share of a bound along the tensor itself.
@@ -275,12 +275,9 @@ impl Rounding {
         reference: &TensorSet,
         other: &TensorSet,
     ) -> Result<Spreads, SpecError> {
-        let mut distances = Vec::new();
-        for name in reference.names() {
-            if let Some(distance) = Distance::of(name, reference, other)? {
-                distances.push((name, distance));
-            }
-        }
+        let distances = for_each(reference.names(), |name| Distance::of(name, reference, other))?;
+        let distances =
+            Vec::from_iter(distances.into_iter().filter_map(|(name, it)| Some((name, it?))));
         if subject == Subject::Gradients {
             let squares = distances.iter().map(|(_, distance)| distance.baseline.norm.powi(2));
             let global_norm = squares.filter(|square| square.is_finite()).sum::<f64>().sqrt();

@@ -9,6 +9,8 @@ use super::rows::{RowSums, Rows, row_width};
 const BELOW_BF16: u32 = 0xffff;
 /// A sum is kept in this many parts, which a processor adds to side by side.
 const LANES: usize = 8;
+/// A core takes about so many elements of a tensor at a time, however many cores there are.
+pub(super) const BLOCK: usize = 1 << 22;
 
 /// A candidate's tensor against a baseline's.
 #[derive(Clone, Copy, Debug)]
@@ -101,8 +103,8 @@ impl Fit {
     }
 }
 
-/// The sums that a result's figures come from. They take one element after another, so that a
-/// stored pair is judged again to the last digit.
+/// The sums that a result's figures come from. They take a block's elements one after another, and
+/// then the blocks, so that a stored pair is judged again to the last digit.
 #[derive(Clone, Copy, Default)]
 struct OrderedSums {
     baseline_squares: f64,
@@ -121,6 +123,15 @@ impl OrderedSums {
             self.gap_squares += (seen - due).powi(2);
         }
         self
+    }
+
+    fn joined(self, other: Self) -> Self {
+        Self {
+            baseline_squares: self.baseline_squares + other.baseline_squares,
+            candidate_squares: self.candidate_squares + other.candidate_squares,
+            products: self.products + other.products,
+            gap_squares: self.gap_squares + other.gap_squares,
+        }
     }
 }
 
@@ -158,6 +169,21 @@ impl DistanceSums {
             self.differences.extend(unequal.take(wanted));
         }
         self.elements += baseline.len();
+    }
+
+    /// With the sums of the elements that follow. These must end with a whole row.
+    fn joined(mut self, next: Self) -> Self {
+        self.ordered = self.ordered.joined(next.ordered);
+        self.fit = self.fit.joined(next.fit);
+        self.is_baseline_finer |= next.is_baseline_finer;
+        self.is_candidate_finer |= next.is_candidate_finer;
+        self.differences.extend(next.differences.iter().map(|index| self.elements + index));
+        self.differences.truncate(2);
+        self.elements += next.elements;
+        if let Some((rows, next)) = self.rows.as_mut().zip(next.rows) {
+            rows.append(next);
+        }
+        self
     }
 
     pub(crate) fn distance(&self) -> Distance {
@@ -199,9 +225,16 @@ impl Distance {
     ) -> Result<Option<Self>, SpecError> {
         let shape = baseline.shape(name).filter(|&shape| Some(shape) == candidate.shape(name));
         let Some(shape) = shape else { return Ok(None) };
-        let mut sums = DistanceSums::by_rows(row_width(shape));
-        TensorSet::read_pieces([baseline, candidate], name, |[due, seen]| sums.add(due, seen))?;
-        let mut distance = sums.distance();
+        let width = row_width(shape);
+        let blocks = TensorSet::read_blocks(
+            [baseline, candidate],
+            name,
+            BLOCK.next_multiple_of(width),
+            |_| DistanceSums::by_rows(width),
+            |sums, [due, seen]| sums.add(due, seen),
+        )?;
+        let mut distance =
+            blocks.into_iter().reduce(DistanceSums::joined).unwrap_or_default().distance();
         // Reading rounds to f32, which must not make unequal f64 values equal.
         if distance.gap == 0.0
             && let Some(due) = baseline.read_f64(name)?
@@ -239,6 +272,36 @@ mod tests {
             assert_eq!((distance.gap, distance.scale), (2.0, 2.0));
             assert!((distance.residual - 3.0_f64.sqrt()).abs() < 1e-14);
             assert_eq!(distance.only_difference, None);
+        }
+    }
+
+    #[test]
+    fn blocks_give_the_distance_of_one_pass() {
+        let width = 48;
+        let count = 2 * BLOCK.next_multiple_of(width) + 5 * width;
+        let baseline: Vec<f32> = (0..count).map(|index| (index % 7 + 1) as f32).collect();
+        let room = parity_spec::Room::new(usize::MAX);
+        let held = |name: &str, values: &[f32]| {
+            let path = std::path::PathBuf::from("/no such folder/blocks").join(name);
+            let file = room.hold(&path, &[("w".into(), vec![count / width, width])]).unwrap();
+            file.write("w", 0, values).unwrap();
+            TensorSet::open(&[path]).unwrap()
+        };
+        let due = held("baseline", &baseline);
+        for changed in [vec![count - 2], vec![3, count - 2], vec![BLOCK + 90, BLOCK + 91]] {
+            let mut candidate = baseline.clone();
+            changed.iter().for_each(|&index| candidate[index] *= 1.001);
+            let mut sums = DistanceSums::by_rows(width);
+            sums.add(&baseline, &candidate);
+            let whole = sums.distance();
+            let seen = Distance::of("w", &due, &held("candidate", &candidate)).unwrap().unwrap();
+            assert_eq!(seen.only_difference, whole.only_difference);
+            assert_eq!(seen.only_difference.is_some(), changed.len() == 1);
+            assert_eq!(seen.rows.off.unwrap().ends, whole.rows.off.unwrap().ends);
+            assert!(seen.baseline.is_bf16 && !seen.candidate.is_bf16 && seen.elements == count);
+            for (seen, due) in [(seen.gap, whole.gap), (seen.residual, whole.residual)] {
+                assert!((seen / due - 1.0).abs() < 1e-9, "{seen} and {due}");
+            }
         }
     }
 

@@ -37,9 +37,9 @@ pub(crate) fn over_all(values: impl IntoIterator<Item = (f64, f64)>) -> f64 {
 /// The L2 norm of all the tensors together.
 pub(crate) fn global_norm(tensors: &TensorSet) -> Result<f64, SpecError> {
     let squares = for_each(tensors.names(), |name| {
-        let mut squares = 0.0;
-        TensorSet::read_pieces([tensors], name, |[values]| squares += square_sum(values))?;
-        Ok(squares)
+        let add = |squares: &mut f64, [values]: [&[f32]; 1]| *squares += square_sum(values);
+        let blocks = TensorSet::read_blocks([tensors], name, distance::BLOCK, |_| 0.0, add)?;
+        Ok(blocks.into_iter().sum::<f64>())
     })?;
     Ok(squares.iter().fold(0.0, |sum, (_, squares)| sum + squares).sqrt())
 }

@@ -80,6 +80,10 @@ impl RowSums {
         }
     }
 
+    pub(super) fn append(&mut self, next: Self) {
+        self.rows.extend(next.rows);
+    }
+
     /// What is left of `elements` after the last whole row is too short to judge.
     pub(super) fn finish(&self, elements: usize) -> Rows {
         let rows = &self.rows[..elements / self.width];

@@ -1,12 +1,10 @@
 //! The one update check, with each kind of evidence that a record may have.
 
-use parity_judge::adamw::AdamWStep;
 use parity_judge::{Criterion, Evidence, Terms};
 use parity_schema::judged::JudgedPair;
 use parity_schema::optimizer::{AdamWState, Optimizer};
-use parity_schema::record::{ArmRecord, Audit};
+use parity_schema::record::{ArmRecord, Audit, UpdateResidual};
 use parity_schema::result::{Check, Status};
-use parity_schema::settings::Training;
 
 use crate::support::{
     LOSSES, Tensors, arm, assert_first_finding, assert_passes, bitwise, setup, verdict_of,
@@ -15,10 +13,6 @@ use crate::support::{
 const WEIGHT: f32 = 0.8;
 /// Its norm is below the clip, so it is used as it is.
 const GRADIENT: f32 = 0.3;
-
-fn training() -> Training {
-    setup("llama-tiny").training
-}
 
 /// The first step of AdamW in fp32, as PyTorch writes it.
 fn first_step(weight_decay: f32) -> AdamWState<[f32; 1]> {
@@ -29,29 +23,20 @@ fn first_step(weight_decay: f32) -> AdamWState<[f32; 1]> {
     AdamWState { weight: [weight], exp_avg: [exp_avg], exp_avg_sq: [exp_avg_sq] }
 }
 
-fn audited(after: AdamWState<[f32; 1]>) -> JudgedPair {
-    let step = AdamWStep {
-        rule: training().adamw(1),
-        clip: 1.0,
-        gradient: &[GRADIENT],
-        before: AdamWState { weight: &[WEIGHT], exp_avg: &[0.0], exp_avg_sq: &[0.0] },
-        after: after.map(|values| &values[..]),
-    };
+fn audited(weight: f64, weight_if_undecayed: f64, moments: f64) -> JudgedPair {
+    let residual = UpdateResidual { tensor: "w".into(), weight, weight_if_undecayed, moments };
     let mut candidate = arm(&LOSSES);
-    let audit = Audit { updates: vec![step.residual("w")], ..Audit::default() };
+    let audit = Audit { updates: vec![residual], ..Audit::default() };
     candidate.measured.probes.entry(1).or_default().audit = Some(audit);
     bitwise(&arm(&LOSSES), &candidate)
 }
 
 #[test]
 fn an_audit_tells_lost_decay_from_wrong_moments_and_a_wrong_change() {
-    let honest = first_step(0.1);
-    assert!(audited(honest).passed);
-    assert_first_finding(&audited(first_step(0.0)), Check::Update, "weight decay was left out");
-    let wrong_moment = AdamWState { exp_avg_sq: [honest.exp_avg_sq[0] * 1.0001], ..honest };
-    assert_first_finding(&audited(wrong_moment), Check::Update, "its moments do not follow");
-    let wrong_change = AdamWState { weight: [honest.weight[0] + 1e-5], ..honest };
-    assert_first_finding(&audited(wrong_change), Check::Update, "its change does not follow");
+    assert!(audited(1.0, 1.0, 1.0).passed);
+    assert_first_finding(&audited(9.0, 0.5, 0.5), Check::Update, "weight decay was left out");
+    assert_first_finding(&audited(0.5, 0.5, 1.1), Check::Update, "its moments do not follow");
+    assert_first_finding(&audited(1.1, 1.1, 0.5), Check::Update, "its change does not follow");
 }
 
 /// The candidate has the weights around its first step. Of the baseline, only `optimizer` is known.

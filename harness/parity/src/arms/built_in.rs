@@ -48,8 +48,8 @@ impl BuiltInRunner<'_> {
             job.probes = vec![last];
             job.tapped_step = Some(last);
         } else if variation.attempt != Attempt::Repeat {
-            let is_short = variation.steps.is_none() && self.inputs()?.probes_every_step(last);
-            job.probes = if is_short { (1..=last).collect() } else { vec![1, last] };
+            job.probes =
+                if variation.steps.is_none() { self.inputs()?.probes() } else { vec![1, last] };
         }
         Ok(job)
     }
@@ -73,7 +73,7 @@ impl ArmRunner for BuiltInRunner<'_> {
         let transport = self.machine.transport(self.arm)?;
         let engine = session.engine_for(self.arm.strategy.precision);
         let train = || {
-            let mut run = session.train(engine, &job, transport, &self.arm.name)?;
+            let mut run = session.train(self.scenario, engine, &job, transport, &self.arm.name)?;
             run.record.observed.repeat_steps = self.repeated_steps().map(|steps| steps as i64);
             Ok(run)
         };
@@ -132,11 +132,17 @@ impl ArmRunner for BuiltInRunner<'_> {
 
     fn platform(&self, session: &Session) -> Option<Platform> {
         let precision = self.arm.strategy.precision;
-        if self.uses_nccl() || runs_on_cpu(precision) {
+        if runs_on_cpu(precision) {
             return Some(session.engine_for(precision).platform());
         }
         // The engine's own platform names NCCL as soon as any arm has used it.
-        Some(self.machine.hardware.platform())
+        let mut platform = if self.uses_nccl() {
+            session.engine.platform()
+        } else {
+            self.machine.hardware.platform()
+        };
+        self.scenario.name_cublas(&mut platform);
+        Some(platform)
     }
 
     fn annotate(

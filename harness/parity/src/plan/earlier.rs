@@ -23,7 +23,8 @@ pub(crate) struct Earlier {
 
 impl Earlier {
     pub(super) fn read(out: &OutFolder, suite: &Suite) -> Result<Self> {
-        let Some(result) = out.earlier_result()? else { return Ok(Self::default()) };
+        let Some(earlier) = out.earlier_result()? else { return Ok(Self::default()) };
+        let result = earlier.run;
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
         // A scenario's name changes when a namesake joins or leaves the suite.
         let by_path: BTreeMap<_, _> =

@@ -6,7 +6,11 @@ use parity_engine::{Job, choose_pieces};
 use parity_schema::arm::Strategy;
 use parity_schema::record::Setup;
 use parity_schema::settings::Training;
-use parity_spec::{Checkpoint, ModelConfig, SpecError, Table, TensorSet, checkpoint_files, digest};
+use parity_spec::{
+    Checkpoint, ModelConfig, SpecError, Table, TensorSet, checkpoint_files, digest, first_layers,
+    write_first_layers,
+};
+use rayon::prelude::*;
 
 use super::available_memory;
 use super::data::{self, Stream};
@@ -14,7 +18,7 @@ use super::sizes::GIB;
 use crate::scenario::{Arm, Kind, Model, ModelSource};
 use crate::{Error, Result, Scenario};
 
-/// Each probe costs three more steps, and five copies of the model on disk.
+/// Each probe costs three more steps, and five copies of the model to keep.
 const MOST_PROBES: usize = 8;
 const MOST_PROBED_ELEMENTS: usize = 1 << 28;
 
@@ -86,8 +90,13 @@ impl Inputs {
 impl EngineInputs {
     /// Whether a run of `steps` is so short and so small that each of them can be a probe.
     pub(crate) fn probes_every_step(&self, steps: usize) -> bool {
-        let elements: usize = self.table.params.iter().map(|param| param.elements()).sum();
-        steps <= MOST_PROBES && steps.saturating_mul(elements) <= MOST_PROBED_ELEMENTS
+        steps <= MOST_PROBES && steps.saturating_mul(self.table.elements()) <= MOST_PROBED_ELEMENTS
+    }
+
+    /// Those of an arm's plain run.
+    pub(crate) fn probes(&self) -> Vec<usize> {
+        let last = self.steps;
+        if self.probes_every_step(last) { (1..=last).collect() } else { vec![1, last] }
     }
 
     /// An honest, unwatched run of all the steps.
@@ -114,11 +123,10 @@ impl Seed {
     fn open(folder: &Path) -> Result<Self, SpecError> {
         let files = checkpoint_files(folder)?;
         let weights = TensorSet::open(&files)?;
-        let digests = weights.names().map(|name| {
-            // Another architecture may keep integers beside its weights.
-            let values = weights.read(name).map(|tensor| digest::of_floats(0, &tensor.values));
-            digest::of_text(name) ^ values.unwrap_or_default()
-        });
+        // Another architecture may keep integers beside its weights.
+        let digest_of = |name| digest::of_text(name) ^ weights.digest(name).unwrap_or_default();
+        let digests: Vec<u64> =
+            Vec::from_iter(weights.names()).into_par_iter().map(digest_of).collect();
         let config = data::config_json(folder).to_string();
         Ok(Self {
             folder: folder.to_owned(),
@@ -130,6 +138,16 @@ impl Seed {
 }
 
 pub(crate) fn model_config(model: &Model) -> Result<ModelConfig> {
+    let whole = whole_config(model)?;
+    let Some(layers) = model.layers else { return Ok(whole) };
+    with_layers(&whole, layers).map_err(|problem| model.location.refuse(problem))
+}
+
+pub(super) fn with_layers(config: &ModelConfig, layers: usize) -> Result<ModelConfig, String> {
+    ModelConfig::from_json(first_layers(config.json.clone(), layers)?)
+}
+
+fn whole_config(model: &Model) -> Result<ModelConfig> {
     let refuse = |error: SpecError| model.location.refuse(error);
     match &model.source {
         ModelSource::Preset(name) => {
@@ -162,8 +180,8 @@ pub(crate) fn draw_checkpoint(
     let needed = DRAWING_BYTES_PER_WEIGHT * weights;
     if let Some(memory) = available_memory().filter(|&memory| needed > memory) {
         return Err(Error::BadInput(format!(
-            "drawing this model needs {:.1} GiB of memory, and {:.1} GiB is available; use a \
-             smaller one",
+            "drawing this model needs {:.1} GiB of memory, and {:.1} GiB is available; set \
+             `layers` under [model], or use a smaller one",
             needed / GIB,
             memory / GIB
         )));
@@ -178,19 +196,21 @@ fn open_model(
     scratch: &Path,
 ) -> Result<(Seed, Option<Checkpoint>)> {
     let refuse = |error: SpecError| model.location.refuse(error);
-    let drawn = scratch.join("seed");
-    let checkpoint = match &model.source {
-        ModelSource::Checkpoint(folder) if scenario.engine_arms().next().is_some() => {
-            Some(Checkpoint::open(folder).map_err(refuse)?)
+    let own = scratch.join("seed");
+    let folder = match (&model.source, model.layers) {
+        (ModelSource::Checkpoint(folder), None) => folder,
+        (ModelSource::Checkpoint(folder), Some(layers)) => {
+            write_first_layers(folder, layers, &own).map_err(refuse)?;
+            &own
         }
-        ModelSource::Checkpoint(folder) => Checkpoint::open(folder).ok(),
-        ModelSource::Preset(_) | ModelSource::Config(_) => {
-            Some(draw_checkpoint(&model_config(model)?, model.seed, &drawn)?)
+        (ModelSource::Preset(_) | ModelSource::Config(_), _) => {
+            let checkpoint = draw_checkpoint(&model_config(model)?, model.seed, &own)?;
+            return Ok((Seed::open(&own).map_err(refuse)?, Some(checkpoint)));
         }
     };
-    let folder = match &model.source {
-        ModelSource::Checkpoint(folder) => folder,
-        ModelSource::Preset(_) | ModelSource::Config(_) => &drawn,
+    let checkpoint = match scenario.engine_arms().next() {
+        Some(_) => Some(Checkpoint::open(folder).map_err(refuse)?),
+        None => Checkpoint::open(folder).ok(),
     };
     Ok((Seed::open(folder).map_err(refuse)?, checkpoint))
 }

@@ -1,12 +1,18 @@
 //! The device, and the transport of each arm that the engine trains.
 
-use parity_engine::{Hardware, Launcher, TransportKind, estimate_bytes, estimate_process_bytes};
+use parity_engine::{
+    Hardware, Launcher, TransportKind, estimate_device_bytes, estimate_process_bytes,
+};
 use parity_schema::arm::Precision;
 use parity_schema::settings::Training;
 use parity_spec::ModelConfig;
 
+use super::available_memory;
 use crate::scenario::Arm;
 use crate::{Device, Error, Options, Result, Scenario, Transport};
+
+/// As many as a usual machine has GPUs.
+const REHEARSED_DEVICES: usize = 8;
 
 pub(crate) struct Machine {
     pub(crate) hardware: Hardware,
@@ -14,6 +20,8 @@ pub(crate) struct Machine {
     transport: Transport,
     /// Whether there are GPUs, NCCL, and an executable for its workers.
     can_use_nccl: bool,
+    /// Of one device, if the user has stated it.
+    stated_memory: Option<f64>,
 }
 
 /// Whether an arm in this precision is a reference, which has the same bits on every machine.
@@ -40,7 +48,8 @@ impl Machine {
             nccl?;
         }
         let launcher = options.launcher.clone();
-        Ok(Self { hardware, launcher, transport: options.transport, can_use_nccl })
+        let stated_memory = options.device_memory_bytes.map(|bytes| bytes as f64);
+        Ok(Self { hardware, launcher, transport: options.transport, can_use_nccl, stated_memory })
     }
 
     pub(crate) fn can_run(&self, scenario: &Scenario) -> bool {
@@ -77,6 +86,10 @@ impl Machine {
         self.uses_nccl(arm) && arm.ranks().min(most_here) > self.hardware.gpus()
     }
 
+    pub(crate) fn is_on_gpu(&self, arm: &Arm) -> bool {
+        self.hardware.gpus() > 0 && !runs_on_cpu(arm.strategy.precision)
+    }
+
     /// The most memory that an arm takes. On a GPU that is its tensors alone, and rough.
     pub(crate) fn estimate_bytes(
         &self,
@@ -84,22 +97,50 @@ impl Machine {
         config: &ModelConfig,
         training: &Training,
     ) -> f64 {
-        let is_on_gpu = self.hardware.gpus() > 0 && !runs_on_cpu(arm.strategy.precision);
-        let estimate = if is_on_gpu { estimate_bytes } else { estimate_process_bytes };
-        arm.strategies().map(|strategy| estimate(config, training, &strategy)).fold(0.0, f64::max)
+        let estimate = |strategy| match self.is_on_gpu(arm) {
+            true => estimate_device_bytes(config, training, &strategy, true),
+            false => estimate_process_bytes(config, training, &strategy),
+        };
+        arm.strategies().map(estimate).fold(0.0, f64::max)
+    }
+
+    /// How ranks that each have a device to themselves run, and how many of them there can be.
+    /// `sockets` rehearses that, where it is told a device's memory.
+    pub(super) fn workers(&self) -> Option<(TransportKind, usize)> {
+        let world = self.launcher.as_ref().map(|launcher| launcher.world);
+        match self.transport {
+            Transport::Auto | Transport::Nccl if self.can_use_nccl => {
+                let gpus = self.hardware.gpus();
+                let devices = self.launcher.as_ref().map_or(gpus, |launcher| {
+                    launcher.world * gpus.min(launcher.local_world) / launcher.local_world
+                });
+                Some((TransportKind::Nccl, devices))
+            }
+            Transport::Sockets if self.stated_memory.is_some() => {
+                Some((TransportKind::Sockets, world.unwrap_or(REHEARSED_DEVICES)))
+            }
+            _ => None,
+        }
+    }
+
+    /// The bytes of one of the devices that the engine computes on, if that is known.
+    pub(super) fn device_memory(&self) -> Option<f64> {
+        self.stated_memory.or_else(|| match &self.hardware {
+            Hardware::Cuda(gpus) => Some(gpus.memory as f64),
+            Hardware::Cpu => available_memory(),
+        })
     }
 
     /// The bytes that an arm may use, if that is known.
     pub(super) fn memory(&self, arm: &Arm) -> Option<f64> {
-        let Hardware::Cuda(gpus) = &self.hardware else { return available_memory() };
-        let gpus_used = match self.transport(arm) {
-            Ok(TransportKind::Local) if !runs_on_cpu(arm.strategy.precision) => 1,
-            Ok(TransportKind::Nccl) => {
-                self.launcher.as_ref().map_or(gpus.names.len(), |launcher| launcher.world)
-            }
-            _ => return available_memory(),
+        if self.hardware.gpus() > 0 && !self.is_on_gpu(arm) {
+            return available_memory();
+        }
+        let devices = match (self.transport(arm), self.workers()) {
+            (Ok(own), Some((workers, devices))) if own == workers => devices.min(arm.ranks()),
+            _ => 1,
         };
-        Some(gpus.memory as f64 * gpus_used as f64)
+        Some(self.device_memory()? * devices as f64)
     }
 
     pub(crate) fn describe(&self) -> String {
@@ -121,16 +162,4 @@ fn find_hardware(options: &Options) -> Result<Hardware> {
         (_, Transport::Nccl) => gpu_for("--transport nccl"),
         (Device::Auto, _) => Ok(Hardware::cuda().unwrap_or(Hardware::Cpu)),
     }
-}
-
-/// The host's free memory in bytes, or its container's limit if that is less.
-pub(crate) fn available_memory() -> Option<f64> {
-    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
-    let info = read("/proc/meminfo");
-    let line = info.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kibibytes = line.and_then(|line| line.trim().strip_suffix(" kB")?.parse::<f64>().ok());
-    let free = kibibytes.map(|kibibytes| kibibytes * 1024.0);
-    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
-    let limits = limits.into_iter().filter_map(|path| read(path).trim().parse::<f64>().ok());
-    limits.chain(free).reduce(f64::min)
 }

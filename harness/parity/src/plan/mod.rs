@@ -2,10 +2,13 @@
 
 mod data;
 mod earlier;
+mod host_memory;
 mod inputs;
+mod kernels;
 mod machine;
 mod pair;
 mod preview;
+mod reference;
 mod sizes;
 
 use std::path::Path;
@@ -13,16 +16,22 @@ use std::sync::OnceLock;
 use std::time::Instant;
 
 use parity_engine::Engine;
-use parity_schema::result::{LeftOut, ScenarioInfo};
+use parity_schema::result::{LeftOut, Platform, ScenarioInfo};
+use parity_schema::words::counted;
 
 pub(crate) use self::earlier::Earlier;
+pub(crate) use self::host_memory::available_memory;
 pub(crate) use self::inputs::{EngineInputs, Inputs, Seed, draw_checkpoint, model_config};
-pub(crate) use self::machine::{Machine, available_memory, runs_on_cpu};
+pub(crate) use self::kernels::CUBLAS;
+pub(crate) use self::machine::{Machine, runs_on_cpu};
 pub(crate) use self::pair::PlannedPair;
-pub use self::preview::{ArmPreview, PairPreview, Preview, ScenarioPreview, preview};
+pub(crate) use self::preview::noise_preview;
+pub use self::preview::{ArmPreview, NoisePreview, PairPreview, Preview, ScenarioPreview, preview};
+pub(crate) use self::reference::NoiseLayout;
 use crate::out_folder::OutFolder;
 use crate::scenario::{Arm, ModelSource, Pair, Unsearched};
-use crate::{Error, Options, Result, Scenario, Suite};
+use crate::timings::Timings;
+use crate::{Error, Options, Phase, Result, Scenario, Suite};
 
 /// A suite that is ready to [run](Self::run). It holds the output folder until it is dropped.
 pub struct Plan {
@@ -36,6 +45,7 @@ pub struct Plan {
     /// As in [`Suite`].
     pub(crate) generated_by: Option<Vec<String>>,
     pub(crate) started: Instant,
+    pub(crate) timings: Timings,
     pub(crate) engine: Engine,
     /// Last, so that it stays locked until all that writes in it is gone.
     pub(crate) out: OutFolder,
@@ -51,7 +61,10 @@ pub fn plan(suite: Suite, options: &Options) -> Result<Plan> {
     let engine = open_engine(&machine, options, &out)?;
     let earlier = if options.resume { Earlier::read(&out, &suite)? } else { Earlier::default() };
     let scenarios = plan_scenarios(suite.scenarios, &earlier, options, &machine, out.scratch())?;
+    let timings = Timings::default();
+    timings.add(Phase::Prepare, started.elapsed());
     Ok(Plan {
+        timings,
         options: options.clone(),
         machine,
         scenarios,
@@ -130,6 +143,8 @@ pub(crate) struct PlannedScenario {
     pub(crate) inputs: OnceLock<Result<Inputs>>,
     /// The pairs that were selected.
     pub(crate) pairs: Vec<PlannedPair>,
+    /// Its version, if the engine uses it.
+    pub(crate) cublas: Option<String>,
     scratch: tempfile::TempDir,
 }
 
@@ -146,15 +161,16 @@ impl PlannedScenario {
         let scratch = tempfile::tempdir_in(scratch).map_err(Error::writing(scratch))?;
         // A scenario that will be skipped need not fit this machine.
         let to_run = if machine.can_run(&scenario) { selected } else { &[] };
-        let arms_to_run = to_run.iter().flat_map(|&index| scenario.pairs[index].arms());
-        sizes::check(&scenario, steps, arms_to_run, machine)?;
+        let to_run = Vec::from_iter(to_run.iter().map(|&index| &scenario.pairs[index]));
+        sizes::check(&scenario, steps, &to_run, machine)?;
+        let cublas = kernels::cublas(&scenario, options, machine)?;
         let inputs = match scenario.seeding_arm() {
             Some(_) => OnceLock::new(),
             None => OnceLock::from(Ok(Inputs::prepare(&scenario, steps, scratch.path(), None)?)),
         };
 
         let pairs = Vec::new();
-        let mut planned = Self { scenario, steps, resumes_early, inputs, pairs, scratch };
+        let mut planned = Self { scenario, steps, resumes_early, inputs, pairs, cublas, scratch };
         for &index in selected {
             let pair = PlannedPair::new(&planned, index, options, machine)?;
             planned.pairs.push(pair);
@@ -164,6 +180,11 @@ impl PlannedScenario {
 
     pub(crate) fn pair(&self, planned: &PlannedPair) -> &Pair {
         &self.scenario.pairs[planned.index]
+    }
+
+    /// Adds cuBLAS to the versions, if the engine uses it.
+    pub(crate) fn name_cublas(&self, platform: &mut Platform) {
+        platform.versions.extend(self.cublas.clone().map(|version| (CUBLAS.to_owned(), version)));
     }
 
     pub(crate) fn scratch(&self) -> &Path {
@@ -192,10 +213,14 @@ impl PlannedScenario {
     }
 
     pub(crate) fn info(&self) -> ScenarioInfo {
-        let model = self.scenario.model.as_ref().map(|model| match &model.source {
-            ModelSource::Preset(name) => format!("{name}, seed {}", model.seed),
-            ModelSource::Config(path) => format!("{}, seed {}", path.display(), model.seed),
-            ModelSource::Checkpoint(folder) => folder.display().to_string(),
+        let model = self.scenario.model.as_ref().map(|model| {
+            let whole = match &model.source {
+                ModelSource::Preset(name) => format!("{name}, seed {}", model.seed),
+                ModelSource::Config(path) => format!("{}, seed {}", path.display(), model.seed),
+                ModelSource::Checkpoint(folder) => folder.display().to_string(),
+            };
+            let cut = model.layers.map(|layers| format!(", first {}", counted(layers, "layer")));
+            whole + &cut.unwrap_or_default()
         });
         let inputs = self.inputs();
         let seed = inputs.and_then(|inputs| inputs.seed.as_ref());

@@ -1,14 +1,16 @@
 //! One pair before it runs: its arms are checked, and the judge chooses its standard.
 
+use parity_engine::{TransportKind, estimate_device_bytes};
 use parity_judge::{
-    AskedSteps, Choice, Code, Divergence, Expect, NoiseAtHand, PairPlan, Terms, choose_standard,
-    repeats_candidate,
+    AskedSteps, Choice, Code, Criterion, Divergence, Expect, NoiseAtHand, PairPlan, Terms,
+    choose_standard, repeats_candidate,
 };
 
-use super::{ArmPreview, Machine, PlannedScenario};
+use super::sizes::{Budget, built_in_arms};
+use super::{ArmPreview, EngineInputs, Machine, NoiseLayout, PlannedScenario};
 use crate::arms::{self, ArmRunner, CheckedArm};
 use crate::records::StoredPair;
-use crate::scenario::Pair;
+use crate::scenario::{Kind, Pair};
 use crate::{Error, Options, Result};
 
 pub(crate) struct PlannedPair {
@@ -21,6 +23,10 @@ pub(crate) struct PlannedPair {
     /// Present if its arms are the records of a stored pair, whose standard and noise it takes.
     pub(crate) stored: Option<StoredPair>,
     pub(super) arms: Vec<ArmPreview>,
+    /// Present if the built-in engine may be asked for its noise.
+    pub(crate) noise_layout: Option<NoiseLayout>,
+    /// What the baseline runs a step again on.
+    pub(crate) replay_transport: TransportKind,
 }
 
 impl PlannedPair {
@@ -67,8 +73,62 @@ impl PlannedPair {
             work: checked.work,
         });
         let stored = StoredPair::chosen(stored_pairs, &choice);
-        Ok(Self { index, facts, choice, terms, stored, arms: previews.collect() })
+        let is_measured =
+            choice.criterion == Criterion::Noise && stored.is_none() && pair.noise.is_empty();
+        let inputs =
+            scenario.engine_inputs().filter(|_| is_measured && machine.can_run(&scenario.scenario));
+        let (noise_layout, replay_transport) = match inputs {
+            Some(inputs) => {
+                (noise_layout(pair, inputs, machine)?, replay_transport(pair, inputs, machine)?)
+            }
+            None => (None, TransportKind::Local),
+        };
+        let arms = previews.collect();
+        Ok(Self { index, facts, choice, terms, stored, arms, noise_layout, replay_transport })
     }
+
+    /// Whether other processes read the tensors of its arms, which must then be on disk.
+    pub(crate) fn replays_on_workers(&self) -> bool {
+        let noise = self.noise_layout.map(|noise| noise.transport);
+        noise.into_iter().chain([self.replay_transport]).any(|it| it != TransportKind::Local)
+    }
+}
+
+/// Refuses a pair whose noise fits nowhere.
+fn noise_layout(
+    pair: &Pair,
+    inputs: &EngineInputs,
+    machine: &Machine,
+) -> Result<Option<NoiseLayout>> {
+    let config = &inputs.checkpoint.config;
+    let training = &inputs.training;
+    let Some(single) = NoiseLayout::single(pair, config, training) else { return Ok(None) };
+    let fitted = single.fitted(config, training, machine);
+    // Two trainers' noise comes first from their own runs.
+    if fitted.is_some() || built_in_arms(pair).next().is_none() {
+        return Ok(fitted.or(Some(single)));
+    }
+    let budget = Budget { pairs: &[pair], config, training, machine };
+    let what = format!("measuring the noise of `{}`", pair.name);
+    let problem = budget.refusal(&what, single.bytes, machine.device_memory().unwrap_or(0.0));
+    Err(pair.candidate.location.refuse(problem))
+}
+
+/// Threads start at once, so they are used wherever one device has room for them all.
+fn replay_transport(
+    pair: &Pair,
+    inputs: &EngineInputs,
+    machine: &Machine,
+) -> Result<TransportKind> {
+    let Some(baseline) =
+        pair.baseline.as_ref().filter(|arm| matches!(arm.kind, Kind::BuiltIn { .. }))
+    else {
+        return Ok(TransportKind::Local);
+    };
+    let config = &inputs.checkpoint.config;
+    let bytes = estimate_device_bytes(config, &inputs.training, &baseline.strategy, true);
+    let fits = machine.device_memory().is_none_or(|memory| bytes <= memory);
+    if fits { Ok(TransportKind::Local) } else { machine.transport(baseline) }
 }
 
 /// Refuses a log that is the candidate's under another name, before anything is trained.

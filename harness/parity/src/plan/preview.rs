@@ -2,6 +2,7 @@
 
 use parity_schema::result::{Expected, ScenarioInfo};
 
+use super::sizes::built_in_arms;
 use super::{Earlier, Machine, PlannedPair, PlannedScenario, plan_scenarios};
 use crate::{ArmWork, Error, Options, Result, Suite};
 
@@ -29,6 +30,8 @@ pub struct ScenarioPreview {
     pub notes: Vec<String>,
     /// Whether it is skipped without a GPU.
     pub needs_gpu: bool,
+    /// The version of cuBLAS, if the built-in engine would use it.
+    pub cublas: Option<String>,
     /// Those that are selected.
     pub pairs: Vec<PairPreview>,
 }
@@ -47,6 +50,20 @@ pub struct PairPreview {
     pub expects_divergence: bool,
     /// The baseline if there is one, the candidate, and any noise arms.
     pub arms: Vec<ArmPreview>,
+    /// Present if the built-in engine would measure its noise.
+    pub noise: Option<NoisePreview>,
+}
+
+/// The runs that would measure a pair's noise. A near miss asks for more.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NoisePreview {
+    /// Their layout, with what the largest of them takes.
+    pub arm: ArmPreview,
+    /// How many are as long as the arms.
+    pub whole_runs: usize,
+    /// How many are of one step.
+    pub single_steps: usize,
 }
 
 /// How one arm would get its record.
@@ -82,12 +99,30 @@ fn scenario_preview(scenario: &PlannedScenario) -> ScenarioPreview {
         why: planned.choice.why,
         expects_divergence: planned.terms.divergence.is_some(),
         arms: planned.arms.clone(),
+        noise: noise_preview(scenario, planned),
     };
     ScenarioPreview {
         info: scenario.info(),
         steps: scenario.steps,
         notes: scenario.notes(),
         needs_gpu: scenario.scenario.needs_gpu,
+        cublas: scenario.cublas.clone(),
         pairs: scenario.pairs.iter().map(pair_preview).collect(),
     }
+}
+
+pub(crate) fn noise_preview(
+    scenario: &PlannedScenario,
+    planned: &PlannedPair,
+) -> Option<NoisePreview> {
+    let noise = planned.noise_layout?;
+    built_in_arms(scenario.pair(planned)).next()?;
+    let arm = ArmPreview {
+        name: noise.name(),
+        ranks: noise.strategy(noise.runs.precision).layout.ranks(),
+        work: ArmWork::BuiltIn { transport: noise.transport.name(), bytes: noise.bytes },
+    };
+    // Step 1 is run in the finer precision. A later probe is in both, and by the baseline too.
+    let later_probes = scenario.engine_inputs()?.probes().iter().filter(|&&step| step > 1).count();
+    Some(NoisePreview { arm, whole_runs: noise.runs.whole, single_steps: 1 + 3 * later_probes })
 }

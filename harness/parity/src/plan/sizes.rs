@@ -4,18 +4,21 @@ use parity_engine::{estimate_bytes, find_misfit};
 use parity_schema::settings::Training;
 use parity_spec::{ModelConfig, Table};
 
-use super::Machine;
-use super::inputs::{aligned_training, model_config};
-use crate::scenario::{Arm, Kind, ModelSource};
+use super::inputs::{aligned_training, model_config, with_layers};
+use super::{Machine, NoiseLayout};
+use crate::scenario::{Arm, Kind, ModelSource, Pair};
 use crate::{Result, Scenario};
 
 pub(super) const GIB: f64 = (1u64 << 30) as f64;
 
+/// An estimate is rough, so the layers that a refusal offers leave the rest of the memory free.
+const OFFERED_SHARE: f64 = 0.92;
+
 /// Every arm must fit the model and the batch, and those in `to_run` this run and this machine.
-pub(super) fn check<'a>(
-    scenario: &'a Scenario,
+pub(super) fn check(
+    scenario: &Scenario,
     steps: Option<usize>,
-    to_run: impl Iterator<Item = &'a Arm>,
+    to_run: &[&Pair],
     machine: &Machine,
 ) -> Result<()> {
     check_one_seed(scenario)?;
@@ -39,11 +42,22 @@ pub(super) fn check<'a>(
     let training = aligned_training(scenario).unwrap_or(plain);
     check_layouts(scenario, &table, &training)?;
 
-    for arm in to_run.filter(|arm| matches!(arm.kind, Kind::BuiltIn { .. })) {
+    let budget = Budget { pairs: to_run, config: &config, training: &training, machine };
+    for arm in to_run.iter().flat_map(|pair| built_in_arms(pair)) {
         check_resume(arm, steps)?;
-        check_memory(arm, &config, &training, machine)?;
+        if let Some([needed, memory]) = budget.shortfall(arm, &config) {
+            return Err(arm.location.refuse(budget.refusal(
+                &format!("`{}`", arm.name),
+                needed,
+                memory,
+            )));
+        }
     }
     Ok(())
+}
+
+pub(super) fn built_in_arms(pair: &Pair) -> impl Iterator<Item = &Arm> {
+    pair.arms().filter(|arm| matches!(arm.kind, Kind::BuiltIn { .. }))
 }
 
 fn check_one_seed(scenario: &Scenario) -> Result<()> {
@@ -88,23 +102,64 @@ fn check_resume(arm: &Arm, steps: Option<usize>) -> Result<()> {
     }
 }
 
-fn check_memory(
-    arm: &Arm,
-    config: &ModelConfig,
-    training: &Training,
-    machine: &Machine,
-) -> Result<()> {
-    let estimates = arm.strategies().map(|strategy| estimate_bytes(config, training, &strategy));
-    // The machine's own estimate may be twice too high, and that must not refuse an arm that fits.
-    let needed = estimates.fold(machine.estimate_bytes(arm, config, training) / 2.0, f64::max);
-    match machine.memory(arm) {
-        Some(memory) if needed > memory => Err(arm.location.refuse(format!(
-            "`{}` needs about {:.1} GiB of memory, and {:.1} GiB is available; lower seq_len or \
+/// Some pairs, and the memory that they have.
+pub(super) struct Budget<'a> {
+    pub(super) pairs: &'a [&'a Pair],
+    pub(super) config: &'a ModelConfig,
+    pub(super) training: &'a Training,
+    pub(super) machine: &'a Machine,
+}
+
+impl Budget<'_> {
+    /// What an arm needs and what it may use, if that is too little.
+    fn shortfall(&self, arm: &Arm, config: &ModelConfig) -> Option<[f64; 2]> {
+        let mut needed = self.machine.estimate_bytes(arm, config, self.training);
+        if !self.machine.is_on_gpu(arm) {
+            // A process's estimate may be twice too high, and that must not refuse an arm that fits.
+            let tensors = arm.strategies().map(|it| estimate_bytes(config, self.training, &it));
+            needed = tensors.fold(needed / 2.0, f64::max);
+        }
+        self.machine.memory(arm).filter(|&memory| needed > memory).map(|memory| [needed, memory])
+    }
+
+    /// Whether every arm and every noise run would have some room to spare.
+    fn has_room_for(&self, config: &ModelConfig) -> bool {
+        let Self { training, machine, .. } = *self;
+        let fits = |arm: &Arm| {
+            let needed = machine.estimate_bytes(arm, config, training);
+            let has_room =
+                machine.memory(arm).is_none_or(|memory| needed <= OFFERED_SHARE * memory);
+            has_room && self.shortfall(arm, config).is_none()
+        };
+        let can_measure = |pair: &Pair| {
+            let single = NoiseLayout::single(pair, config, training);
+            single.is_none_or(|single| single.fitted(config, training, machine).is_some())
+        };
+        self.pairs.iter().all(|pair| built_in_arms(pair).all(fits) && can_measure(pair))
+    }
+
+    /// The most layers that fit. Each pipeline stage needs one.
+    fn fitting_layers(&self) -> Option<usize> {
+        let arms = self.pairs.iter().flat_map(|pair| built_in_arms(pair));
+        let least = arms.flat_map(Arm::strategies).map(|it| it.stages()).max().unwrap_or(1);
+        let depths = Vec::from_iter(least..self.config.layers);
+        let fits = |&layers: &usize| {
+            with_layers(self.config, layers).is_ok_and(|config| self.has_room_for(&config))
+        };
+        depths[..depths.partition_point(fits)].last().copied()
+    }
+
+    /// Why `what` cannot run, and what to change.
+    pub(super) fn refusal(&self, what: &str, needed: f64, memory: f64) -> String {
+        let cut = self.fitting_layers().map(|layers| {
+            format!("set `layers = {layers}` under [model] to check it at its true width, or ")
+        });
+        format!(
+            "{what} needs about {:.1} GiB of memory, and {:.1} GiB is available; {}lower seq_len or \
              global_batch, or use microbatches, recompute or a smaller model",
-            arm.name,
             needed / GIB,
-            memory / GIB
-        ))),
-        _ => Ok(()),
+            memory / GIB,
+            cut.unwrap_or_default()
+        )
     }
 }

@@ -18,6 +18,7 @@ pub(crate) enum RunKey {
         transport: TransportKind,
         weights: Weights,
         tokens_digest: String,
+        uses_cublas: bool,
         job: String,
     },
     Outside {
@@ -48,7 +49,14 @@ impl RunKey {
         let stream = inputs.and_then(|inputs| inputs.stream.as_ref());
         let tokens_digest = stream.map(|stream| stream.digest.clone()).unwrap_or_default();
         let rest = Job { weights: Vec::new(), tokens: PathBuf::new(), ..job.clone() };
-        Self::Engine { transport, weights, tokens_digest, job: json!(rest).to_string() }
+        let uses_cublas = scenario.cublas.is_some();
+        Self::Engine {
+            transport,
+            weights,
+            tokens_digest,
+            uses_cublas,
+            job: json!(rest).to_string(),
+        }
     }
 }
 

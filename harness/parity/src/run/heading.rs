@@ -67,6 +67,9 @@ impl PairRun<'_> {
         if options.disk_bytes != Options::default().disk_bytes {
             flag("--disk", &(options.disk_bytes as f64 / 1e9).to_string());
         }
+        if let Some(bytes) = options.device_memory_bytes {
+            flag("--device-memory", &(bytes as f64 / 1e9).to_string());
+        }
         if options.device != Device::Auto {
             flag("--device", &self.session.machine.hardware.platform().device);
         }

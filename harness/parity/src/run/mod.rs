@@ -5,8 +5,11 @@ mod cache;
 mod fingerprint;
 mod heading;
 mod noise;
+mod pace;
 mod pair;
 mod partial;
+mod reference;
+mod room;
 mod session;
 mod shadow;
 mod sources;
@@ -18,18 +21,16 @@ use parity_schema::judged::JudgedPair;
 
 pub(crate) use self::cache::{Cache, NeedsKey, RunKey};
 pub(crate) use self::heading::describe_record;
+use self::pace::Pace;
 use self::pair::PairRun;
 use self::partial::PartialResult;
 pub(crate) use self::session::Session;
 use self::sources::Sources;
 use crate::event::Listener;
 use crate::outcome::has_failed;
-use crate::plan::{EngineInputs, Machine, PlannedScenario, available_memory};
+use crate::plan::Machine;
 use crate::records::{RecordStore, ResultKey};
 use crate::{Error, Event, Options, Outcome, Plan, Result, Status};
-
-/// A step in the next finer precision takes twice an arm's memory, and the rest is to spare.
-const MEMORY_MARGIN: f64 = 2.5;
 
 impl Plan {
     /// Trains and judges every pair, and writes the result and its reports to the output folder.
@@ -58,6 +59,9 @@ impl Plan {
         for &index in &to_run {
             pairs[index].reserve();
         }
+        session
+            .pace
+            .get_or_init(|| Pace::new(&Vec::from_iter(to_run.iter().map(|&it| &pairs[it]))));
         let queue = Queue { pairs: &pairs, to_run, next: 0.into(), is_halted: false.into() };
         std::thread::scope(|scope| {
             let work = || queue.work_through(&session, &so_far);
@@ -72,6 +76,7 @@ impl Plan {
 
         let mut result = so_far.result();
         result.platform = self.engine.platform();
+        self.scenarios.iter().for_each(|scenario| scenario.name_cublas(&mut result.platform));
         let status = if session.is_stopped() {
             Status::Interrupted
         } else {
@@ -112,30 +117,6 @@ impl Plan {
         }
         (kept, to_run)
     }
-
-    fn side_by_side(&self) -> usize {
-        if let Some(jobs) = self.options.jobs {
-            return jobs;
-        }
-        // One GPU runs one stream of work, and a first failure is the first only in order.
-        if self.machine.hardware.gpus() > 0 || self.options.fail_fast {
-            return 1;
-        }
-        let largest_arms = self.scenarios.iter().map(|it| largest_arm_bytes(it, &self.machine));
-        let largest = largest_arms.fold(1.0, f64::max);
-        let fitting = available_memory().unwrap_or(0.0) / (MEMORY_MARGIN * largest);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        (fitting as usize).clamp(1, cores)
-    }
-}
-
-fn largest_arm_bytes(scenario: &PlannedScenario, machine: &Machine) -> f64 {
-    let Some(EngineInputs { checkpoint, training, .. }) = scenario.engine_inputs() else {
-        return 0.0;
-    };
-    let bytes =
-        scenario.arms().map(|arm| machine.estimate_bytes(arm, &checkpoint.config, training));
-    bytes.fold(0.0, f64::max)
 }
 
 /// The pairs that are yet to run, which several threads take in order.
@@ -162,6 +143,7 @@ impl Queue<'_> {
                 break;
             }
             session.tell(Event::PairFinished { pair: &pair, was_kept: false });
+            session.tell_time_left(Pace::after_pair);
             let must_halt = session.options.fail_fast && has_failed(&pair);
             let stored = so_far.add(index, pair);
             if must_halt || stored.is_err() {

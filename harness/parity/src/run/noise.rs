@@ -1,31 +1,21 @@
 //! Makes the honest runs that the judge asks for.
 
-use std::cell::RefCell;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use parity_engine::{Job, TransportKind};
 use parity_judge::{
-    BaselineRerun, Criterion, Evidence, Look, Noise, NoiseError, NoiseSource, PairPlan,
-    Perturbation, Reference, Replayer, RerunError, attached, decide, is_near_miss, measure_noise,
-    needs_own_rounding,
+    BaselineRerun, Criterion, Evidence, Noise, NoiseError, NoiseSource, PairPlan, Perturbation,
+    RerunError, attached, decide, is_near_miss, measure_noise, needs_own_rounding,
 };
-use parity_schema::arm::{Precision, Strategy};
-use parity_schema::gradient_norms::GradientNorms;
-use parity_schema::layout::Layout;
-use parity_schema::record::{Probe, Record};
-use parity_spec::Table;
+use parity_schema::arm::Precision;
+use parity_schema::record::Record;
 
-use super::RunKey;
 use super::pair::{PairRun, TrainedArm};
+use super::reference::EngineReference;
 use super::shadow::Shadow;
-use crate::arms::{ArmRunner, Orders, Run, Variation};
-use crate::plan::EngineInputs;
+use crate::arms::{Orders, Run, Variation};
+use crate::plan::NoiseLayout;
 use crate::scenario::{Arm, Kind};
 use crate::{Error, Result};
-
-/// What events and errors call these runs.
-const PURPOSE: &str = "measuring noise";
 
 pub(super) struct MeasuredNoise {
     pub(super) noise: Noise,
@@ -97,9 +87,20 @@ impl PairRun<'_> {
                 measured => return Ok(measured?),
             }
         }
-        let engine = EngineReference { pair: self, inputs, baseline, runs: RefCell::default() };
-        let noise = measure_noise(evidence, plan, NoiseSource::Reference(&engine))?;
-        runs.extend(engine.runs.into_inner());
+        // A seed that a trainer writes is not there when the run is planned.
+        let unplanned =
+            || NoiseLayout::single(self.pair, &inputs.checkpoint.config, &inputs.training);
+        let Some(layout) = self.planned.noise_layout.or_else(unplanned) else {
+            return Ok(by_rerunning()?);
+        };
+        let engine = EngineReference::new(self, inputs, baseline, layout);
+        let mut noise = measure_noise(evidence, plan, NoiseSource::Reference(&engine))?;
+        runs.extend(engine.into_runs());
+        if !layout.adds_up_as_single() {
+            let name = layout.name();
+            noise = noise
+                .with_note(&format!("`single` does not fit, so noise was measured under `{name}`"));
+        }
         let is_fp32 = |arm: &&TrainedArm| arm.runner.arm().strategy.precision == Precision::Fp32;
         match arms.into_iter().find(is_trainer) {
             Some(trainer) if arms.iter().all(is_fp32) => {
@@ -129,152 +130,6 @@ impl PairRun<'_> {
             ),
             None => noise,
         }
-    }
-}
-
-/// The built-in engine on one rank, in native arithmetic.
-struct EngineReference<'a> {
-    pair: &'a PairRun<'a>,
-    inputs: &'a EngineInputs,
-    baseline: &'a dyn ArmRunner,
-    /// All that it has handed out, whose tensors must last.
-    runs: RefCell<Vec<Arc<Run>>>,
-}
-
-impl EngineReference<'_> {
-    fn job(&self, precision: Precision) -> Job {
-        let mut job = self.inputs.job(Strategy::new(Layout::SINGLE, precision));
-        job.training.pieces = None;
-        job
-    }
-
-    fn train_alone(&self, job: &Job) -> Result<Run> {
-        let session = self.pair.session;
-        let run = session.train(session.engine, job, TransportKind::Local, PURPOSE);
-        run.map_err(|error| error.in_run(PURPOSE))
-    }
-
-    /// One step of `job`, from the weights and with the routing of `start`.
-    fn train_step(&self, mut job: Job, step: i64, start: &Probe) -> Result<Probe> {
-        job.steps = step as usize..=step as usize;
-        job.probes = vec![step as usize];
-        job.pinned_routing = start.routing.clone();
-        if step > 1 {
-            job.weights = start.weights.clone();
-        }
-        let run = if step == 1 && start.routing.is_empty() {
-            self.train_shared(&job)?
-        } else {
-            Arc::new(self.train_alone(&job)?)
-        };
-        let probe = run.record.measured.probes[&step].clone();
-        self.runs.borrow_mut().push(run);
-        Ok(probe)
-    }
-
-    /// For a job that does not depend on the candidate, and so serves other pairs too.
-    fn train_shared(&self, job: &Job) -> Result<Arc<Run>> {
-        let key = RunKey::of_job(self.pair.scenario, job, TransportKind::Local);
-        self.pair.session.runs.get(key, || self.train_alone(job))
-    }
-}
-
-impl Reference for EngineReference<'_> {
-    fn table(&self) -> &Table {
-        &self.inputs.table
-    }
-
-    fn tokens_per_step(&self) -> usize {
-        self.inputs.training.global_batch * self.inputs.training.seq_len
-    }
-
-    fn is_baseline(&self, precision: Precision) -> bool {
-        self.baseline.arm().resume.is_none()
-            && self.baseline.replayable_job() == Some(self.job(precision))
-    }
-
-    fn can_replay_baseline(&self) -> bool {
-        self.baseline.replayable_job().is_some()
-    }
-
-    fn train(
-        &self,
-        precision: Precision,
-        perturbation: Option<Perturbation>,
-        probes: &[i64],
-    ) -> Result<Record, RerunError> {
-        let mut job = self.job(precision);
-        job.perturbation = perturbation;
-        job.probes = probes.iter().map(|&step| step as usize).collect();
-        // Only a watched run keeps its weights.
-        job.watched = !probes.is_empty();
-        let run = self.train_shared(&job)?;
-        self.runs.borrow_mut().push(run.clone());
-        Ok(run.record.measured.clone())
-    }
-
-    fn gradient_norms(
-        &self,
-        precision: Precision,
-        perturbation: Option<Perturbation>,
-    ) -> Result<GradientNorms, RerunError> {
-        let run = self.train_shared(&Job { perturbation, ..self.job(precision) })?;
-        Ok(run.record.gradient_norms.clone())
-    }
-
-    fn replay(&self, replayer: Replayer, step: i64, start: &Probe) -> Result<Probe, RerunError> {
-        let job = match replayer {
-            Replayer::Reference(precision) => self.job(precision),
-            Replayer::Baseline => {
-                self.baseline.replayable_job().ok_or("the baseline cannot run a step again")?
-            }
-        };
-        Ok(self.train_step(job, step, start)?)
-    }
-
-    fn replay_perturbed(
-        &self,
-        precision: Precision,
-        perturbation: Perturbation,
-        step: i64,
-        start: &Probe,
-    ) -> Result<Option<Probe>, RerunError> {
-        let job = Job { perturbation: Some(perturbation), ..self.job(precision) };
-        Ok(Some(self.train_step(job, step, start)?))
-    }
-
-    fn samples(&self, step: i64, replay: &Probe) -> Vec<PathBuf> {
-        let runs = self.runs.borrow();
-        let own = runs.iter().find(|run| run.record.measured.probes.get(&step) == Some(replay));
-        own.and_then(|run| run.record.samples.get(&step).cloned()).unwrap_or_default()
-    }
-
-    fn look(&self, run: Look, step: i64) -> Result<Option<Probe>, RerunError> {
-        let last = step as usize;
-        let of_arm = |runner: &dyn ArmRunner| {
-            runner.probe_at(last).map(|variation| self.pair.run_arm(runner, variation)).transpose()
-        };
-        let run = match run {
-            Look::Baseline => of_arm(self.baseline)?,
-            Look::Candidate => of_arm(&*self.pair.runner(&self.pair.pair.candidate))?,
-            Look::Reference(precision, perturbation) => {
-                let job = Job {
-                    steps: 1..=last,
-                    probes: vec![last],
-                    perturbation,
-                    ..self.job(precision)
-                };
-                // Most pairs in bf16 flip at step 1. Other steps seldom serve twice.
-                Some(if step == 1 {
-                    self.train_shared(&job)?
-                } else {
-                    Arc::new(self.train_alone(&job)?)
-                })
-            }
-        };
-        let probe = run.as_ref().and_then(|run| run.record.measured.probes.get(&step).cloned());
-        self.runs.borrow_mut().extend(run);
-        Ok(probe)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::arms::{self, ArmRunner, Attempt, Orders, Run, Variation};
 use crate::plan::{EngineInputs, PlannedPair, PlannedScenario};
 use crate::records::{PairToStore, StoredArm};
 use crate::scenario::{Arm, Pair};
-use crate::{Result, goldens};
+use crate::{Phase, Result, goldens};
 
 pub(super) struct PairRun<'a> {
     pub(super) session: &'a Session<'a>,
@@ -66,7 +66,7 @@ impl<'a> PairRun<'a> {
         arms::runner(self.scenario, arm, self.session.options, self.session.machine)
     }
 
-    /// An arm's tensors stay on disk until the last pair that has reserved it has run.
+    /// An arm's tensors stay until the last pair that has reserved it has run.
     pub(super) fn reserve(&self) {
         for key in self.pair.arms().filter_map(|arm| self.runner(arm).scratch_key()) {
             self.session.runs.reserve(key);
@@ -99,7 +99,7 @@ impl<'a> PairRun<'a> {
                 }
             }
         };
-        self.release();
+        self.session.in_phase(Phase::Tidy, || self.release());
         result
     }
 
@@ -113,20 +113,23 @@ impl<'a> PairRun<'a> {
 
     /// `heading` is filled in as the arms run, so that an error still shows those that did.
     fn judge(&self, heading: &mut PairResult, started: Instant) -> Result<JudgedPair> {
-        self.seed()?;
-        let (mut baseline, mut candidate) = self.train_arms(heading)?;
+        let session = self.session;
+        session.in_phase(Phase::Prepare, || self.seed())?;
+        let (mut baseline, mut candidate) =
+            session.in_phase(Phase::Train, || self.train_arms(heading))?;
         let mut shadow = None;
         if let Some(baseline) = &mut baseline {
-            shadow = self.keep_tensors(baseline, &mut candidate)?;
+            shadow =
+                session.in_phase(Phase::Train, || self.keep_tensors(baseline, &mut candidate))?;
             self.add_to_result(baseline, &mut heading.baseline, &mut heading.notes)?;
             self.add_to_result(&candidate, &mut heading.candidate, &mut heading.notes)?;
         }
         for arm in baseline.iter_mut().chain([&mut candidate]) {
-            self.repeat(arm)?;
-            self.store(arm)?;
+            session.in_phase(Phase::Repeat, || self.repeat(arm))?;
+            session.in_phase(Phase::Tidy, || self.store(arm))?;
         }
         if let Some(baseline) = &mut baseline {
-            self.look_closer(baseline, &mut candidate)?;
+            session.in_phase(Phase::Judge, || self.look_closer(baseline, &mut candidate))?;
             if let Some(stored) = &self.planned.stored {
                 stored.complete(Some(&mut baseline.record), &mut candidate.record)?;
             }
@@ -141,20 +144,28 @@ impl<'a> PairRun<'a> {
         let mut evidence = Evidence::new(baseline_record, &candidate.record, &self.planned.terms);
         evidence.setup = setup.as_ref();
         evidence.goldens = goldens.as_ref();
-        let measured = self.measure_noise(&evidence, baseline.as_ref(), &candidate, shadow)?;
+        let measure = || self.measure_noise(&evidence, baseline.as_ref(), &candidate, shadow);
+        let measured = session.in_phase(Phase::Noise, measure)?;
         evidence.noise = measured.as_ref().map(|measured| &measured.noise);
         self.pair.arms().try_for_each(|arm| self.runner(arm).check_unchanged(self.session))?;
 
-        let mut result = decide(&evidence, heading.clone());
+        let mut result = session.in_phase(Phase::Judge, || decide(&evidence, heading.clone()));
         if result.verdict == Verdict::Diverged {
-            self.check_failure_repeats(&result, &candidate)?;
+            session.in_phase(Phase::Repeat, || self.check_failure_repeats(&result, &candidate))?;
         }
         result.seconds = started.elapsed().as_secs_f64();
         if let Some(candidate) = &candidate.stored {
             let baseline = baseline.as_ref().and_then(|arm| arm.stored.as_ref());
-            PairToStore { result: &result, notes: &heading.notes, evidence, baseline, candidate }
-                .write()?;
+            let pair = PairToStore {
+                result: &result,
+                notes: &heading.notes,
+                evidence,
+                baseline,
+                candidate,
+            };
+            session.in_phase(Phase::Tidy, || pair.write())?;
         }
+        session.in_phase(Phase::Tidy, || drop(measured));
         Ok(result)
     }
 

@@ -91,6 +91,7 @@ impl<'a> PartialResult<'a> {
 fn result_of(plan: &Plan, head: &JudgedRun, pairs: &BTreeMap<usize, JudgedPair>) -> JudgedRun {
     let mut result = head.clone();
     result.seconds = plan.started.elapsed().as_secs_f64();
+    result.timings = plan.timings.seconds();
     result.scenarios = plan.scenarios.iter().map(PlannedScenario::info).collect();
     result.scenarios.extend_from_slice(&plan.earlier.carried_scenarios);
     result.pairs = pairs.values().cloned().collect();

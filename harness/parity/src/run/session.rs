@@ -4,18 +4,22 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
-use parity_engine::{Engine, Hardware, Job, TransportKind};
+use parity_engine::{Engine, Hardware, Job, Means, TransportKind};
 use parity_schema::arm::Precision;
+use parity_spec::Room;
 
+use super::pace::Pace;
 use super::{Cache, NeedsKey, RunKey, Sources};
 use crate::arms::Run;
 use crate::event::Listener;
 use crate::out_folder::OutFolder;
-use crate::plan::{Machine, runs_on_cpu};
+use crate::plan::{Machine, PlannedScenario, runs_on_cpu};
 use crate::records::RecordStore;
 use crate::scratch::Scratch;
-use crate::{Event, Options, Plan, Result};
+use crate::timings::Timings;
+use crate::{Event, Options, Phase, Plan, Result};
 
 pub(crate) struct Session<'a> {
     pub(crate) options: &'a Options,
@@ -30,6 +34,10 @@ pub(crate) struct Session<'a> {
     pub(super) records: OnceLock<RecordStore>,
     /// As in [`crate::Suite`].
     pub(super) generated_by: Option<&'a [String]>,
+    /// Set before any pair runs.
+    pub(super) pace: OnceLock<Pace>,
+    timings: &'a Timings,
+    room: Room,
     cpu_engine: Engine,
     listener: &'a Listener<'a>,
     commands: Mutex<()>,
@@ -51,6 +59,9 @@ impl<'a> Session<'a> {
             sources: Sources::new(plan),
             records: OnceLock::new(),
             generated_by: plan.generated_by.as_deref(),
+            pace: OnceLock::new(),
+            timings: &plan.timings,
+            room: plan.probe_room(),
             cpu_engine: Engine::with_worker(cpu_options, None)?,
             listener,
             commands: Mutex::default(),
@@ -62,13 +73,30 @@ impl<'a> Session<'a> {
         (self.listener)(event);
     }
 
+    /// Tells of the phase, and counts the time of `work` under it.
+    pub(super) fn in_phase<T>(&self, phase: Phase, work: impl FnOnce() -> T) -> T {
+        self.tell(Event::Phase { phase });
+        let started = Instant::now();
+        let outcome = work();
+        self.timings.add(phase, started.elapsed());
+        outcome
+    }
+
+    pub(super) fn tell_time_left(&self, guess: impl FnOnce(&Pace) -> Option<Option<Duration>>) {
+        if let Some(time) = self.pace.get().and_then(guess) {
+            self.tell(Event::TimeLeft { time });
+        }
+    }
+
     pub(super) fn is_stopped(&self) -> bool {
         self.options.stop.load(Ordering::Relaxed)
     }
 
     /// Trainers' commands run one at a time, since each may take the whole machine.
     pub(crate) fn take_turn(&self) -> MutexGuard<'_, ()> {
-        self.commands.lock().unwrap_or_else(PoisonError::into_inner)
+        let turn = self.commands.lock().unwrap_or_else(PoisonError::into_inner);
+        self.engine.release_spare_memory();
+        turn
     }
 
     /// The first of some numbered paths that nothing is at.
@@ -89,6 +117,7 @@ impl<'a> Session<'a> {
     /// Trains a job in a scratch folder of its own. `name` is what events call the run.
     pub(crate) fn train(
         &self,
+        scenario: &PlannedScenario,
         engine: &Engine,
         job: &Job,
         transport: TransportKind,
@@ -98,8 +127,16 @@ impl<'a> Session<'a> {
         let job = Job { folder: scratch.path().to_owned(), ..job.clone() };
         let precision = job.strategy.precision;
         let last_step = *job.steps.end();
-        let on_step = |step| self.tell(Event::Step { run: name, precision, step, last_step });
-        let record = engine.record(&job, transport, &on_step)?;
-        Ok(Run { record, scratch: Some(scratch), ..Run::default() })
+        let is_replay = !job.watched && *job.steps.start() == last_step;
+        let on_step = |step| {
+            self.tell(Event::Step { run: name, precision, step, last_step });
+            self.tell_time_left(|pace| pace.after_step(scenario, is_replay));
+        };
+        let mut means = Means::default();
+        means.uses_cublas = scenario.cublas.is_some();
+        means.room = self.room.clone();
+        let recorded = engine.record(&job, transport, &means, &on_step)?;
+        let scratch = Some(scratch.holding(recorded.held));
+        Ok(Run { record: recorded.record, scratch, ..Run::default() })
     }
 }

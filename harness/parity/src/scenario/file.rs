@@ -7,7 +7,7 @@ use parity_engine::Fault;
 use parity_schema::arm::{Precision, Schedule};
 use parity_schema::layout::Layout;
 use parity_schema::result::Check;
-use parity_schema::settings::{Arithmetic, Decay};
+use parity_schema::settings::{Arithmetic, Decay, Kernels};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -20,6 +20,7 @@ use super::values::{
 const MAX_STEPS: i64 = 10_000_000;
 const MAX_BATCH: i64 = 1 << 20;
 const MAX_SEQ_LEN: i64 = 1 << 20;
+const MAX_LAYERS: i64 = 1 << 16;
 const MAX_VOCAB: i64 = 1 << 24;
 
 /// Pairs of ways to train one model on the same data.
@@ -50,6 +51,8 @@ pub(super) struct ModelTable {
     pub(super) config: Option<Located<Text>>,
     /// Draws the weights of a preset or a config. Default 0.
     pub(super) seed: Option<Seed>,
+    /// Train only so many layers, from the first. Default: all.
+    pub(super) layers: Option<Count<MAX_LAYERS>>,
 }
 
 /// The tokens that every arm reads. Give at most one of `tokens`, `text` and `seed`.
@@ -94,6 +97,8 @@ pub(super) struct TrainTable {
     pub(super) clip_norm: Option<ClipNorm>,
     /// "exact" gives every layout the same bits. Default "native".
     pub(super) arithmetic: Option<Name<Arithmetic>>,
+    /// What makes large products on a GPU. Default "auto": cuBLAS where it is present.
+    pub(super) kernels: Option<Located<Name<Kernels>>>,
     /// How far a routing bias moves towards an even load in a step. Default 0.
     pub(super) load_balance_rate: Option<Rate>,
 }

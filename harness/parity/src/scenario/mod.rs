@@ -72,6 +72,7 @@ impl Scenario {
 
         let model = file.model.map(|table| reader.model(table)).transpose()?;
         let data = file.data.map(|table| reader.data(table)).transpose()?;
+        let train = file.train.map(|table| reader.train(table.0)).transpose()?;
         let mut trainers = BTreeMap::new();
         for (name, table) in file.trainer.unwrap_or_default() {
             trainers.insert(name, reader.trainer(table.0)?);
@@ -84,7 +85,7 @@ impl Scenario {
             needs_gpu: file.needs.is_some_and(|needs| !needs.items().is_empty()),
             model,
             data,
-            train: file.train.map(|table| Train::new(table.0)),
+            train,
             trainers,
             pairs,
             seeding_pair: None,

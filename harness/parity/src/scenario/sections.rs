@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use parity_schema::settings::{Arithmetic, Training};
+use parity_schema::settings::{Arithmetic, Kernels, Training};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -21,6 +21,8 @@ const DEFAULT_TRAINER_TIMEOUT: Duration = Duration::from_secs(3600);
 pub(crate) struct Model {
     pub(crate) source: ModelSource,
     pub(crate) seed: u64,
+    /// Present if only so many are to be trained.
+    pub(crate) layers: Option<usize>,
     pub(crate) location: Location,
 }
 
@@ -61,6 +63,7 @@ pub(crate) struct Train {
     /// All but the rate and the data's sizes.
     rest: Training,
     pub(crate) is_exact: bool,
+    pub(crate) kernels: Kernels,
 }
 
 /// A command's template. Its strings hold placeholders.
@@ -111,7 +114,7 @@ pub(crate) struct Outputs {
 
 impl Reader<'_> {
     pub(super) fn model(&self, located: Located<Table<ModelTable>>) -> Result<Model> {
-        let ModelTable { preset, checkpoint, config, seed } = located.value.0;
+        let ModelTable { preset, checkpoint, config, seed, layers } = located.value.0;
         let given = self.at_most_one(&[
             key("preset", &preset),
             key("checkpoint", &checkpoint),
@@ -127,7 +130,18 @@ impl Reader<'_> {
                 return Err(location.refuse(problem));
             }
         };
-        Ok(Model { source, seed: seed.map_or(0, |seed| seed.0 as u64), location })
+        let seed = seed.map_or(0, |seed| seed.0 as u64);
+        Ok(Model { source, seed, layers: layers.map(|layers| layers.size()), location })
+    }
+
+    pub(super) fn train(&self, table: TrainTable) -> Result<Train> {
+        let offset = table.kernels.as_ref().map(|kernels| kernels.offset);
+        let train = Train::new(table);
+        if train.is_exact && train.kernels == Kernels::Cublas {
+            let problem = "cuBLAS has no exact arithmetic; remove `kernels` or `arithmetic`";
+            return Err(self.source.refuse(offset.unwrap_or(0), problem));
+        }
+        Ok(train)
     }
 
     pub(super) fn data(&self, located: Located<Table<DataTable>>) -> Result<Data> {
@@ -228,7 +242,7 @@ impl Reader<'_> {
 }
 
 impl Train {
-    pub(super) fn new(table: TrainTable) -> Self {
+    fn new(table: TrainTable) -> Self {
         let defaults = Training::new(0, 0, table.steps.size(), 0.0);
         let rest = Training {
             warmup_steps: table.warmup_steps.map_or(defaults.warmup_steps, |steps| steps.size()),
@@ -243,12 +257,18 @@ impl Train {
             ..defaults
         };
         let is_exact = table.arithmetic.is_some_and(|name| name.0 == Arithmetic::Exact);
-        Self { lr: table.lr.map(|lr| lr.0), rest, is_exact }
+        let kernels = table.kernels.map_or(Kernels::Auto, |name| name.value.0);
+        Self { lr: table.lr.map(|lr| lr.0), rest, is_exact, kernels }
     }
 
     /// The contract's defaults, for a trainer whose scenario has no `[train]`.
     pub(crate) fn unstated() -> Self {
-        Self { lr: None, rest: Training::new(0, 0, 0, 0.0), is_exact: false }
+        Self {
+            lr: None,
+            rest: Training::new(0, 0, 0, 0.0),
+            is_exact: false,
+            kernels: Kernels::Auto,
+        }
     }
 
     /// The length of the schedule.

@@ -11,7 +11,7 @@ use parity_engine::Fault;
 use parity_schema::arm::{Precision, Schedule};
 use parity_schema::layout::Layout;
 use parity_schema::result::Check;
-use parity_schema::settings::{Arithmetic, Decay};
+use parity_schema::settings::{Arithmetic, Decay, Kernels};
 use parity_spec::ModelConfig;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::Error;
@@ -93,6 +93,7 @@ fn one_of<T: Display>(all: &[T]) -> Schema {
     json_schema!({ "enum": all.iter().map(T::to_string).collect::<Vec<_>>() })
 }
 
+inline_schema!([] Name<Kernels>, |_| one_of(Kernels::ALL));
 inline_schema!([] Name<Arithmetic>, |_| one_of(Arithmetic::ALL));
 inline_schema!([] Name<Check>, |_| one_of(Check::ALL));
 inline_schema!([] Name<Decay>, |_| one_of(Decay::ALL));

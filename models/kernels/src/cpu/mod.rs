@@ -2,6 +2,7 @@
 
 mod accumulator;
 mod attention;
+mod audit;
 mod layers;
 mod matmul;
 mod movement;
@@ -15,12 +16,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use burn_flex::FlexTensor;
 use burn_tensor::TensorData;
 use half::bf16;
+use rayon::prelude::*;
 
 use self::accumulator::in_accumulator;
 use self::real::in_compute_type;
-use crate::backend::{Kernels, RowGroups};
+use crate::backend::{Fill, Fineness, Kernels, PIECE, RowGroups, Visit};
 use crate::tensor::Storage;
-use crate::{AdamW, Attention, DType, DeviceError, Operand, Out, Reduce, Rotation, Tensor};
+use crate::{
+    AdamW, Attention, DType, DeviceError, Operand, Out, Positions, Reduce, Residuals, Rotation,
+    Tensor, UpdateAudit,
+};
 
 #[derive(Default)]
 pub(crate) struct Cpu {
@@ -58,12 +63,28 @@ impl Kernels for Cpu {
         Ok(())
     }
 
+    fn fill(&self, out: Out, fill: &Fill) -> Result<(), DeviceError> {
+        let pieces = real::slice_mut(out).par_chunks_mut(PIECE);
+        pieces.enumerate().for_each(|(index, piece)| fill(index * PIECE, piece));
+        Ok(())
+    }
+
+    fn visit(&self, x: &Tensor, visit: &Visit) -> Result<(), DeviceError> {
+        let pieces = real::slice(x).par_chunks(PIECE);
+        pieces.enumerate().for_each(|(index, piece)| visit(index * PIECE, piece));
+        Ok(())
+    }
+
     fn overflowed(&self) -> Result<bool, DeviceError> {
         Ok(self.overflow.load(Ordering::Relaxed))
     }
 
     fn convert(&self, out: Out, x: &Tensor, scale: f64) {
         movement::convert(out, x, scale);
+    }
+
+    fn round_to_bf16(&self, out: Out) {
+        movement::round_to_bf16(out);
     }
 
     fn combine(&self, out: Out, a: &Tensor, b: &Tensor, reduce: Reduce) {
@@ -164,14 +185,41 @@ impl Kernels for Cpu {
     }
 
     fn max_abs(&self, tensors: &[Tensor]) -> Result<f64, DeviceError> {
-        Ok(in_compute_type!(tensors[0].dtype(), training::max_abs(tensors)))
+        let widest = |x: &Tensor| in_compute_type!(x.dtype(), training::max_abs(x));
+        Ok(tensors.iter().map(widest).fold(0.0, f64::max))
     }
 
-    fn square_sum(&self, tensors: &[Tensor], scale: f64) -> Result<[i64; 2], DeviceError> {
-        Ok(in_compute_type!(tensors[0].dtype(), training::square_sum(tensors, scale)))
+    fn square_sums(&self, tensors: &[Tensor], scale: f64) -> Result<Vec<[i64; 2]>, DeviceError> {
+        let limbs = |x: &Tensor| in_compute_type!(x.dtype(), training::square_sum(x, scale));
+        Ok(tensors.iter().map(limbs).collect())
     }
 
     fn adamw(&self, state: [Out; 3], grad: &Tensor, step: &AdamW) {
         in_compute_type!(grad.dtype(), training::adamw(state, grad, step));
+    }
+
+    fn residuals(
+        &self,
+        audit: &UpdateAudit,
+        gradient: &Tensor,
+        states: [[Tensor; 3]; 2],
+    ) -> Result<Residuals, DeviceError> {
+        Ok(audit::residuals(audit, gradient, &states))
+    }
+
+    fn digests(&self, shards: &[(Tensor, Positions)]) -> Result<Vec<u64>, DeviceError> {
+        Ok(shards.iter().map(|(shard, at)| audit::digest(shard, *at)).collect())
+    }
+
+    fn is_cast(&self, cast: &Tensor, master: &Tensor) -> Result<bool, DeviceError> {
+        Ok(in_compute_type!(master.dtype(), audit::is_cast(cast, master)))
+    }
+
+    fn fineness(&self, x: &Tensor) -> Result<Fineness, DeviceError> {
+        Ok(audit::fineness(x))
+    }
+
+    fn perturb(&self, out: Out, at: Positions, key: u64, relative: f64) {
+        audit::perturb(out, at, key, relative);
     }
 }

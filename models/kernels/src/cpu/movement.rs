@@ -47,6 +47,17 @@ pub(super) fn convert(out: Out, x: &Tensor, scale: f64) {
     }
 }
 
+pub(super) fn round_to_bf16(out: Out) {
+    let len = out.len();
+    over_rows(
+        [slice_mut::<f32>(out)],
+        len,
+        len * ELEMENT_WORK / 4,
+        #[inline(always)]
+        |_, [values]| values.iter_mut().for_each(|value| *value = widen(narrow(*value))),
+    );
+}
+
 pub(super) fn combine(out: Out, parts: [&Tensor; 2], reduce: Reduce) {
     match (out.dtype, reduce) {
         (_, Reduce::Max) => zip_map(out, parts, i64::max),

@@ -1,5 +1,7 @@
 //! Spreading a loop over vector lanes and cores without changing its result.
 
+use std::ops::Range;
+
 use rayon::prelude::*;
 
 use super::real::Real;
@@ -56,6 +58,22 @@ pub(super) fn over_rows<T: Send, const N: usize>(
             || body(first, parts),
         )
     });
+}
+
+/// What `body` makes of each piece of `0..len`, in order. Every core takes some.
+pub(super) fn over_pieces<T: Send>(len: usize, body: impl Fn(Range<usize>) -> T + Sync) -> Vec<T> {
+    let size = PARALLEL_WORK / ELEMENT_WORK;
+    let run = |index: usize| {
+        vectorised(
+            #[inline(always)]
+            || body(index * size..len.min((index + 1) * size)),
+        )
+    };
+    if len <= size {
+        vec![run(0)]
+    } else {
+        (0..len.div_ceil(size)).into_par_iter().map(run).collect()
+    }
 }
 
 /// A tile by [`wide::tile`], if it has that height and is in f32.

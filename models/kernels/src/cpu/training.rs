@@ -2,7 +2,7 @@
 
 use super::accumulator::Rounder;
 use super::real::{Real, read, slice, slice_mut, write};
-use super::simd::{ELEMENT_WORK, over_rows, vectorised};
+use super::simd::{ELEMENT_WORK, over_pieces, over_rows};
 use crate::backend::{LIMB, LOGIT_LIMIT};
 use crate::{AdamW, DType, LOSS_GRID_BITS, NOT_FINITE, Out, Tensor};
 
@@ -106,39 +106,42 @@ pub(super) fn cross_entropy_backward<R: Real>(
     });
 }
 
-pub(super) fn max_abs<R: Real>(tensors: &[Tensor]) -> f64 {
-    let mut widest = 0;
-    vectorised(
+pub(super) fn max_abs<R: Real>(tensor: &Tensor) -> f64 {
+    let values = slice::<R>(tensor);
+    let pieces = over_pieces(
+        values.len(),
         #[inline(always)]
-        || {
-            for tensor in tensors {
-                for value in slice::<R>(tensor) {
-                    widest = widest.max((value.wide() as f32).abs().to_bits());
-                }
+        |piece| {
+            let mut widest = 0;
+            for value in &values[piece] {
+                widest = widest.max((value.wide() as f32).abs().to_bits());
             }
+            widest
         },
     );
+    let widest = pieces.into_iter().max().unwrap_or(0);
     f32::from_bits(widest.min(f32::INFINITY.to_bits())).into()
 }
 
-pub(super) fn square_sum<R: Real>(tensors: &[Tensor], scale: f64) -> [i64; 2] {
+pub(super) fn square_sum<R: Real>(tensor: &Tensor, scale: f64) -> [i64; 2] {
     let whole = Rounder::new(DType::I64);
     let scale = scale * LIMB.sqrt();
-    vectorised(
+    let values = slice::<R>(tensor);
+    let pieces = over_pieces(
+        values.len(),
         #[inline(always)]
-        || {
+        |piece| {
             let mut high = 0;
             let mut low = 0;
-            for tensor in tensors {
-                for value in slice::<R>(tensor) {
-                    let square = (value.wide() * scale) * (value.wide() * scale);
-                    high += whole.units(square);
-                    low += whole.units((square - square.round_ties_even()) * LIMB);
-                }
+            for value in &values[piece] {
+                let square = (value.wide() * scale) * (value.wide() * scale);
+                high += whole.units(square);
+                low += whole.units((square - square.round_ties_even()) * LIMB);
             }
             [high, low]
         },
-    )
+    );
+    [0, 1].map(|limb| pieces.iter().map(|limbs| limbs[limb]).sum())
 }
 
 pub(super) fn adamw<R: Real>(state: [Out; 3], grad: &Tensor, step: &AdamW) {

@@ -4,14 +4,17 @@ use cubecl::prelude::{ArrayArg, CubeCount, CubeDim, StorageType};
 
 use super::layers::WARP;
 use super::raw::{self, launch};
-use super::{Cuda, Runtime, layers, movement, training, window};
-use crate::backend::{Kernels, RowGroups};
+use super::{Cuda, Runtime, audit, layers, movement, training, window};
+use crate::backend::{Fill, Fineness, Kernels, RowGroups, Visit};
 use crate::tensor::Storage;
-use crate::{AdamW, Attention, DType, DeviceError, Operand, Out, Reduce, Rotation, Tensor};
+use crate::{
+    AdamW, Attention, DType, DeviceError, Operand, Out, Positions, Reduce, Residuals, Rotation,
+    Tensor, UpdateAudit,
+};
 
 const BLOCK: usize = 256;
-/// The warps that share one tensor's maximum or sum of squares.
-const REDUCING_WARPS: usize = 512;
+/// The elements that a thread loads at once, where they are aligned.
+const VECTOR: usize = 4;
 
 fn input(tensor: &Tensor) -> ArrayArg<Runtime> {
     raw::array(window(&tensor.storage, tensor.offset, tensor.len()), tensor.len())
@@ -34,6 +37,16 @@ fn per_unit(dtype: DType) -> f32 {
     dtype.unit().recip() as f32
 }
 
+/// The size of vector that every one of these offsets and lengths is a multiple of.
+fn vector(sizes: &[usize]) -> usize {
+    if sizes.iter().all(|size| size.is_multiple_of(VECTOR)) { VECTOR } else { 1 }
+}
+
+fn columns(at: Positions) -> audit::ColumnsLaunch<Runtime> {
+    let first = at.first + at.skip / at.width * at.stride;
+    audit::ColumnsLaunch::new(first as u64, at.skip % at.width, at.width, at.stride as u64)
+}
+
 fn blocks(threads: usize) -> CubeCount {
     CubeCount::Static(threads.div_ceil(BLOCK) as u32, 1, 1)
 }
@@ -50,6 +63,7 @@ macro_rules! over {
 }
 
 mod products;
+mod reductions;
 
 impl Cuda {
     fn indices(&self, values: &[i64]) -> ArrayArg<Runtime> {
@@ -59,36 +73,20 @@ impl Cuda {
     fn overflow_flag(&self) -> ArrayArg<Runtime> {
         raw::array(self.overflow.clone(), 1)
     }
-
-    /// Has `kernel` leave `each` results for every tensor, and reads them all at once.
-    fn reduce_each<T: bytemuck::Pod>(
-        &self,
-        tensors: &[Tensor],
-        (each, dtype): (usize, DType),
-        kernel: impl Fn(ArrayArg<Runtime>, &Tensor),
-    ) -> Result<Vec<T>, DeviceError> {
-        let results = self.allocate(tensors.len() * each, dtype);
-        for (index, tensor) in tensors.iter().enumerate() {
-            kernel(raw::array(window(&results, index * each, each), each), tensor);
-        }
-        self.read(window(&results, 0, tensors.len() * each))
-    }
 }
 
 impl Kernels for Cuda {
     fn allocate(&self, len: usize, dtype: DType) -> Storage {
         assert!(len < 1 << 32, "a GPU tensor of {len} elements is past the limit of 2^32");
-        self.wrap(self.client.empty(len.max(1) * dtype.size()), len, dtype)
+        self.wrap(self.gpu.reserve(len.max(1) * dtype.size()), len, dtype)
     }
 
     fn zeros(&self, len: usize, dtype: DType) -> Storage {
         let storage = self.allocate(len, dtype);
         if len > 0 {
-            over!(
-                self,
-                len,
-                movement::clear(raw::array(window(&storage, 0, len), len), element(dtype))
-            );
+            let size = vector(&[len]);
+            let out = raw::array(window(&storage, 0, len), len);
+            over!(self, len / size, movement::clear(size, out, element(dtype)));
         }
         storage
     }
@@ -106,6 +104,14 @@ impl Kernels for Cuda {
         Ok(())
     }
 
+    fn fill(&self, out: Out, fill: &Fill) -> Result<(), DeviceError> {
+        self.gpu.fill(window(out.storage, out.offset, out.len()), out.len(), fill)
+    }
+
+    fn visit(&self, x: &Tensor, visit: &Visit) -> Result<(), DeviceError> {
+        self.gpu.visit(window(&x.storage, x.offset, x.len()), x.len(), visit)
+    }
+
     fn overflowed(&self) -> Result<bool, DeviceError> {
         Ok(self.read::<i64>(self.overflow.clone())?[0] != 0)
     }
@@ -115,14 +121,22 @@ impl Kernels for Cuda {
             if x.dtype().size() == 8 || out.dtype.size() == 8 { DType::F64 } else { DType::F32 };
         let scale = scale * x.dtype().unit() / out.dtype.unit();
         let types = [x.dtype(), through, out.dtype].map(element);
-        over!(self, x.len(), movement::convert(output(&out), input(x), scale, types));
+        let size = vector(&[out.offset, x.offset, x.len()]);
+        over!(self, x.len() / size, movement::convert(size, output(&out), input(x), scale, types));
+    }
+
+    fn round_to_bf16(&self, out: Out) {
+        let size = vector(&[out.offset, out.len()]);
+        over!(self, out.len() / size, movement::round_to_bf16(size, output(&out)));
     }
 
     fn combine(&self, out: Out, a: &Tensor, b: &Tensor, reduce: Reduce) {
+        let size = vector(&[out.offset, a.offset, b.offset, a.len()]);
         over!(
             self,
-            a.len(),
+            a.len() / size,
             movement::combine(
+                size,
                 output(&out),
                 input(a),
                 input(b),
@@ -133,21 +147,22 @@ impl Kernels for Cuda {
     }
 
     fn copy_columns(&self, out: Out, to: usize, x: &Tensor, from: usize, width: usize) {
-        let count = x.rows() * width;
-        let dtype = element(x.dtype());
+        let size = vector(&[out.offset, out.shape[1], to, x.offset, x.cols(), from, width]);
+        let count = x.rows() * width / size;
         over!(
             self,
             count,
             movement::copy_columns(
+                size,
                 output(&out),
                 input(x),
                 count,
-                width,
-                out.shape[1],
-                to,
-                x.cols(),
-                from,
-                dtype
+                width / size,
+                out.shape[1] / size,
+                to / size,
+                x.cols() / size,
+                from / size,
+                element(x.dtype())
             )
         );
     }
@@ -205,7 +220,9 @@ impl Kernels for Cuda {
     }
 
     fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, add: bool) {
-        self.launch_matmul(&out, a, b, piece, add);
+        if !self.multiplies_in_cublas(&out, a, b, add) {
+            self.launch_matmul(&out, a, b, piece, add);
+        }
     }
 
     fn rms_norm(&self, out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
@@ -262,10 +279,11 @@ impl Kernels for Cuda {
     }
 
     fn swiglu(&self, out: Out, gate: &Tensor, up: &Tensor) {
+        let size = vector(&[out.offset, gate.offset, up.offset, up.len()]);
         over!(
             self,
-            up.len(),
-            layers::swiglu(output(&out), input(gate), input(up), floats(up.dtype()))
+            up.len() / size,
+            layers::swiglu(size, output(&out), input(gate), input(up), floats(up.dtype()))
         );
     }
 
@@ -276,10 +294,12 @@ impl Kernels for Cuda {
         gate: &Tensor,
         up: &Tensor,
     ) {
+        let size = vector(&[grad.offset, gate.offset, up.offset, up.len()]);
         over!(
             self,
-            up.len(),
+            up.len() / size,
             layers::swiglu_backward(
+                size,
                 output(&gate_grad),
                 output(&up_grad),
                 input(grad),
@@ -306,28 +326,32 @@ impl Kernels for Cuda {
     }
 
     fn logit_shifts(&self, out: Out, logits: &Tensor) {
+        let size = vector(&[logits.offset, logits.cols()]);
         over!(
             self,
             logits.rows() * WARP,
             training::logit_shifts(
+                size,
                 output(&out),
                 input(logits),
-                logits.cols(),
+                logits.cols() / size,
                 element(logits.dtype())
             )
         );
     }
 
     fn softmax_sums(&self, out: Out, logits: &Tensor, shifts: &Tensor, targets: &Tensor) {
+        let size = vector(&[logits.offset, logits.cols()]);
         over!(
             self,
             logits.rows() * WARP,
             training::softmax_sums(
+                size,
                 output(&out),
                 input(logits),
                 input(shifts),
                 input(targets),
-                logits.cols(),
+                logits.cols() / size,
                 floats(logits.dtype()),
             )
         );
@@ -335,16 +359,18 @@ impl Kernels for Cuda {
 
     fn cross_entropy_backward(&self, out: Out, logits: &Tensor, stats: [&Tensor; 3], scale: f64) {
         let [shifts, sums, targets] = stats.map(input);
+        let size = vector(&[logits.offset, logits.cols()]);
         over!(
             self,
             logits.rows() * WARP,
             training::cross_entropy_backward(
+                size,
                 output(&out),
                 input(logits),
                 shifts,
                 sums,
                 targets,
-                logits.cols(),
+                logits.cols() / size,
                 scale,
                 floats(logits.dtype()),
             )
@@ -352,27 +378,24 @@ impl Kernels for Cuda {
     }
 
     fn max_abs(&self, tensors: &[Tensor]) -> Result<f64, DeviceError> {
-        let maxima = self.reduce_each::<f32>(tensors, (REDUCING_WARPS, DType::F32), |out, x| {
-            over!(
-                self,
-                REDUCING_WARPS * WARP,
-                training::max_abs(out, input(x), element(x.dtype()))
-            );
+        let maxima = self.reduce_each::<f32>(tensors, DType::F32, |warps, out, index| {
+            let x = &tensors[index];
+            let size = vector(&[x.offset, x.len()]);
+            over!(self, warps * WARP, training::max_abs(size, out, input(x), element(x.dtype())));
         })?;
-        let widest = maxima.into_iter().fold(0.0, f32::max);
+        let widest = maxima.into_iter().flatten().fold(0.0, f32::max);
         Ok(if widest < training::LARGEST { widest.into() } else { f64::INFINITY })
     }
 
-    fn square_sum(&self, tensors: &[Tensor], scale: f64) -> Result<[i64; 2], DeviceError> {
-        let limbs =
-            self.reduce_each::<[i64; 2]>(tensors, (2 * REDUCING_WARPS, DType::I64), |out, x| {
-                over!(
-                    self,
-                    REDUCING_WARPS * WARP,
-                    training::square_sum(out, input(x), scale, element(x.dtype()))
-                );
-            })?;
-        Ok([0, 1].map(|limb| limbs.iter().map(|limbs| limbs[limb]).sum()))
+    fn square_sums(&self, tensors: &[Tensor], scale: f64) -> Result<Vec<[i64; 2]>, DeviceError> {
+        let limbs = self.reduce_each::<[i64; 2]>(tensors, DType::I64, |warps, out, index| {
+            let x = &tensors[index];
+            let size = vector(&[x.offset, x.len()]);
+            let dtype = element(x.dtype());
+            over!(self, warps * WARP, training::square_sum(size, out, input(x), scale, dtype));
+        })?;
+        let total = |limbs: Vec<[i64; 2]>| [0, 1].map(|limb| limbs.iter().map(|it| it[limb]).sum());
+        Ok(limbs.into_iter().map(total).collect())
     }
 
     fn adamw(&self, state: [Out; 3], grad: &Tensor, step: &AdamW) {
@@ -390,5 +413,48 @@ impl Kernels for Cuda {
                 element(grad.dtype())
             )
         );
+    }
+
+    fn residuals(
+        &self,
+        audit: &UpdateAudit,
+        gradient: &Tensor,
+        states: [[Tensor; 3]; 2],
+    ) -> Result<Residuals, DeviceError> {
+        self.launch_residuals(audit, gradient, &states)
+    }
+
+    fn digests(&self, shards: &[(Tensor, Positions)]) -> Result<Vec<u64>, DeviceError> {
+        let tensors = shards.iter().map(|(shard, _)| shard);
+        let sums = self.reduce_each::<u64>(tensors, DType::I64, |warps, out, index| {
+            let (shard, at) = &shards[index];
+            over!(self, warps * WARP, audit::digest(out, input(shard), columns(*at)));
+        })?;
+        Ok(sums.into_iter().map(|sums| sums.into_iter().fold(0, u64::wrapping_add)).collect())
+    }
+
+    fn is_cast(&self, cast: &Tensor, master: &Tensor) -> Result<bool, DeviceError> {
+        let is_bf16 = cast.dtype() == DType::Bf16;
+        let differ = self.reduce_each::<u32>([cast], DType::F32, |warps, out, _| {
+            let types = floats(cast.dtype());
+            over!(
+                self,
+                warps * WARP,
+                audit::uncast(out, input(cast), input(master), is_bf16, types)
+            );
+        })?;
+        Ok(differ[0].iter().all(|&differs| differs == 0))
+    }
+
+    fn fineness(&self, x: &Tensor) -> Result<Fineness, DeviceError> {
+        let ranks = self.reduce_each::<u32>([x], DType::F32, |warps, out, _| {
+            over!(self, warps * WARP, audit::fineness(out, input(x)));
+        })?;
+        Ok(Fineness::ranked(ranks[0].iter().copied().max().unwrap_or(0)))
+    }
+
+    fn perturb(&self, out: Out, at: Positions, key: u64, relative: f64) {
+        let [up, down] = [1.0 + relative, 1.0 - relative];
+        over!(self, out.len(), audit::perturb(output(&out), columns(at), key, up, down));
     }
 }

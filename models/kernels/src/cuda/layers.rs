@@ -132,36 +132,53 @@ fn sigmoid<C: Float>(x: C) -> C {
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn swiglu<E: Float, C: Float>(
-    out: &mut Array<E>,
-    gate: &Array<E>,
-    up: &Array<E>,
+pub(super) fn swiglu<E: Float, C: Float, N: Size>(
+    out: &mut Array<Vector<E, N>>,
+    gate: &Array<Vector<E, N>>,
+    up: &Array<Vector<E, N>>,
     #[define(E, C)] _types: [StorageType; 2],
 ) {
     let at = ABSOLUTE_POS;
     if at < out.len() {
-        let gate = C::cast_from(gate[at]);
-        out[at] = E::cast_from(gate * sigmoid::<C>(gate) * C::cast_from(up[at]));
+        let gates = gate[at];
+        let ups = up[at];
+        let mut products = Vector::<E, N>::empty();
+        #[unroll]
+        for i in 0..up.vector_size().comptime() {
+            let gate = C::cast_from(gates[i]);
+            products[i] = E::cast_from(gate * sigmoid::<C>(gate) * C::cast_from(ups[i]));
+        }
+        out[at] = products;
     }
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn swiglu_backward<E: Float, C: Float>(
-    gate_grad: &mut Array<E>,
-    up_grad: &mut Array<E>,
-    grad: &Array<E>,
-    gate: &Array<E>,
-    up: &Array<E>,
+pub(super) fn swiglu_backward<E: Float, C: Float, N: Size>(
+    gate_grad: &mut Array<Vector<E, N>>,
+    up_grad: &mut Array<Vector<E, N>>,
+    grad: &Array<Vector<E, N>>,
+    gate: &Array<Vector<E, N>>,
+    up: &Array<Vector<E, N>>,
     #[define(E, C)] _types: [StorageType; 2],
 ) {
     let at = ABSOLUTE_POS;
     if at < grad.len() {
-        let grad = C::cast_from(grad[at]);
-        let gate = C::cast_from(gate[at]);
-        let one = C::from_int(1);
-        let open = sigmoid::<C>(gate);
-        gate_grad[at] =
-            E::cast_from(grad * C::cast_from(up[at]) * open * (one + gate * (one - open)));
-        up_grad[at] = E::cast_from(grad * gate * open);
+        let grads = grad[at];
+        let gates = gate[at];
+        let ups = up[at];
+        let mut of_gates = Vector::<E, N>::empty();
+        let mut of_ups = Vector::<E, N>::empty();
+        #[unroll]
+        for i in 0..up.vector_size().comptime() {
+            let grad = C::cast_from(grads[i]);
+            let gate = C::cast_from(gates[i]);
+            let one = C::from_int(1);
+            let open = sigmoid::<C>(gate);
+            of_gates[i] =
+                E::cast_from(grad * C::cast_from(ups[i]) * open * (one + gate * (one - open)));
+            of_ups[i] = E::cast_from(grad * gate * open);
+        }
+        gate_grad[at] = of_gates;
+        up_grad[at] = of_ups;
     }
 }

@@ -3,6 +3,8 @@
 
 mod accumulator;
 mod attention;
+mod audit;
+mod gpu;
 mod launches;
 mod layers;
 mod matmul;
@@ -18,15 +20,17 @@ use std::sync::{Arc, Once};
 
 use burn_cubecl::tensor::CubeTensor;
 use burn_cuda::CudaDevice;
-use cubecl::Runtime as _;
 use cubecl::bytes::Bytes;
 use cubecl::client::ComputeClient;
 use cubecl::config::cache::CacheConfig;
+use cubecl::config::memory::PersistentMemory;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
 use cubecl::server::Handle;
 
+use self::gpu::Gpu;
+pub(crate) use self::gpu::release_spare_memory;
 pub use self::probe::Gpus;
-pub use self::raw::{Communicator, Nccl};
+pub use self::raw::{Communicator, Cublas, Nccl};
 use crate::backend::Kernels;
 use crate::tensor::Storage;
 use crate::{DType, DeviceError};
@@ -36,9 +40,10 @@ type Client = ComputeClient<Runtime>;
 pub(crate) type CudaTensor = CubeTensor<Runtime>;
 
 /// CubeCL keys its cache by a kernel's name and not its code, so each version gets a folder.
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
     include_str!("accumulator.rs"),
     include_str!("attention.rs"),
+    include_str!("audit.rs"),
     include_str!("layers.rs"),
     include_str!("matmul.rs"),
     include_str!("movement.rs"),
@@ -49,14 +54,16 @@ const SOURCES: [&str; 9] = [
 ];
 
 struct Cuda {
+    gpu: Arc<Gpu>,
     client: Client,
     device: CudaDevice,
     /// One integer, which a kernel sets when a grid sum leaves its range.
     overflow: Handle,
     has_tensor_cores: bool,
+    uses_cublas: bool,
 }
 
-pub(crate) fn open(index: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
+pub(crate) fn open(index: usize, uses_cublas: bool) -> Result<Arc<dyn Kernels>, DeviceError> {
     static CONFIGURE: Once = Once::new();
     let gpus = Gpus::find()?;
     if index >= gpus.names.len() {
@@ -65,20 +72,25 @@ pub(crate) fn open(index: usize) -> Result<Arc<dyn Kernels>, DeviceError> {
             gpus.names.len()
         )));
     }
+    if uses_cublas {
+        Cublas::version()?;
+    }
     CONFIGURE.call_once(|| {
         let mut config = CubeClRuntimeConfig::default();
         config.compilation.cache = cache_folder(&gpus).map(CacheConfig::File);
+        // Its other pools take up to a quarter of the GPU at a time, and never give that back.
+        config.memory.persistent_memory = PersistentMemory::Enforced;
         CubeClRuntimeConfig::set(config);
         watch_for_lost_kernels();
     });
     let device = CudaDevice { index };
-    let mut client = Runtime::client(&device);
-    raw::use_one_stream(&mut client);
+    let gpu = Gpu::open(&device)?;
+    let client = gpu.client.clone();
     let overflow = client.create_from_slice(&[0; 8]);
     let bf16 = DType::Bf16.burn().into();
     let has_tensor_cores =
         client.features().matmul.mma.iter().any(|it| it.a_type == bf16 && it.k == 16);
-    Ok(Arc::new(Cuda { client, device, overflow, has_tensor_cores }))
+    Ok(Arc::new(Cuda { gpu, client, device, overflow, has_tensor_cores, uses_cublas }))
 }
 
 /// CubeCL survives a panic on its device thread by skipping the kernel, whose output would then
@@ -93,6 +105,14 @@ fn watch_for_lost_kernels() {
         }
         report(panic);
     }));
+}
+
+fn check_no_kernel_was_lost() -> Result<(), DeviceError> {
+    if KERNEL_LOST.load(Ordering::SeqCst) {
+        let problem = "a GPU kernel did not run, or memory ran out; see the message above";
+        return Err(DeviceError(problem.into()));
+    }
+    Ok(())
 }
 
 /// `None` if the user has no cache folder that can be written to.
@@ -133,11 +153,7 @@ impl Cuda {
 
     fn read_bytes(&self, handle: Handle) -> Result<Bytes, DeviceError> {
         let bytes = self.client.read_one(handle).map_err(raw::failed("a GPU kernel"))?;
-        if KERNEL_LOST.load(Ordering::SeqCst) {
-            return Err(DeviceError(
-                "a GPU kernel did not run, or memory ran out; see the message above".into(),
-            ));
-        }
+        self.gpu.check()?;
         Ok(bytes)
     }
 

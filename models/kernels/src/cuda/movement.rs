@@ -1,51 +1,81 @@
-//! Casts, copies and sums of whole rows. A thread owns one element of the output.
+//! Casts, copies and sums of whole rows. A thread owns one element of the output, or one vector of
+//! `N`, which only makes its loads wider.
 
 use cubecl::prelude::*;
+use half::bf16;
 
 use super::accumulator::add_piece;
 
 #[cube(launch_unchecked)]
-pub(super) fn clear<E: Numeric>(out: &mut Array<E>, #[define(E)] _type: StorageType) {
+pub(super) fn clear<E: Numeric, N: Size>(
+    out: &mut Array<Vector<E, N>>,
+    #[define(E)] _type: StorageType,
+) {
     if ABSOLUTE_POS < out.len() {
-        out[ABSOLUTE_POS] = E::from_int(0);
+        out[ABSOLUTE_POS] = Vector::<E, N>::cast_from(E::from_int(0));
     }
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn convert<I: Numeric, C: Float, O: Numeric>(
-    out: &mut Array<O>,
-    x: &Array<I>,
+pub(super) fn convert<I: Numeric, C: Float, O: Numeric, N: Size>(
+    out: &mut Array<Vector<O, N>>,
+    x: &Array<Vector<I, N>>,
     scale: f64,
     #[define(I, C, O)] _types: [StorageType; 3],
 ) {
     if ABSOLUTE_POS < out.len() {
-        out[ABSOLUTE_POS] = O::cast_from(C::cast_from(x[ABSOLUTE_POS]) * C::cast_from(scale));
+        let values = x[ABSOLUTE_POS];
+        let mut converted = Vector::<O, N>::empty();
+        #[unroll]
+        for i in 0..x.vector_size().comptime() {
+            converted[i] = O::cast_from(C::cast_from(values[i]) * C::cast_from(scale));
+        }
+        out[ABSOLUTE_POS] = converted;
     }
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn combine<E: Numeric>(
-    out: &mut Array<E>,
-    a: &Array<E>,
-    b: &Array<E>,
+pub(super) fn round_to_bf16<N: Size>(values: &mut Array<Vector<f32, N>>) {
+    if ABSOLUTE_POS < values.len() {
+        let own = values[ABSOLUTE_POS];
+        let mut rounded = Vector::<f32, N>::empty();
+        #[unroll]
+        for i in 0..values.vector_size().comptime() {
+            rounded[i] = f32::cast_from(bf16::cast_from(own[i]));
+        }
+        values[ABSOLUTE_POS] = rounded;
+    }
+}
+
+#[cube(launch_unchecked)]
+pub(super) fn combine<E: Numeric, N: Size>(
+    out: &mut Array<Vector<E, N>>,
+    a: &Array<Vector<E, N>>,
+    b: &Array<Vector<E, N>>,
     #[comptime] maximum: bool,
     #[define(E)] _type: StorageType,
 ) {
     if ABSOLUTE_POS < out.len() {
-        let a = a[ABSOLUTE_POS];
-        let b = b[ABSOLUTE_POS];
-        if maximum {
-            out[ABSOLUTE_POS] = select(a > b, a, b);
-        } else {
-            out[ABSOLUTE_POS] = a + b;
+        let one = a[ABSOLUTE_POS];
+        let other = b[ABSOLUTE_POS];
+        let mut combined = Vector::<E, N>::empty();
+        #[unroll]
+        for i in 0..a.vector_size().comptime() {
+            if maximum {
+                combined[i] = select(one[i] > other[i], one[i], other[i]);
+            } else {
+                combined[i] = one[i] + other[i];
+            }
         }
+        out[ABSOLUTE_POS] = combined;
     }
 }
 
+/// Every size counts vectors.
 #[cube(launch_unchecked)]
-pub(super) fn copy_columns<E: Numeric>(
-    out: &mut Array<E>,
-    x: &Array<E>,
+pub(super) fn copy_columns<E: Numeric, N: Size>(
+    out: &mut Array<Vector<E, N>>,
+    x: &Array<Vector<E, N>>,
     count: usize,
     width: usize,
     out_cols: usize,

@@ -61,11 +61,32 @@ impl Gpus {
     }
 }
 
-/// Where NCCL is: at `PARITY_NCCL`, on the loader's path, or in the active Python environment.
 pub(super) fn nccl_library() -> Result<PathBuf, DeviceError> {
-    if let Some(path) = std::env::var_os("PARITY_NCCL") {
-        let problem = format!("PARITY_NCCL is {}, which is not a file", path.display());
-        return Path::new(&path).canonicalize().map_err(|_| DeviceError(problem));
+    let names = ["libnccl.so.2", "libnccl.so"].map(String::from);
+    let missing = "NCCL was not found (libnccl.so.2); install libnccl2 or `pip install \
+                   nvidia-nccl-cu13`, or set PARITY_NCCL to the library";
+    find_library("PARITY_NCCL", &names, &["nccl"])?.ok_or_else(|| DeviceError(missing.into()))
+}
+
+/// One that a driver for this major version of CUDA can run.
+pub(super) fn cublas_library(driver: i32) -> Result<PathBuf, DeviceError> {
+    let names = Vec::from_iter((12..=driver).rev().map(|major| format!("libcublasLt.so.{major}")));
+    let missing = "cuBLAS was not found (libcublasLt.so); install the CUDA toolkit or `pip install \
+                   nvidia-cublas`, or set PARITY_CUBLAS to the library";
+    let found = find_library("PARITY_CUBLAS", &names, &["cu13", "cublas"])?;
+    found.ok_or_else(|| DeviceError(missing.into()))
+}
+
+/// Looks where `variable` says, or else on the loader's path, and then in these `packages` of
+/// NVIDIA's in the active Python environment.
+fn find_library(
+    variable: &str,
+    names: &[String],
+    packages: &[&str],
+) -> Result<Option<PathBuf>, DeviceError> {
+    if let Some(path) = std::env::var_os(variable) {
+        let problem = format!("{variable} is {}, which is not a file", path.display());
+        return Path::new(&path).canonicalize().map(Some).map_err(|_| DeviceError(problem));
     }
     let paths = |name| {
         std::env::split_paths(&std::env::var_os(name).unwrap_or_default()).collect::<Vec<_>>()
@@ -73,18 +94,14 @@ pub(super) fn nccl_library() -> Result<PathBuf, DeviceError> {
     let multiarch = format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH);
     let system = [&multiarch, "/usr/lib64", "/usr/lib", "/usr/local/lib", "/usr/local/cuda/lib64"]
         .map(PathBuf::from);
+    let toolkit = cubecl::cuda::install::cuda_path().map(|path| path.join("lib64"));
     let environments =
         paths("PATH").into_iter().filter_map(|bin| bin.parent()?.join("lib").read_dir().ok());
-    let wheels = environments
-        .flatten()
-        .flatten()
-        .map(|python| python.path().join("site-packages/nvidia/nccl/lib"));
-    let folders = paths("LD_LIBRARY_PATH").into_iter().chain(system).chain(wheels);
-    let mut files =
-        folders.flat_map(|folder| ["libnccl.so.2", "libnccl.so"].map(|name| folder.join(name)));
-    files.find_map(|file| file.canonicalize().ok()).ok_or_else(|| {
-        let problem = "NCCL was not found (libnccl.so.2); install libnccl2 or `pip install \
-                       nvidia-nccl-cu13`, or set PARITY_NCCL to the library";
-        DeviceError(problem.into())
-    })
+    let wheels = environments.flatten().flatten().flat_map(|python| {
+        let nvidia = python.path().join("site-packages/nvidia");
+        packages.iter().map(move |package| nvidia.join(package).join("lib"))
+    });
+    let folders = paths("LD_LIBRARY_PATH").into_iter().chain(system).chain(toolkit).chain(wheels);
+    let mut files = folders.flat_map(|folder| names.iter().map(move |name| folder.join(name)));
+    Ok(files.find_map(|file| file.canonicalize().ok()))
 }

@@ -1,4 +1,5 @@
-//! Cross-entropy, the gradient norm's sums, and AdamW.
+//! Cross-entropy, the gradient norm's sums, and AdamW. Vectors of `N` only make loads wider: a
+//! maximum and a sum of integers have no order.
 
 use cubecl::prelude::*;
 
@@ -10,19 +11,25 @@ const PER_LOSS_UNIT: f32 = (1u64 << LOSS_GRID_BITS) as f32;
 /// Above this, a gradient counts as not finite.
 pub(super) const LARGEST: f32 = 1e38;
 
+/// `width` counts vectors, here and below.
 #[cube(launch_unchecked)]
-pub(super) fn logit_shifts<E: Float>(
+pub(super) fn logit_shifts<E: Float, N: Size>(
     out: &mut Array<i64>,
-    logits: &Array<E>,
+    logits: &Array<Vector<E, N>>,
     width: usize,
     #[define(E)] _type: StorageType,
 ) {
     let row = warp_row();
     if row < out.len() {
-        let mut highest = f32::cast_from(logits[row * width]);
+        let mut highest = f32::new(-LOGIT_LIMIT);
         for col in range_stepped(lane(), width, WARP) {
-            let value = f32::cast_from(logits[row * width + col]);
-            highest = f32::max(highest, select(f32::abs(value) < LOGIT_LIMIT, value, LOGIT_LIMIT));
+            let values = logits[row * width + col];
+            #[unroll]
+            for i in 0..logits.vector_size().comptime() {
+                let value = f32::cast_from(values[i]);
+                highest =
+                    f32::max(highest, select(f32::abs(value) < LOGIT_LIMIT, value, LOGIT_LIMIT));
+            }
         }
         let highest = plane_max(highest);
         if lane() == 0 {
@@ -33,31 +40,41 @@ pub(super) fn logit_shifts<E: Float>(
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn softmax_sums<E: Float, C: Float>(
+pub(super) fn softmax_sums<E: Float, C: Float, N: Size>(
     out: &mut Array<i64>,
-    logits: &Array<E>,
+    logits: &Array<Vector<E, N>>,
     shifts: &Array<i64>,
     targets: &Array<i64>,
     width: usize,
     #[define(E, C)] _types: [StorageType; 2],
 ) {
     let row = warp_row();
+    let size = logits.vector_size().comptime();
     if row < shifts.len() {
         let shift = C::cast_from(shifts[row]);
         let mut partial = 0i64;
         for col in range_stepped(lane(), width, WARP) {
-            let chance = C::exp(C::cast_from(logits[row * width + col]) - shift);
-            partial += i64::cast_from(C::round(chance * C::cast_from(PER_LOSS_UNIT)));
+            let values = logits[row * width + col];
+            #[unroll]
+            for i in 0..size {
+                let chance = C::exp(C::cast_from(values[i]) - shift);
+                partial += i64::cast_from(C::round(chance * C::cast_from(PER_LOSS_UNIT)));
+            }
         }
         let sum = plane_sum(partial);
         if lane() == 0 {
             let target = targets[row];
             let mut below = 0i64;
-            if target >= 0 && target < i64::cast_from(width) {
-                let logit =
-                    f64::cast_from(C::cast_from(logits[row * width + usize::cast_from(target)]));
+            if target >= 0 && target < i64::cast_from(width * size) {
+                let column = usize::cast_from(target);
+                let values = logits[row * width + column / size];
+                let mut logit = C::from_int(0);
+                #[unroll]
+                for i in 0..size {
+                    logit = select(column % size == i, C::cast_from(values[i]), logit);
+                }
                 below = i64::cast_from(f64::round(
-                    (logit - f64::cast_from(shift)) * f64::cast_from(PER_LOSS_UNIT),
+                    (f64::cast_from(logit) - f64::cast_from(shift)) * f64::cast_from(PER_LOSS_UNIT),
                 ));
             }
             let finite = shifts[row] != NOT_FINITE;
@@ -68,9 +85,9 @@ pub(super) fn softmax_sums<E: Float, C: Float>(
 }
 
 #[cube(launch_unchecked)]
-pub(super) fn cross_entropy_backward<E: Float, C: Float>(
-    out: &mut Array<E>,
-    logits: &Array<E>,
+pub(super) fn cross_entropy_backward<E: Float, C: Float, N: Size>(
+    out: &mut Array<Vector<E, N>>,
+    logits: &Array<Vector<E, N>>,
     shifts: &Array<i64>,
     sums: &Array<i64>,
     targets: &Array<i64>,
@@ -79,31 +96,42 @@ pub(super) fn cross_entropy_backward<E: Float, C: Float>(
     #[define(E, C)] _types: [StorageType; 2],
 ) {
     let row = warp_row();
+    let size = logits.vector_size().comptime();
     if row < shifts.len() {
         let shift = C::cast_from(shifts[row]);
         let target = targets[row];
         let factor =
             C::cast_from(scale * f64::cast_from(PER_LOSS_UNIT) / f64::cast_from(sums[2 * row]));
         for col in range_stepped(lane(), width, WARP) {
-            let chance = C::exp(C::cast_from(logits[row * width + col]) - shift) * factor;
-            let slope =
-                chance - select(i64::cast_from(col) == target, C::cast_from(scale), C::from_int(0));
-            out[row * width + col] = E::cast_from(select(target >= 0, slope, C::from_int(0)));
+            let values = logits[row * width + col];
+            let mut slopes = Vector::<E, N>::empty();
+            #[unroll]
+            for i in 0..size {
+                let chance = C::exp(C::cast_from(values[i]) - shift) * factor;
+                let is_target = i64::cast_from(col * size + i) == target;
+                let slope = chance - select(is_target, C::cast_from(scale), C::from_int(0));
+                slopes[i] = E::cast_from(select(target >= 0, slope, C::from_int(0)));
+            }
+            out[row * width + col] = slopes;
         }
     }
 }
 
 /// Each warp leaves one result in `out`.
 #[cube(launch_unchecked)]
-pub(super) fn max_abs<C: Float>(
+pub(super) fn max_abs<C: Float, N: Size>(
     out: &mut Array<f32>,
-    x: &Array<C>,
+    x: &Array<Vector<C, N>>,
     #[define(C)] _type: StorageType,
 ) {
     let mut widest = 0f32;
     for at in range_stepped(ABSOLUTE_POS, x.len(), out.len() * WARP) {
-        let size = f32::abs(f32::cast_from(x[at]));
-        widest = f32::max(widest, select(size < LARGEST, size, LARGEST));
+        let values = x[at];
+        #[unroll]
+        for i in 0..x.vector_size().comptime() {
+            let size = f32::abs(f32::cast_from(values[i]));
+            widest = f32::max(widest, select(size < LARGEST, size, LARGEST));
+        }
     }
     let widest = plane_max(widest);
     if lane() == 0 {
@@ -113,19 +141,23 @@ pub(super) fn max_abs<C: Float>(
 
 /// Each warp leaves two limbs in `out`.
 #[cube(launch_unchecked)]
-pub(super) fn square_sum<C: Float>(
+pub(super) fn square_sum<C: Float, N: Size>(
     out: &mut Array<i64>,
-    x: &Array<C>,
+    x: &Array<Vector<C, N>>,
     scale: f64,
     #[define(C)] _type: StorageType,
 ) {
     let mut high = 0i64;
     let mut low = 0i64;
     for at in range_stepped(ABSOLUTE_POS, x.len(), out.len() / 2 * WARP) {
-        let value = f64::cast_from(x[at]) * scale;
-        let square = value * value * LIMB;
-        high += i64::cast_from(f64::round(square));
-        low += i64::cast_from(f64::round((square - f64::round(square)) * LIMB));
+        let values = x[at];
+        #[unroll]
+        for i in 0..x.vector_size().comptime() {
+            let value = f64::cast_from(values[i]) * scale;
+            let square = value * value * LIMB;
+            high += i64::cast_from(f64::round(square));
+            low += i64::cast_from(f64::round((square - f64::round(square)) * LIMB));
+        }
     }
     let high = plane_sum(high);
     let low = plane_sum(low);

@@ -1,9 +1,12 @@
 //! The public face of the kernels: each op checks shapes, allocates, and skips empty work.
 
+mod audit;
 mod layers;
 mod movement;
 mod training;
+mod transfer;
 
+pub use self::audit::{Residuals, UpdateAudit};
 pub use self::layers::Operand;
 pub use self::movement::NO_ROW;
 pub(crate) use self::training::NOT_FINITE;
@@ -38,4 +41,14 @@ impl Tensor {
     fn assert_like(&self, other: &Self) {
         assert_eq!((self.shape(), self.dtype()), (other.shape(), other.dtype()));
     }
+}
+
+/// A result for each tensor, from the `results` of those that are not empty.
+fn for_all<'a, T: Default>(
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+    results: Vec<T>,
+) -> Vec<T> {
+    let mut results = results.into_iter();
+    let result = |tensor: &Tensor| if tensor.is_empty() { None } else { results.next() };
+    tensors.into_iter().map(result).map(Option::unwrap_or_default).collect()
 }

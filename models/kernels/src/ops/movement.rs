@@ -18,6 +18,17 @@ impl Tensor {
         self.produce(self.shape(), dtype, |kernels, out| kernels.convert(out, self, 1.0))
     }
 
+    /// The same values as a cast to `dtype` and back gives, with no copy if it is not shared.
+    pub fn rounded_to(mut self, dtype: DType) -> Self {
+        if (self.dtype(), dtype) != (DType::F32, DType::Bf16) {
+            return self.cast(dtype).cast(self.dtype());
+        }
+        if !self.is_empty() {
+            self.device.clone().0.round_to_bf16(self.out());
+        }
+        self
+    }
+
     /// Each element times `factor`, rounded to this type.
     pub fn scaled(&self, factor: f64) -> Self {
         self.produce(self.shape(), self.dtype(), |kernels, out| kernels.convert(out, self, factor))

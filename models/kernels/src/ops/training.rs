@@ -1,6 +1,7 @@
 //! The loss, the gradient norm and the update. Their sums are integers in every arithmetic, so
 //! they do not depend on how the vocabulary or the gradients are split.
 
+use super::for_all;
 use crate::backend::LIMB;
 use crate::{AdamW, DType, DeviceError, Out, Tensor};
 
@@ -71,8 +72,18 @@ impl SquareSum {
 
     /// The high and the low limb of these tensors' squares. Limbs add exactly across ranks.
     pub fn limbs(self, tensors: &[Tensor]) -> Result<[i64; 2], DeviceError> {
-        let tensors = filled(tensors);
-        tensors.first().map_or(Ok([0; 2]), |first| first.device.0.square_sum(&tensors, self.scale))
+        let each = self.limbs_of_each(tensors)?;
+        Ok([0, 1].map(|limb| each.iter().map(|limbs| limbs[limb]).sum()))
+    }
+
+    /// The same for each tensor alone, with one wait for the device.
+    pub fn limbs_of_each(self, tensors: &[Tensor]) -> Result<Vec<[i64; 2]>, DeviceError> {
+        let filled = filled(tensors);
+        let limbs = match filled.first() {
+            Some(first) => first.device.0.square_sums(&filled, self.scale)?,
+            None => Vec::new(),
+        };
+        Ok(for_all(tensors, limbs))
     }
 
     /// The L2 norm, from the limbs of every part added up.

@@ -34,7 +34,7 @@ fn on_ranks(
     program: impl Fn(Everyone) -> Result<(), Failure> + Sync,
 ) -> Result<(), Failure> {
     let program = |context: RankContext| program(Everyone { context, ranks });
-    run_threads(ranks, &Device::cpu(), &AtomicBool::new(false), &mut |_, _, _| Ok(()), &program)
+    run_threads(ranks, &Device::cpu(), &AtomicBool::new(false), &|_, _, _| Ok(()), &program)
 }
 
 fn sum(rank: &Everyone, label: &'static str) -> Result<(), Failure> {
@@ -46,7 +46,7 @@ fn sum(rank: &Everyone, label: &'static str) -> Result<(), Failure> {
 fn the_conformance_suite_passes() {
     for ranks in [2, 3, 4] {
         let task = Task::Conformance { ranks };
-        run(&task, &Device::cpu(), &AtomicBool::new(false), &mut |_, _, _| Ok(())).unwrap();
+        run(&task, &Device::cpu(), &AtomicBool::new(false), &|_, _, _| Ok(())).unwrap();
     }
 }
 

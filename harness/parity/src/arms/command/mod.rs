@@ -136,10 +136,14 @@ impl ArmRunner for CommandRunner<'_> {
         let folder = self.new_folder(session, "seed")?;
         let checkpoint = self.scenario.scratch().join("seed");
         std::fs::create_dir_all(&checkpoint).map_err(Error::writing(&checkpoint))?;
-        if let Some(Model { source: ModelSource::Config(config), .. }) = &scenario.model {
-            std::fs::copy(config, checkpoint.join("config.json")).map_err(|error| {
-                Error::Machine(format!("cannot prepare {}: {error}", checkpoint.display()))
-            })?;
+        if let Some(Model { source: ModelSource::Config(config), layers, .. }) = &scenario.model {
+            let copy = checkpoint.join("config.json");
+            match layers {
+                Some(layers) => parity_spec::write_first_layers_config(config, *layers, &copy)?,
+                None => drop(std::fs::copy(config, copy).map_err(|error| {
+                    Error::Machine(format!("cannot prepare {}: {error}", checkpoint.display()))
+                })?),
+            }
         }
         let source = SourceTree::checkout(self.folder());
         let handover = Handover::new(&folder, &source.root, Some(&checkpoint), None)?;

@@ -1,12 +1,13 @@
 //! Launches matrix products and attention: on tensor cores in bf16, and else on plain threads.
+//! Where cuBLAS is asked for, it takes the large products.
 
 use cubecl::prelude::{ArrayArg, CubeCount};
 
 use super::{BLOCK, block, blocks, element, floats, input, output, per_unit};
 use crate::backend::Heads;
-use crate::cuda::raw::launch;
+use crate::cuda::raw::{Gemm, launch};
 use crate::cuda::tensor_core::{self, CHUNK, SIDE};
-use crate::cuda::{Cuda, Runtime, attention, matmul};
+use crate::cuda::{Cuda, Runtime, attention, matmul, window};
 use crate::{Attention, DType, Operand, Out, Tensor};
 
 /// With fewer blocks than this, a product shares its terms among more.
@@ -29,6 +30,33 @@ fn grid(across: usize, length: usize, each: usize) -> CubeCount {
 }
 
 impl Cuda {
+    /// Whether cuBLAS has taken the product. That depends on shapes and offsets alone, which arms
+    /// that owe equal bits have in common.
+    pub(super) fn multiplies_in_cublas(
+        &self,
+        out: &Out,
+        a: Operand,
+        b: Operand,
+        add: bool,
+    ) -> bool {
+        let [rows, depth] = a.shape();
+        let cols = b.shape()[1];
+        let dtype = a.tensor.dtype();
+        let starts = [(a.tensor.offset, dtype), (b.tensor.offset, dtype), (out.offset, out.dtype)];
+        let is_aligned = |(offset, dtype): (usize, DType)| {
+            (offset * dtype.size()).is_multiple_of(Gemm::ALIGNMENT)
+        };
+        let is_wanted = self.uses_cublas && !out.dtype.is_grid();
+        if !is_wanted || rows * cols * depth < LARGE_PRODUCT || !starts.into_iter().all(is_aligned)
+        {
+            return false;
+        }
+        let transposed = [a.transposed, b.transposed];
+        let gemm = Gemm { rows, cols, depth, transposed, input: dtype, output: out.dtype };
+        let [a, b] = [a.tensor, b.tensor].map(|it| window(&it.storage, it.offset, it.len()));
+        self.gpu.multiply(gemm, [a, b, window(out.storage, out.offset, out.len())], add)
+    }
+
     pub(super) fn launch_matmul(&self, out: &Out, a: Operand, b: Operand, piece: usize, add: bool) {
         let [rows, depth] = a.shape();
         let cols = b.shape()[1];

@@ -1,0 +1,115 @@
+//! A GPU's primary context, which burn shares: its pool of memory, and copies to and from the host.
+
+use std::ptr;
+
+use cudarc::driver::{DriverError, result as driver, sys as cuda};
+
+use crate::backend::PIECE;
+
+/// It is never released.
+#[derive(Clone, Copy)]
+pub(in crate::cuda) struct Context {
+    pub(super) handle: cuda::CUcontext,
+    pool: cuda::CUmemoryPool,
+}
+
+// SAFETY: the driver lets any thread use a context and a pool.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// From here on the pool keeps what is freed, since getting it back takes milliseconds.
+    pub(in crate::cuda) fn open(gpu: usize) -> Result<Self, DriverError> {
+        let device = driver::device::get(gpu as i32)?;
+        let mut pool = ptr::null_mut();
+        let mut keep = u64::MAX;
+        let threshold = cuda::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+        // SAFETY: `device` is valid, each pointer is to a live value, and a pool that was found is.
+        unsafe {
+            let handle = driver::primary_ctx::retain(device)?;
+            driver::ctx::set_current(handle)?;
+            // On a GPU with no pool, CubeCL allocates directly.
+            if cuda::cuDeviceGetDefaultMemPool(&mut pool, device).result().is_ok() {
+                cuda::cuMemPoolSetAttribute(pool, threshold, (&raw mut keep).cast()).result()?;
+            }
+            Ok(Self { handle, pool })
+        }
+    }
+
+    pub(super) fn enter(self) -> Result<(), DriverError> {
+        // SAFETY: the context is live.
+        unsafe { driver::ctx::set_current(self.handle) }
+    }
+
+    /// Waits for the work of every stream.
+    pub(in crate::cuda) fn wait(self) -> Result<(), DriverError> {
+        self.enter()?;
+        driver::ctx::synchronize()
+    }
+
+    /// Hands back what the pool has and nothing uses.
+    pub(in crate::cuda) fn trim(self) -> Result<(), DriverError> {
+        self.wait()?;
+        if self.pool.is_null() {
+            return Ok(());
+        }
+        // SAFETY: the default pool lives as long as the device.
+        unsafe { cuda::cuMemPoolTrimTo(self.pool, 0).result() }
+    }
+}
+
+/// One piece of page-locked memory, with a stream for its copies. It lives as long as the process.
+pub(in crate::cuda) struct Staging {
+    context: Context,
+    stream: cuda::CUstream,
+    values: &'static mut [f32],
+}
+
+// SAFETY: the driver lets any thread use a stream.
+unsafe impl Send for Staging {}
+
+impl Staging {
+    pub(in crate::cuda) fn new(context: Context) -> Result<Self, DriverError> {
+        context.enter()?;
+        let stream = driver::stream::create(driver::stream::StreamKind::NonBlocking)?;
+        // SAFETY: the allocation holds `PIECE` floats, which are set before use, and is never freed.
+        let values = unsafe {
+            let start = driver::malloc_host(PIECE * size_of::<f32>(), 0)?.cast::<f32>();
+            start.write_bytes(0, PIECE);
+            std::slice::from_raw_parts_mut(start, PIECE)
+        };
+        Ok(Self { context, stream, values })
+    }
+
+    /// Has `fill` make `len` floats, and copies them to `address`, which no kernel may be using.
+    pub(in crate::cuda) fn upload(
+        &mut self,
+        address: u64,
+        len: usize,
+        fill: impl FnOnce(&mut [f32]),
+    ) -> Result<(), DriverError> {
+        fill(&mut self.values[..len]);
+        self.context.enter()?;
+        // SAFETY: the caller holds a buffer with that room, and the copy ends before this returns.
+        unsafe {
+            driver::memcpy_htod_async(address, &self.values[..len], self.stream)?;
+            driver::stream::synchronize(self.stream)
+        }
+    }
+
+    /// The `len` floats at `address`, which no kernel may be writing.
+    pub(in crate::cuda) fn download(
+        &mut self,
+        address: u64,
+        len: usize,
+    ) -> Result<&[f32], DriverError> {
+        self.context.enter()?;
+        // SAFETY: as in `upload`.
+        unsafe {
+            driver::memcpy_dtoh_async(&mut self.values[..len], address, self.stream)?;
+            driver::stream::synchronize(self.stream)?;
+        }
+        Ok(&self.values[..len])
+    }
+}
