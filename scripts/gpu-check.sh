@@ -12,7 +12,7 @@
 set -uo pipefail
 
 all_sections=(doctor fixtures fixtures-nccl scenario scenario-nccl torchrun kill exact exact-nccl
-    tensor-cores faults false-alarms)
+    tensor-cores cublas faults false-alarms real-size)
 root=$(cd "$(dirname "$0")/.." && pwd)
 scripts=$root/scripts
 shipped=$root/scenarios/ddp_vs_fsdp.toml
@@ -90,17 +90,49 @@ under_torchrun() {
         equal_bits "$work/torchrun" --transport "$transport"
 }
 
-# wide_models ARITHMETIC: the tiny models are too narrow for tensor cores, and these are not.
+# wide_models SETTING: the tiny models are too narrow for tensor cores, and these are not.
 wide_models() {
-    local preset folder=$work/wide-$1
-    mkdir "$folder"
+    local preset folder
+    folder=$(mktemp -d "$work/wide.XXXXXX")
     for preset in llama-debug:fsdp2+tp2 deepseek-debug:fsdp2+tp2+ep4; do
         printf '%s\n' "model = { preset = '${preset%:*}' }" 'data = { seq_len = 328, global_batch = 4 }' \
-            "train = { steps = 3, lr = 8e-4, arithmetic = '$1' }" '[[pair]]' "baseline = 'single'" \
+            "train = { steps = 3, lr = 8e-4, $1 }" '[[pair]]' "baseline = 'single'" \
             "candidate = ['${preset#*:}', 'cp2+pp2', { layout = 'tp4', sequence_parallel = true }]" \
             "precision = 'bf16'" >"$folder/${preset%:*}.toml"
     done
     bounded "$parity" run "$folder" --device "$device" --transport local --out "$folder/out"
+}
+
+# promised_bits TRANSPORT PRECISIONS: with cuBLAS, each pair that owes equal bits has them.
+promised_bits() {
+    local preset folder=$work/promised-$1
+    mkdir "$folder"
+    for preset in llama-debug deepseek-debug; do
+        printf '%s\n' "model = { preset = '$preset' }" 'data = { seq_len = 328, global_batch = 4 }' \
+            "train = { steps = 3, lr = 8e-4, kernels = 'cublas' }" "[[pair]]" "precision = $2" \
+            "baseline = 'fsdp2'" "expect = 'bitwise'" \
+            "candidate = ['ddp2', { layout = 'fsdp2', recompute = true, reshard_after_forward = false }," \
+            "    { layout = 'fsdp2', resume = { step = 2, layout = 'fsdp2' } }]" \
+            "[[pair]]" "precision = $2" "expect = 'bitwise'" \
+            "baseline = 'fsdp2+tp2'" "candidate = 'ddp2+tp2'" >"$folder/$preset.toml"
+    done
+    bounded "$parity" run "$folder" --device "$device" --transport "$1" --out "$folder/out"
+}
+
+# On llama-1b in bf16, an honest pair passes and three faults are caught.
+real_size() {
+    local fault layout found_by file=$work/real-size.toml
+    printf '%s\n' "model = { config = '$scripts/peer/llama-1b/config.json' }" \
+        'data = { seq_len = 2048, global_batch = 4 }' 'train = { steps = 3, lr = 3e-4 }' \
+        '[[pair]]' "baseline = 'fsdp2'" "candidate = 'ddp2+tp2'" "precision = 'bf16'" >"$file"
+    for fault in partial-input-grad:ddp2+tp2:gradients no-weight-decay:fsdp2+tp2:update \
+        tied-grad-twice:ddp2+tp2:gradients; do
+        IFS=: read -r fault layout found_by <<<"$fault"
+        printf '%s\n' '[[pair]]' "baseline = 'fsdp2'" "precision = 'bf16'" \
+            "candidate = { layout = '$layout', fault = '$fault' }" \
+            "expect = { diverge = '$found_by' }" >>"$file"
+    done
+    bounded "$parity" run "$file" --device "$device" --transport local --out "$work/real-size"
 }
 
 # marked [ARGUMENT]: the live processes of `kill_a_worker`'s run, orphans too, by their environment.
@@ -183,9 +215,15 @@ for section; do
         ;;
     tensor-cores)
         for arithmetic in native exact; do
-            check "tensor cores, $arithmetic" wide_models $arithmetic
+            check "tensor cores, $arithmetic" wide_models "arithmetic = '$arithmetic', kernels = 'own'"
         done
         ;;
+    cublas)
+        check "cuBLAS" wide_models "kernels = 'cublas'"
+        check "cuBLAS, equal bits, local" promised_bits local "['fp32', 'bf16']"
+        check "cuBLAS, equal bits, $transport" promised_bits "$transport" "'bf16'"
+        ;;
+    real-size) check "llama-1b, with three faults" real_size ;;
     faults)
         check "every fault is caught" bounded "$parity" faults --run --device "$device" \
             --transport local --out "$work/faults"

@@ -1,5 +1,6 @@
 //! The `parity` binary. It parses arguments, calls `parity_harness`, and prints.
 
+mod allocator;
 mod args;
 mod commands;
 mod console;
@@ -15,12 +16,8 @@ use clap::Parser;
 
 use self::exit::Exit;
 
-/// Ranks allocate and free large buffers at every step, which the system's allocator returns to
-/// the kernel each time.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> ExitCode {
+    allocator::keep_freed_memory();
     let outcome = match args::Cli::try_parse() {
         Ok(cli) => commands::dispatch(cli.command),
         Err(usage) => {

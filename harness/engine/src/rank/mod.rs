@@ -29,6 +29,7 @@ use self::batches::Batches;
 use self::observer::StepObserver;
 use self::passes::Passes;
 use self::state::State;
+use self::update::Norms;
 use crate::collectives::{Call, Collectives};
 use crate::job::{Job, Segment, SegmentFiles};
 use crate::label::Label;
@@ -200,7 +201,7 @@ impl<'a> Rank<'a> {
             losses.extend(own);
         }
         let loss = batches.mean_loss(self, &losses)?;
-        let grad_norm = self.gradient_norm(&gradients)?;
+        let Norms { global: grad_norm, square_bits } = self.gradient_norm(&gradients)?;
         if self.updates_at(step) {
             self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
             self.balance_load(state, &seen.expert_tokens)?;
@@ -217,7 +218,7 @@ impl<'a> Rank<'a> {
             self.export(&gradients, ExportFile::Gradients { step })?;
         }
         let are_all_probes = job.steps.clone().all(|step| job.probes.contains(&step));
-        let square_bits = if are_all_probes { Vec::new() } else { self.square_bits(&gradients)? };
+        let square_bits = if are_all_probes { Vec::new() } else { square_bits };
         // NaN has many spellings, and ranks that all hold one agree.
         let grad_norm = if grad_norm.is_nan() { f64::NAN } else { grad_norm };
         let updated =

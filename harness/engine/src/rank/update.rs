@@ -19,6 +19,12 @@ use crate::units::ParamShard;
 /// Each ddp replica has the whole gradient, and finds the norm for itself.
 const NORM_AXES: [Axis; 4] = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp];
 
+pub(super) struct Norms {
+    pub(super) global: f64,
+    /// By parameter, the bits of this rank's term of its gradient's squared norm.
+    pub(super) square_bits: Vec<(usize, u64)>,
+}
+
 /// Updates the shard of unit `index` in place.
 fn apply(optimizer: &AdamW, shards: &mut AdamWState<Vec<Tensor>>, index: usize, gradient: &Tensor) {
     let AdamWState { weight, exp_avg, exp_avg_sq } = shards;
@@ -27,15 +33,13 @@ fn apply(optimizer: &AdamW, shards: &mut AdamWState<Vec<Tensor>>, index: usize, 
 
 impl Rank<'_> {
     /// Squares are added as integers, so the norm has the same bits however it is sharded.
-    pub(super) fn gradient_norm(&self, gradients: &[Tensor]) -> Result<f64, Failure> {
+    pub(super) fn gradient_norm(&self, gradients: &[Tensor]) -> Result<Norms, Failure> {
+        let mut shards = Vec::new();
         let mut counted = Vec::new();
         for (unit, gradient) in self.units.iter().zip(gradients) {
-            let counts = |shard: &ParamShard| self.seams.counts_in_norm(shard);
-            for run in unit.param_shards.chunk_by(|a, b| counts(a) == counts(b)) {
-                if counts(&run[0]) {
-                    let rows = run[0].in_shard.start..run[run.len() - 1].in_shard.end;
-                    counted.push(gradient.row_range(rows));
-                }
+            for shard in unit.param_shards.iter().filter(|it| self.seams.counts_in_norm(it)) {
+                shards.push(shard);
+                counted.push(gradient.row_range(shard.in_shard.clone()));
             }
         }
         // The bits of floats that are not negative sort as integers do.
@@ -46,34 +50,21 @@ impl Rank<'_> {
         let largest = over_ranks(Reduce::Max, &[own.to_bits() as i64])?;
         let largest = f64::from_bits(largest[0] as u64);
         let squares = SquareSum::below(if largest.is_finite() { largest } else { 1.0 });
-        let limbs = if largest.is_finite() { squares.limbs(&counted)? } else { [0; 2] };
+        let each = if largest.is_finite() { squares.limbs_of_each(&counted)? } else { Vec::new() };
+        let limbs = [0, 1].map(|limb| each.iter().map(|limbs| limbs[limb]).sum());
         let limbs = over_ranks(Reduce::Sum, &limbs)?;
-        Ok(if largest.is_finite() { squares.norm([limbs[0], limbs[1]]) } else { f64::NAN })
-    }
+        let global =
+            if largest.is_finite() { squares.norm([limbs[0], limbs[1]]) } else { f64::NAN };
 
-    /// This rank's terms of each gradient's squared norm. A routed expert's moves with its tokens,
-    /// and is left out.
-    pub(super) fn square_bits(&self, gradients: &[Tensor]) -> Result<Vec<(usize, u64)>, Failure> {
-        if self.mesh.place(Axis::Ddp).index > 0 {
-            return Ok(Vec::new());
-        }
-        let largest = Tensor::max_abs(gradients)?;
-        if !largest.is_finite() {
-            return Ok(Vec::new());
-        }
-        let squares = SquareSum::below(largest);
-        let mut params = Vec::new();
-        let mut parts = Vec::new();
-        for (unit, gradient) in self.units.iter().zip(gradients) {
-            for ParamShard { param, in_shard, leads, .. } in &unit.param_shards {
-                if *leads && self.inputs.table.params[*param].expert.is_none() {
-                    params.push(*param);
-                    parts.push(gradient.row_range(in_shard.clone()));
-                }
-            }
-        }
-        let bits = |limbs| squares.norm(limbs).powi(2).to_bits();
-        Ok(params.into_iter().zip(squares.limbs_of_each(&parts)?.into_iter().map(bits)).collect())
+        // A routed expert's norm moves with its tokens, and is left out.
+        let is_reported = |shard: &ParamShard| {
+            let is_expert = self.inputs.table.params[shard.param].expert.is_some();
+            shard.leads && !is_expert && self.mesh.place(Axis::Ddp).index == 0
+        };
+        let reported = shards.into_iter().zip(each).filter(|(shard, _)| is_reported(shard));
+        let bits =
+            reported.map(|(shard, limbs)| (shard.param, squares.norm(limbs).powi(2).to_bits()));
+        Ok(Norms { global, square_bits: bits.collect() })
     }
 
     pub(super) fn update(

@@ -4,15 +4,19 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rayon::prelude::*;
+
 use super::accumulator::{Accumulator, Rounder};
 use super::real::{Real, read, slice_mut, write};
-use super::simd::{LANES, Lanes, over_rows, padded, tile_of_columns, tile_of_rows};
+use super::simd::{padded, tasks_for, tile_of_columns, tile_of_rows, vectorised};
+use super::wide;
 use crate::{DType, Operand, Out};
 
 /// A block of `b` this long and this wide stays in the second-level cache.
 const BLOCK: usize = 256;
 
-pub(super) fn matmul<R: Real, A: Accumulator<R>, const M: usize>(
+/// In tiles of `M` rows and `W` columns, which change no bit.
+pub(super) fn matmul<R: Real, A: Accumulator<R>, const M: usize, const W: usize>(
     out: Out,
     a: Operand,
     b: Operand,
@@ -28,26 +32,56 @@ pub(super) fn matmul<R: Real, A: Accumulator<R>, const M: usize>(
         a: Matrix { values: &a_values, stride: a.tensor.cols(), along_depth: !a.transposed },
         b: Matrix { values: &b_values, stride: b.tensor.cols(), along_depth: b.transposed },
         depth,
-        cols,
         piece: if A::EXACT { piece } else { BLOCK },
     };
-    let add_to = |sums: &mut [A]| {
-        over_rows(
-            [sums],
-            rows,
-            rows * depth * cols,
+    let add_part = |part: Part<A>| {
+        let rounder = vectorised(
             #[inline(always)]
-            |first, [sums]| {
-                if product.add_to::<A, M>(sums, first, rounder).overflowed() {
-                    overflow.store(true, Ordering::Relaxed);
-                }
-            },
+            || product.add_to::<A, M, W>(part, rounder),
         );
+        if rounder.overflowed() {
+            overflow.store(true, Ordering::Relaxed);
+        }
+    };
+    let add_to = |sums: &mut [A]| match Part::split(sums, cols, tasks_for(rows * depth * cols), W) {
+        parts if parts.len() == 1 => parts.into_iter().for_each(add_part),
+        parts => parts.into_par_iter().for_each(add_part),
     };
     if out.dtype == DType::Bf16 {
         write::<R, 1>([out], |[sums]| add_to(bytemuck::cast_slice_mut(sums)));
     } else {
         add_to(slice_mut(out));
+    }
+}
+
+/// The rectangle of a product that one core adds to.
+struct Part<'a, A> {
+    first_row: usize,
+    cols: Range<usize>,
+    rows: Vec<&'a mut [A]>,
+}
+
+impl<'a, A> Part<'a, A> {
+    /// Cuts the longer side, since each part reads all of the other side's factor.
+    fn split(sums: &'a mut [A], cols: usize, parts: usize, granule: usize) -> Vec<Self> {
+        let rows = sums.len() / cols;
+        let [height, width] = match rows >= cols {
+            true => [rows.div_ceil(parts), cols],
+            false => [rows, cols.div_ceil(parts).next_multiple_of(granule)],
+        };
+        let mut all = Vec::new();
+        for (index, band) in sums.chunks_mut(height * cols).enumerate() {
+            let first = all.len();
+            let empty = |cols| Self { first_row: index * height, cols, rows: Vec::new() };
+            all.extend(blocks(0..cols, width).map(empty));
+            for row in band.chunks_mut(cols) {
+                all[first..]
+                    .iter_mut()
+                    .zip(row.chunks_mut(width))
+                    .for_each(|(it, row)| it.rows.push(row));
+            }
+        }
+        all
     }
 }
 
@@ -69,7 +103,8 @@ impl<R: Real> Matrix<'_, R> {
             return;
         }
         let sources: [&[R]; W] = self.lines(lines, first_term..first_term + panel.len());
-        for (term, lanes) in panel.iter_mut().enumerate() {
+        let done = wide::transpose(&sources, panel);
+        for (term, lanes) in panel.iter_mut().enumerate().skip(done) {
             for lane in 0..W {
                 lanes[lane] = sources[lane][term];
             }
@@ -92,7 +127,6 @@ struct Product<'a, R> {
     a: Matrix<'a, R>,
     b: Matrix<'a, R>,
     depth: usize,
-    cols: usize,
     piece: usize,
 }
 
@@ -103,42 +137,40 @@ fn blocks(range: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>
 }
 
 impl<R: Real> Product<'_, R> {
-    /// Adds the rows of the product from `first` on to `sums`.
     #[inline(always)]
-    fn add_to<A: Accumulator<R>, const M: usize>(
+    fn add_to<A: Accumulator<R>, const M: usize, const W: usize>(
         &self,
-        sums: &mut [A],
-        first: usize,
+        mut part: Part<A>,
         mut rounder: Rounder,
     ) -> Rounder {
         let block = (self.piece * (BLOCK / self.piece).max(1)).min(self.depth);
-        let mut panels = vec![[R::ZERO; LANES]; block * self.cols.min(BLOCK).div_ceil(LANES)];
+        let count = block * part.cols.len().min(BLOCK).div_ceil(W);
+        // A load that straddles two lines of the cache takes twice as long.
+        let mut buffer = vec![R::ZERO; count * W + wide::BYTES];
+        let skipped = buffer.as_ptr().align_offset(wide::BYTES).min(wide::BYTES);
+        let (panels, _) = buffer[skipped..].as_chunks_mut::<W>();
         let mut packed = vec![[R::ZERO; M]; block];
         for terms in blocks(0..self.depth, block) {
-            for band in blocks(0..self.cols, BLOCK) {
-                for (cols, panel) in blocks(band.clone(), LANES).zip(panels.chunks_mut(terms.len()))
-                {
+            for band in blocks(part.cols.clone(), BLOCK) {
+                for (cols, panel) in blocks(band.clone(), W).zip(panels.chunks_mut(terms.len())) {
                     self.b.pack(panel, cols, terms.start);
                 }
-                for rows in blocks(first..first + sums.len() / self.cols, M) {
+                for (first, sums) in (part.first_row..).step_by(M).zip(part.rows.chunks_mut(M)) {
+                    let rows = first..first + sums.len();
                     if !self.a.along_depth {
                         self.a.pack(&mut packed[..terms.len()], rows.clone(), terms.start);
                     }
-                    for (cols, panel) in blocks(band.clone(), LANES).zip(panels.chunks(terms.len()))
-                    {
-                        let tile = self.tile::<A, M>(
+                    for (cols, panel) in blocks(band.clone(), W).zip(panels.chunks(terms.len())) {
+                        let tile = self.tile::<A, M, W>(
                             rows.clone(),
                             terms.start,
                             &packed,
                             panel,
                             &mut rounder,
                         );
-                        for (row, lanes) in rows.clone().zip(&tile) {
-                            add_lanes(
-                                &mut sums[(row - first) * self.cols..][cols.clone()],
-                                lanes,
-                                &mut rounder,
-                            );
+                        for (row, lanes) in sums.iter_mut().zip(&tile) {
+                            let row = &mut row[cols.start - part.cols.start..][..cols.len()];
+                            add_lanes(row, lanes, &mut rounder);
                         }
                     }
                 }
@@ -148,18 +180,19 @@ impl<R: Real> Product<'_, R> {
     }
 
     #[inline(always)]
-    fn tile<A: Accumulator<R>, const M: usize>(
+    fn tile<A: Accumulator<R>, const M: usize, const W: usize>(
         &self,
         rows: Range<usize>,
         first_term: usize,
         packed: &[[R; M]],
-        panel: &[Lanes<R>],
+        panel: &[[R; W]],
         rounder: &mut Rounder,
-    ) -> [Lanes<A>; M] {
-        let mut sums = [[A::zeroed(); LANES]; M];
+    ) -> [[A; W]; M] {
+        let mut sums = [[A::zeroed(); W]; M];
         let mut start = 0;
+        // A float sum has one piece in a block, and can stay in registers if that is known.
         while start < panel.len() {
-            let end = (start + self.piece).min(panel.len());
+            let end = if A::EXACT { (start + self.piece).min(panel.len()) } else { panel.len() };
             let piece = if self.a.along_depth {
                 tile_of_rows(
                     self.a.lines(rows.clone(), first_term + start..first_term + end),
@@ -178,10 +211,14 @@ impl<R: Real> Product<'_, R> {
 }
 
 #[inline(always)]
-fn add_lanes<R, A: Accumulator<R>>(sums: &mut [A], lanes: &Lanes<A>, rounder: &mut Rounder) {
+fn add_lanes<R, A: Accumulator<R>, const W: usize>(
+    sums: &mut [A],
+    lanes: &[A; W],
+    rounder: &mut Rounder,
+) {
     // A loop of known length becomes straight vector code.
-    if let Some(sums) = sums.first_chunk_mut::<LANES>() {
-        for lane in 0..LANES {
+    if let Some(sums) = sums.first_chunk_mut::<W>() {
+        for lane in 0..W {
             sums[lane].add_sum(lanes[lane], rounder);
         }
     } else {

@@ -18,7 +18,7 @@ use burn_tensor::TensorData;
 use half::bf16;
 use rayon::prelude::*;
 
-use self::accumulator::in_accumulator;
+use self::accumulator::{Units, in_accumulator};
 use self::real::in_compute_type;
 use crate::backend::{Fill, Fineness, Kernels, PIECE, RowGroups, Visit};
 use crate::tensor::Storage;
@@ -26,6 +26,8 @@ use crate::{
     AdamW, Attention, DType, DeviceError, Operand, Out, Positions, Reduce, Residuals, Rotation,
     Tensor, UpdateAudit,
 };
+
+const WIDE_COLUMNS: usize = 48;
 
 #[derive(Default)]
 pub(crate) struct Cpu {
@@ -40,10 +42,10 @@ impl Kernels for Cpu {
 
     fn zeros(&self, len: usize, dtype: DType) -> Storage {
         let data = match dtype {
-            DType::Bf16 => TensorData::new(bytemuck::zeroed_vec::<bf16>(len), [len]),
-            DType::F32 => TensorData::new(vec![0f32; len], [len]),
-            DType::F64 => TensorData::new(vec![0f64; len], [len]),
-            DType::I64 | DType::Grid { .. } => TensorData::new(vec![0i64; len], [len]),
+            DType::Bf16 => TensorData::new(simd::zeros::<bf16>(len), [len]),
+            DType::F32 => TensorData::new(simd::zeros::<f32>(len), [len]),
+            DType::F64 => TensorData::new(simd::zeros::<f64>(len), [len]),
+            DType::I64 | DType::Grid { .. } => TensorData::new(simd::zeros::<i64>(len), [len]),
         };
         Storage::Cpu(FlexTensor::from_data(data))
     }
@@ -112,12 +114,18 @@ impl Kernels for Cpu {
     }
 
     fn matmul(&self, out: Out, a: Operand, b: Operand, piece: usize, _add: bool) {
-        // A tile's height changes no bit.
-        if wide::is_available() {
-            in_accumulator!(out.dtype, 8, matmul::matmul(out, a, b, piece, &self.overflow))
-        } else {
-            in_accumulator!(out.dtype, 6, matmul::matmul(out, a, b, piece, &self.overflow))
-        }
+        use matmul::matmul;
+        // Each tile fills the registers. A narrow product would leave most of a wide one unused.
+        let is_wide = wide::is_available() && b.shape()[1] >= WIDE_COLUMNS;
+        let multiply = match (out.dtype, is_wide) {
+            (DType::F64, true) => matmul::<f64, f64, 6, 32>,
+            (DType::F64, false) => matmul::<f64, f64, 2, 16>,
+            (DType::Grid { .. }, _) if wide::is_available() => matmul::<f32, Units, 8, 16>,
+            (DType::Grid { .. }, _) => matmul::<f32, Units, 6, 16>,
+            (_, true) => matmul::<f32, f32, 6, 64>,
+            (_, false) => matmul::<f32, f32, 6, 16>,
+        };
+        multiply(out, a, b, piece, &self.overflow);
     }
 
     fn rms_norm(&self, out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
@@ -150,6 +158,7 @@ impl Kernels for Cpu {
     fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention) {
         match qkv[0].dtype() {
             DType::F64 => attention::forward::<f64, 2>(outs, qkv, spec),
+            _ if wide::is_available() => attention::forward::<f32, 8>(outs, qkv, spec),
             _ => attention::forward::<f32, 4>(outs, qkv, spec),
         }
     }
@@ -162,11 +171,13 @@ impl Kernels for Cpu {
         spec: &Attention,
         piece: usize,
     ) {
-        in_accumulator!(
-            outs[1].dtype,
-            4,
-            attention::backward(outs, qkv, saved, spec, piece, &self.overflow)
-        );
+        let dtype = outs[1].dtype;
+        let overflow = &self.overflow;
+        if wide::is_available() {
+            in_accumulator!(dtype, 8, attention::backward(outs, qkv, saved, spec, piece, overflow));
+        } else {
+            in_accumulator!(dtype, 4, attention::backward(outs, qkv, saved, spec, piece, overflow));
+        }
     }
 
     fn logit_shifts(&self, out: Out, logits: &Tensor) {

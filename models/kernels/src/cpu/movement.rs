@@ -71,10 +71,16 @@ pub(super) fn combine(out: Out, parts: [&Tensor; 2], reduce: Reduce) {
 pub(super) fn copy_columns(out: Out, to: usize, x: &Tensor, from: usize, width: usize) {
     let size = x.dtype().size();
     let out_cols = out.shape[1];
-    for (out, row) in
-        slice_mut::<u8>(out).chunks_mut(out_cols * size).zip(bytes(x).chunks(x.cols() * size))
-    {
-        out[to * size..][..width * size].copy_from_slice(&row[from * size..][..width * size]);
+    let rows = slice_mut::<u8>(out).chunks_mut(out_cols * size);
+    for (out, row) in rows.zip(bytes(x).chunks(x.cols() * size)) {
+        let source = &row[from * size..][..width * size];
+        over_rows(
+            [&mut out[to * size..][..source.len()]],
+            source.len(),
+            width * ELEMENT_WORK / 8,
+            #[inline(always)]
+            |first, [out]| out.copy_from_slice(&source[first..][..out.len()]),
+        );
     }
 }
 

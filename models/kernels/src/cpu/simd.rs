@@ -16,7 +16,10 @@ pub(super) const ELEMENT_WORK: usize = 32;
 pub(super) type Lanes<R> = [R; LANES];
 
 /// Compiles `body`, which must be `#[inline(always)]`, for the widest vectors on this processor.
-#[multiversion::multiversion(targets("x86_64+avx2+fma"))]
+#[multiversion::multiversion(targets(
+    "x86_64+avx512f+avx512bw+avx512dq+avx512vl",
+    "x86_64+avx2+fma"
+))]
 pub(super) fn vectorised<T, F: FnOnce() -> T>(body: F) -> T {
     body()
 }
@@ -60,6 +63,14 @@ pub(super) fn over_rows<T: Send, const N: usize>(
     });
 }
 
+/// Every core clears some of a long vector.
+pub(super) fn zeros<T: bytemuck::Pod + Send>(len: usize) -> Vec<T> {
+    match tasks_for(len * ELEMENT_WORK / 8) {
+        1 => bytemuck::zeroed_vec(len),
+        tasks => (0..len).into_par_iter().with_min_len(len / tasks).map(|_| T::zeroed()).collect(),
+    }
+}
+
 /// What `body` makes of each piece of `0..len`, in order. Every core takes some.
 pub(super) fn over_pieces<T: Send>(len: usize, body: impl Fn(Range<usize>) -> T + Sync) -> Vec<T> {
     let size = PARALLEL_WORK / ELEMENT_WORK;
@@ -76,34 +87,21 @@ pub(super) fn over_pieces<T: Send>(len: usize, body: impl Fn(Range<usize>) -> T 
     }
 }
 
-/// A tile by [`wide::tile`], if it has that height and is in f32.
-#[inline(always)]
-fn in_wide_registers<R: Real, const M: usize>(
-    a: impl Fn(usize, usize) -> R,
-    b: &[Lanes<R>],
-) -> Option<[Lanes<R>; M]> {
-    if M != wide::ROWS || size_of::<R>() != size_of::<f32>() {
-        return None;
-    }
-    let tile = wide::tile(move |k, row| bytemuck::cast(a(k, row)), bytemuck::cast_slice(b))?;
-    Some(std::array::from_fn(|row| bytemuck::cast(tile[row])))
-}
-
 /// `out[i][j] = sum over k of a[k][i] * b[k][j]`, each a chain of fused multiply-adds in order.
 #[inline(always)]
-pub(super) fn tile_of_columns<R: Real, const M: usize>(
+pub(super) fn tile_of_columns<R: Real, const M: usize, const W: usize>(
     a: &[[R; M]],
-    b: &[Lanes<R>],
-) -> [Lanes<R>; M] {
+    b: &[[R; W]],
+) -> [[R; W]; M] {
     let b = &b[..b.len().min(a.len())];
     let terms = &a[..b.len()];
-    if let Some(tile) = in_wide_registers(move |k, row| terms[k][row], b) {
+    if let Some(tile) = wide::tile(move |k, row| terms[k][row], b) {
         return tile;
     }
-    let mut tile = [[R::ZERO; LANES]; M];
+    let mut tile = [[R::ZERO; W]; M];
     for (a, b) in a.iter().zip(b) {
         for row in 0..M {
-            for lane in 0..LANES {
+            for lane in 0..W {
                 tile[row][lane] = a[row].fma(b[lane], tile[row][lane]);
             }
         }
@@ -113,21 +111,21 @@ pub(super) fn tile_of_columns<R: Real, const M: usize>(
 
 /// The same sums as [`tile_of_columns`], from `a[i][k]`.
 #[inline(always)]
-pub(super) fn tile_of_rows<R: Real, const M: usize>(
+pub(super) fn tile_of_rows<R: Real, const M: usize, const W: usize>(
     mut a: [&[R]; M],
-    b: &[Lanes<R>],
-) -> [Lanes<R>; M] {
+    b: &[[R; W]],
+) -> [[R; W]; M] {
     for row in &mut a {
         *row = &row[..b.len()];
     }
     let length = b.len();
-    if let Some(tile) = in_wide_registers(move |k, row| a[row][..length][k], b) {
+    if let Some(tile) = wide::tile(move |k, row| a[row][..length][k], b) {
         return tile;
     }
-    let mut tile = [[R::ZERO; LANES]; M];
+    let mut tile = [[R::ZERO; W]; M];
     for (k, b) in b.iter().enumerate() {
         for row in 0..M {
-            for lane in 0..LANES {
+            for lane in 0..W {
                 tile[row][lane] = a[row][k].fma(b[lane], tile[row][lane]);
             }
         }
