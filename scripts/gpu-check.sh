@@ -39,8 +39,8 @@ done
 
 transport=${PARITY_CHECK_TRANSPORT:-nccl}
 case $transport in
-nccl) device=cuda ;;
-sockets) device=cpu && echo "A rehearsal on the CPU: this says nothing about a GPU." ;;
+nccl) device=cuda kernels=cublas ;;
+sockets) device=cpu kernels=auto && echo "A rehearsal on the CPU: this says nothing about a GPU." ;;
 *) stop 2 "PARITY_CHECK_TRANSPORT must be nccl or sockets" ;;
 esac
 plan=$(timeout 60 "$parity" check "$shipped" --device "$device" 2>&1) ||
@@ -109,7 +109,7 @@ promised_bits() {
     mkdir "$folder"
     for preset in llama-debug deepseek-debug; do
         printf '%s\n' "model = { preset = '$preset' }" 'data = { seq_len = 328, global_batch = 4 }' \
-            "train = { steps = 3, lr = 8e-4, kernels = 'cublas' }" "[[pair]]" "precision = $2" \
+            "train = { steps = 3, lr = 8e-4, kernels = '$kernels' }" "[[pair]]" "precision = $2" \
             "baseline = 'fsdp2'" "expect = 'bitwise'" \
             "candidate = ['ddp2', { layout = 'fsdp2', recompute = true, reshard_after_forward = false }," \
             "    { layout = 'fsdp2', resume = { step = 2, layout = 'fsdp2' } }]" \
@@ -219,7 +219,7 @@ for section; do
         done
         ;;
     cublas)
-        check "cuBLAS" wide_models "kernels = 'cublas'"
+        check "cuBLAS" wide_models "kernels = '$kernels'"
         check "cuBLAS, equal bits, local" promised_bits local "['fp32', 'bf16']"
         check "cuBLAS, equal bits, $transport" promised_bits "$transport" "'bf16'"
         ;;

@@ -38,13 +38,17 @@ fn a_run_tells_of_its_start_its_steps_and_each_pair_in_order() {
             Event::Started { pairs, .. } => format!("{pairs} pairs"),
             Event::Step { run, step, last_step, .. } => format!("{run} {step}/{last_step}"),
             Event::PairFinished { pair, .. } => pair.verdict.to_string(),
+            Event::Phase { phase, .. } => phase.name().to_owned(),
+            Event::TimeLeft { time, .. } => format!("time left: {}", time.is_some()),
             other => panic!("{other:?}"),
         });
     };
     let outcome = plan(suite(), &options(&folder)).unwrap().run(&listener).unwrap();
     assert_eq!(outcome.status, Status::Passed);
     let events = events.into_inner().unwrap();
-    assert_eq!(events[..3], ["2 pairs", "fsdp2 1/2", "fsdp2 2/2"]);
+    assert_eq!(events[..5], ["2 pairs", "prepare", "train", "fsdp2 1/2", "time left: true"]);
+    // It does no more than it has planned.
+    assert!(!events.contains(&"time left: false".to_owned()));
     assert_eq!(events.last().unwrap(), "close");
     // The baseline and its repeat are trained once, for both pairs.
     assert_eq!(events.iter().filter(|event| *event == "fsdp2 2/2").count(), 2);

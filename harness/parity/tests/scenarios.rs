@@ -29,7 +29,7 @@ fn a_key_that_is_missing_is_named_with_its_table() {
 fn an_unknown_key_gets_a_suggestion_or_the_keys_that_there_are() {
     let nested = format!("{PAIR}candidate = [\n'ddp2',\n{{ layout = 'tp2', recompte = true }}]");
     assert_refused(&nested, 5, "unknown key `recompte`; did you mean `recompute`?");
-    let keys = "unknown key `zzz`; the keys here are preset, checkpoint, config, seed";
+    let keys = "unknown key `zzz`; the keys here are preset, checkpoint, config, seed, layers";
     assert_refused("[model]\nzzz = 1", 2, keys);
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{MICRO, Running, Sandbox, assert_has, faulty, pair};
+use crate::support::{MICRO, Running, Sandbox, assert_has, bits, faulty, pair, wait_until};
 
 #[test]
 fn check_prints_the_plan_and_writes_nothing() {
@@ -108,4 +108,42 @@ fn a_closed_pipe_changes_no_exit_code() {
         command.stdout(writer.try_clone().unwrap()).stderr(writer);
         assert_eq!(command.status().unwrap().code(), Some(code), "{line}");
     }
+}
+
+#[test]
+fn a_result_says_where_its_time_went() {
+    let sandbox = Sandbox::with(&(MICRO.to_owned() + &pair("fsdp2", "tp2", "")));
+    let result = sandbox.result("run", 0);
+    let timings = result["timings"].as_object().unwrap();
+    assert!(timings.keys().eq(["judge", "noise", "prepare", "repeat", "tidy", "train"]));
+    let seconds: Vec<f64> = timings.values().map(|seconds| seconds.as_f64().unwrap()).collect();
+    assert!(seconds.iter().all(|&seconds| seconds > 0.0));
+    assert!(seconds.iter().sum::<f64>() <= result["seconds"].as_f64().unwrap());
+}
+
+#[test]
+fn a_long_run_says_what_it_is_doing_with_no_terminal() {
+    let sandbox = Sandbox::new();
+    sandbox.write("parity.toml", sandbox.gate("gate"));
+    let mut run = sandbox.program("sh");
+    run.args(["-c", "\"$0\" run --device cpu 2> log", env!("CARGO_BIN_EXE_parity")]);
+    let running = Running::start(&mut run);
+    sandbox.wait_for("gate.waiting");
+    wait_until("it gives its phase", || sandbox.read("log").contains(" s: training: "));
+    sandbox.write("gate.open", "");
+    running.exits(0);
+}
+
+#[test]
+fn cublas_is_refused_where_it_cannot_be_used_and_own_kernels_are_the_cpus() {
+    let with = |keys: &str| {
+        let settings = MICRO.replace("lr = 3e-3", &format!("lr = 3e-3, {keys}"));
+        Sandbox::with(&(settings + &pair("fsdp2", "ddp2", "")))
+    };
+    with("kernels = 'cublas'").refuses("run", &["cuBLAS needs a GPU"]);
+    with("kernels = 'cublas', arithmetic = 'exact'").refuses("run", &["no exact arithmetic"]);
+    with("kernels = 'mkl'").refuses("run", &["cublas"]);
+    let [own, auto] =
+        ["kernels = 'own'", "kernels = 'auto'"].map(|keys| with(keys).result("run", 0));
+    assert_eq!(bits(&own), bits(&auto));
 }

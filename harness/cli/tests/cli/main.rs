@@ -10,6 +10,7 @@ mod docs;
 mod faults;
 mod goldens;
 mod growth;
+mod memory;
 mod noise_runs;
 mod own_files;
 mod processes;

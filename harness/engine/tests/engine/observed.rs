@@ -1,9 +1,9 @@
 //! What the engine records beside whole tensors does not depend on the layout.
 
-use parity_engine::Job;
+use parity_engine::{Job, Perturbation};
 use parity_schema::arm::Precision;
 use parity_schema::record::ArmRecord;
-use parity_spec::TensorSet;
+use parity_spec::{TensorSet, digest, write_perturbed};
 
 use crate::case::{Case, record, strategy};
 
@@ -47,5 +47,23 @@ fn each_token_has_one_loss_under_one_key() {
         assert_eq!(table.shape, [case.training.global_batch * case.training.seq_len, 3]);
         let mut values = table.values.iter().zip(&losses[0].values);
         assert!(values.all(|(seen, due)| (seen - due).abs() < 1e-4));
+    }
+}
+
+#[test]
+fn shards_are_loaded_perturbed_and_digested_as_whole_tensors_are() {
+    let by = Perturbation { seed: 5, relative: 1e-3 };
+    for (name, layout) in
+        [("llama", "single"), ("llama", "fsdp4+tp2+pp2"), ("deepseek", "fsdp2+tp2+ep2")]
+    {
+        let case = Case::open(name);
+        let job = case.job(strategy(layout, Precision::Fp32));
+        let whole = job.folder.join("perturbed.safetensors");
+        write_perturbed(&job.weights, &whole, by.seed, by.relative).unwrap();
+        let due = TensorSet::open(&[whole]).unwrap().digests().unwrap();
+
+        let arm = record(&Job { steps: 1..=1, perturbation: Some(by), ..job });
+        let due = due.into_iter().map(|(name, sum)| (name, digest::hex(sum)));
+        assert_eq!(arm.measured.digests.weights, due.collect(), "{layout}");
     }
 }

@@ -48,14 +48,14 @@ impl NoiseLayout {
 
     /// As an arm would be named.
     pub(crate) fn name(&self) -> String {
-        let mut name = self.layout.to_string();
-        if self.microbatches > 1 {
-            name += &format!(" microbatches={}", self.microbatches);
+        let options = self.strategy(self.runs.precision).changed_options();
+        let options = Vec::from_iter(options.iter().map(|(key, value)| format!("{key}={value}")));
+        let layout = self.layout;
+        if options.is_empty() {
+            layout.to_string()
+        } else {
+            format!("{layout}[{}]", options.join(","))
         }
-        if self.recompute {
-            name += " recompute";
-        }
-        name
     }
 
     /// Recomputing changes no number.

@@ -122,29 +122,36 @@ impl Budget<'_> {
         self.machine.memory(arm).filter(|&memory| needed > memory).map(|memory| [needed, memory])
     }
 
-    /// Whether every arm and every noise run would have some room to spare.
-    fn has_room_for(&self, config: &ModelConfig) -> bool {
-        let Self { training, machine, .. } = *self;
-        let fits = |arm: &Arm| {
-            let needed = machine.estimate_bytes(arm, config, training);
-            let has_room =
-                machine.memory(arm).is_none_or(|memory| needed <= OFFERED_SHARE * memory);
-            has_room && self.shortfall(arm, config).is_none()
-        };
-        let can_measure = |pair: &Pair| {
-            let single = NoiseLayout::single(pair, config, training);
-            single.is_none_or(|single| single.fitted(config, training, machine).is_some())
-        };
-        self.pairs.iter().all(|pair| built_in_arms(pair).all(fits) && can_measure(pair))
+    fn arms(&self) -> impl Iterator<Item = &Arm> {
+        self.pairs.iter().flat_map(|pair| built_in_arms(pair))
     }
 
-    /// The most layers that fit. Each pipeline stage needs one.
+    /// Whether no arm and no noise run would be refused.
+    fn accepts(&self, config: &ModelConfig) -> bool {
+        let can_measure = |pair: &&Pair| {
+            let single = NoiseLayout::single(pair, config, self.training);
+            single.is_none_or(|single| single.fitted(config, self.training, self.machine).is_some())
+        };
+        self.arms().all(|arm| self.shortfall(arm, config).is_none())
+            && self.pairs.iter().all(can_measure)
+    }
+
+    fn has_room_to_spare(&self, config: &ModelConfig) -> bool {
+        self.arms().all(|arm| {
+            let needed = self.machine.estimate_bytes(arm, config, self.training);
+            self.machine.memory(arm).is_none_or(|memory| needed <= OFFERED_SHARE * memory)
+        })
+    }
+
+    /// The most layers that leave room to spare, or else the fewest, if even those fit. Each pipeline
+    /// stage needs one.
     fn fitting_layers(&self) -> Option<usize> {
-        let arms = self.pairs.iter().flat_map(|pair| built_in_arms(pair));
-        let least = arms.flat_map(Arm::strategies).map(|it| it.stages()).max().unwrap_or(1);
+        let least = self.arms().flat_map(Arm::strategies).map(|it| it.stages()).max().unwrap_or(1);
         let depths = Vec::from_iter(least..self.config.layers);
         let fits = |&layers: &usize| {
-            with_layers(self.config, layers).is_ok_and(|config| self.has_room_for(&config))
+            with_layers(self.config, layers).is_ok_and(|config| {
+                self.accepts(&config) && (layers == least || self.has_room_to_spare(&config))
+            })
         };
         depths[..depths.partition_point(fits)].last().copied()
     }
