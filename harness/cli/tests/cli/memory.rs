@@ -137,5 +137,5 @@ fn a_pair_whose_noise_fits_nowhere_is_refused_before_it_trains() {
         DEBUG.replace("seq_len = 8, global_batch = 4", "seq_len = 65536, global_batch = 1");
     let arms = ["single", "tp2"].map(|it| format!("{{ layout = '{it}', recompute = true }}"));
     let sandbox = Sandbox::with(&(settings + &pair(&arms[0], &arms[1], "")));
-    sandbox.refuses("check --device-memory 3", &["measuring the noise of", "GiB"]);
+    sandbox.refuses("check --device-memory 3.7", &["measuring the noise of", "GiB"]);
 }

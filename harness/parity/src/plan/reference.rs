@@ -54,7 +54,7 @@ impl NoiseLayout {
         if options.is_empty() {
             layout.to_string()
         } else {
-            format!("{layout}[{}]", options.join(","))
+            format!("{layout}[{}]", options.join(", "))
         }
     }
 
