@@ -131,6 +131,17 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
         &attention.backward([&queries, &keys, &values], attended.each_ref(), &grad, compute, 1),
     );
 
+    // Heads that fp32's tiles take, with more queries than one piece of a sum has.
+    let positions = device.from_i64(&(30..560).collect::<Vec<_>>());
+    let attention = Attention { sequences: 1, heads: 2, kv_heads: 1, scale: 0.1, positions };
+    let [queries, grad] = [(); 2].map(|()| draw([530, 128], dtype));
+    let [keys, values] = [(); 2].map(|()| draw([570, 64], dtype));
+    let attended = attention.forward([&queries, &keys, &values]);
+    keep(
+        "long attention backward",
+        &attention.backward([&queries, &keys, &values], attended.each_ref(), &grad, compute, 1),
+    );
+
     // Rows of the second are loaded as vectors.
     for x in [x.clone(), x.columns(0..88)] {
         let logits = x.scaled(8.0);
@@ -144,8 +155,15 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
     }
     keep("swiglu in vectors", &[wide.swiglu(&wide.scaled(0.5)).plus(&wide).columns(8..200)]);
     keep("swiglu backward in vectors", &wide.swiglu_backward(&wide.scaled(0.5), &wide));
-    let mut sums = draw([264, 264], compute);
-    deep.transposed().add_product_to(deep.plain(), sums.out(), 1);
+    let mut sums = draw([265, 264], compute);
+    let unaligned = deep.window(1, [1099, 264]);
+    for at in [0, 3] {
+        unaligned.transposed().add_product_to(
+            unaligned.plain(),
+            sums.window_mut(at, [264, 264]),
+            1,
+        );
+    }
     keep("large accumulated sums", &[sums]);
 
     let gradient = draw([9, 300], compute);

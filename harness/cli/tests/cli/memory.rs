@@ -73,6 +73,8 @@ fn the_first_layers_of_a_config_or_a_checkpoint_train_as_a_shallower_model_does(
         assert_eq!(bits(&result), due, "{model}");
         assert_has(text(&result["scenarios"][0]["model"]), "first 1 layer");
     }
+    sandbox.parity("seed parity.toml --out cut", 0);
+    assert_eq!(bits(&run("checkpoint = 'cut'")), due);
 }
 
 #[test]
@@ -113,6 +115,25 @@ fn a_refusal_for_memory_offers_layers_that_fit() {
 }
 
 #[test]
+fn a_cut_that_has_no_experts_is_never_offered_and_gets_a_note() {
+    let settings = DEBUG.replace("llama-debug", "deepseek-debug");
+    let sandbox = Sandbox::with(&(settings + &pair("fsdp2", "tp2", "")));
+    let whole = sandbox.read("parity.toml");
+    let check = |layers: usize, megabytes: usize| {
+        sandbox.write("parity.toml", format!("model.layers = {layers}\n{whole}"));
+        let line = format!("check --device-memory {}", megabytes as f64 / 1e3);
+        sandbox.command(&line).output().unwrap()
+    };
+    let dense = check(1, 100_000);
+    assert_has(&String::from_utf8_lossy(&dense.stdout), "leaves out every layer with experts");
+    assert!(!String::from_utf8_lossy(&check(2, 100_000).stdout).contains("leaves out"));
+
+    let least = (10..).step_by(10).find(|&megabytes| check(1, megabytes).status.success()).unwrap();
+    let refusal = String::from_utf8_lossy(&check(3, least).stderr).into_owned();
+    assert!(refusal.contains("a smaller model") && !refusal.contains("`layers ="), "{refusal}");
+}
+
+#[test]
 fn noise_is_measured_on_several_devices_where_single_does_not_fit_one() {
     let candidates = format!("['fsdp2+tp2', {}]", faulty("fsdp2+tp2", "partial-input-grad"));
     let sandbox = Sandbox::with(&(DEBUG.to_owned() + &pair("fsdp4", &candidates, "")));
@@ -137,5 +158,7 @@ fn a_pair_whose_noise_fits_nowhere_is_refused_before_it_trains() {
         DEBUG.replace("seq_len = 8, global_batch = 4", "seq_len = 65536, global_batch = 1");
     let arms = ["single", "tp2"].map(|it| format!("{{ layout = '{it}', recompute = true }}"));
     let sandbox = Sandbox::with(&(settings + &pair(&arms[0], &arms[1], "")));
-    sandbox.refuses("check --device-memory 3.7", &["measuring the noise of", "GiB"]);
+    let words = ["measuring the noise of", "needs about 6.4 GiB"];
+    sandbox.refuses("check --device-memory 5", &words);
+    assert_has(&sandbox.parity("check --device-memory 7", 0).stdout, "of single[recompute=true]");
 }

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use super::available_memory;
 use super::data::{self, Stream};
-use super::sizes::GIB;
+use super::sizes::{GIB, layers_to_experts};
 use crate::scenario::{Arm, Kind, Model, ModelSource};
 use crate::{Error, Result, Scenario};
 
@@ -31,6 +31,8 @@ pub(crate) struct Inputs {
     pub(crate) training: Option<Training>,
     /// Present if the engine can train this model on this data.
     pub(crate) engine: Option<EngineInputs>,
+    /// What `layers` has left out that a reader would not expect.
+    pub(super) cut_note: Option<String>,
 }
 
 /// A checkpoint of any architecture.
@@ -83,7 +85,8 @@ impl Inputs {
             });
             scenario.arms().try_for_each(|arm| inputs.check_fault(arm))?;
         }
-        Ok(Self { seed, stream, training, engine })
+        let cut_note = scenario.model.as_ref().and_then(cut_note);
+        Ok(Self { seed, stream, training, engine, cut_note })
     }
 }
 
@@ -141,6 +144,14 @@ pub(crate) fn model_config(model: &Model) -> Result<ModelConfig> {
     let whole = whole_config(model)?;
     let Some(layers) = model.layers else { return Ok(whole) };
     with_layers(&whole, layers).map_err(|problem| model.location.refuse(problem))
+}
+
+fn cut_note(model: &Model) -> Option<String> {
+    let layers = model.layers?;
+    let needed = layers_to_experts(&whole_config(model).ok()?).filter(|&needed| layers < needed)?;
+    Some(format!(
+        "`layers = {layers}` leaves out every layer with experts; {needed} would reach one"
+    ))
 }
 
 pub(super) fn with_layers(config: &ModelConfig, layers: usize) -> Result<ModelConfig, String> {

@@ -23,6 +23,7 @@ pub(crate) use self::earlier::Earlier;
 pub(crate) use self::host_memory::available_memory;
 pub(crate) use self::inputs::{EngineInputs, Inputs, Seed, draw_checkpoint, model_config};
 pub(crate) use self::kernels::CUBLAS;
+use self::kernels::ChosenKernels;
 pub(crate) use self::machine::{Machine, runs_on_cpu};
 pub(crate) use self::pair::PlannedPair;
 pub(crate) use self::preview::noise_preview;
@@ -143,8 +144,7 @@ pub(crate) struct PlannedScenario {
     pub(crate) inputs: OnceLock<Result<Inputs>>,
     /// The pairs that were selected.
     pub(crate) pairs: Vec<PlannedPair>,
-    /// Its version, if the engine uses it.
-    pub(crate) cublas: Option<String>,
+    pub(crate) kernels: ChosenKernels,
     scratch: tempfile::TempDir,
 }
 
@@ -163,14 +163,14 @@ impl PlannedScenario {
         let to_run = if machine.can_run(&scenario) { selected } else { &[] };
         let to_run = Vec::from_iter(to_run.iter().map(|&index| &scenario.pairs[index]));
         sizes::check(&scenario, steps, &to_run, machine)?;
-        let cublas = kernels::cublas(&scenario, options, machine)?;
+        let kernels = ChosenKernels::new(&scenario, options, machine)?;
         let inputs = match scenario.seeding_arm() {
             Some(_) => OnceLock::new(),
             None => OnceLock::from(Ok(Inputs::prepare(&scenario, steps, scratch.path(), None)?)),
         };
 
         let pairs = Vec::new();
-        let mut planned = Self { scenario, steps, resumes_early, inputs, pairs, cublas, scratch };
+        let mut planned = Self { scenario, steps, resumes_early, inputs, pairs, kernels, scratch };
         for &index in selected {
             let pair = PlannedPair::new(&planned, index, options, machine)?;
             planned.pairs.push(pair);
@@ -184,7 +184,9 @@ impl PlannedScenario {
 
     /// Adds cuBLAS to the versions, if the engine uses it.
     pub(crate) fn name_cublas(&self, platform: &mut Platform) {
-        platform.versions.extend(self.cublas.clone().map(|version| (CUBLAS.to_owned(), version)));
+        platform
+            .versions
+            .extend(self.kernels.cublas.clone().map(|version| (CUBLAS.to_owned(), version)));
     }
 
     pub(crate) fn scratch(&self) -> &Path {
@@ -206,10 +208,13 @@ impl PlannedScenario {
         self.pairs.iter().flat_map(|planned| self.pair(planned).arms())
     }
 
-    /// What a reader should know of the data.
+    /// What a reader should know of the data, the model and the kernels.
     pub(crate) fn notes(&self) -> Vec<String> {
         let stream = self.inputs().and_then(|inputs| inputs.stream.as_ref());
-        stream.map_or_else(Vec::new, |stream| stream.notes.clone())
+        let mut notes = stream.map_or_else(Vec::new, |stream| stream.notes.clone());
+        notes.extend(self.inputs().and_then(|inputs| inputs.cut_note.clone()));
+        notes.extend(self.kernels.note.map(String::from));
+        notes
     }
 
     pub(crate) fn info(&self) -> ScenarioInfo {

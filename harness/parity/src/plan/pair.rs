@@ -110,7 +110,8 @@ fn noise_layout(
     }
     let budget = Budget { pairs: &[pair], config, training, machine };
     let what = format!("measuring the noise of `{}`", pair.name);
-    let problem = budget.refusal(&what, single.bytes, machine.device_memory().unwrap_or(0.0));
+    let needed = single.least_bytes(config, training);
+    let problem = budget.refusal(&what, needed, machine.device_memory().unwrap_or(0.0));
     Err(pair.candidate.location.refuse(problem))
 }
 

@@ -26,7 +26,7 @@ pub struct ScenarioPreview {
     pub info: ScenarioInfo,
     /// `None` if it leaves that to its logs and trainers.
     pub steps: Option<usize>,
-    /// What a reader should know of its data.
+    /// What a reader should know of its data, its model and its kernels.
     pub notes: Vec<String>,
     /// Whether it is skipped without a GPU.
     pub needs_gpu: bool,
@@ -106,7 +106,7 @@ fn scenario_preview(scenario: &PlannedScenario) -> ScenarioPreview {
         steps: scenario.steps,
         notes: scenario.notes(),
         needs_gpu: scenario.scenario.needs_gpu,
-        cublas: scenario.cublas.clone(),
+        cublas: scenario.kernels.cublas.clone(),
         pairs: scenario.pairs.iter().map(pair_preview).collect(),
     }
 }

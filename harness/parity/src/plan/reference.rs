@@ -71,6 +71,12 @@ impl NoiseLayout {
         Self { bytes: of(self.runs.precision, true).max(of(self.runs.finer, false)), ..self }
     }
 
+    /// What it takes with every economy.
+    pub(super) fn least_bytes(self, config: &ModelConfig, training: &Training) -> f64 {
+        let smallest = Self { recompute: true, microbatches: training.global_batch, ..self };
+        smallest.estimated(config, training).bytes
+    }
+
     /// The first that fits, from this one on. `None` if none does.
     pub(super) fn fitted(
         self,
@@ -108,16 +114,14 @@ fn divisors(number: usize) -> impl Iterator<Item = usize> {
     (1..=number).filter(move |&divisor| number.is_multiple_of(divisor))
 }
 
-/// Fewer ranks come first. Among those, fsdp does, since it rounds most as `single` does.
+/// Fewer ranks come first. Among those, fsdp does, since it rounds most as `single` does. Each gives
+/// its ranks equal shares of the memory, which a pipeline would not.
 fn layouts(machine: &Machine) -> impl Iterator<Item = (Layout, TransportKind)> {
     let (workers, devices) = machine.workers().unwrap_or((TransportKind::Local, 1));
     (1..=devices).flat_map(move |ranks| {
         let transport = if ranks == 1 { TransportKind::Local } else { workers };
-        divisors(ranks).flat_map(move |tp| {
-            divisors(ranks / tp).map(move |pp| {
-                (Layout { fsdp: ranks / tp / pp, tp, pp, ..Layout::SINGLE }, transport)
-            })
-        })
+        divisors(ranks)
+            .map(move |tp| (Layout { fsdp: ranks / tp, tp, ..Layout::SINGLE }, transport))
     })
 }
 

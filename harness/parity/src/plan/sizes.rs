@@ -102,6 +102,11 @@ fn check_resume(arm: &Arm, steps: Option<usize>) -> Result<()> {
     }
 }
 
+/// How many layers it takes to reach one with experts, if the model has any.
+pub(super) fn layers_to_experts(config: &ModelConfig) -> Option<usize> {
+    config.table().blocks.iter().position(|block| block.routing.is_some()).map(|first| first + 1)
+}
+
 /// Some pairs, and the memory that they have.
 pub(super) struct Budget<'a> {
     pub(super) pairs: &'a [&'a Pair],
@@ -144,9 +149,10 @@ impl Budget<'_> {
     }
 
     /// The most layers that leave room to spare, or else the fewest, if even those fit. Each pipeline
-    /// stage needs one.
+    /// stage needs one, and a model with experts must keep some.
     fn fitting_layers(&self) -> Option<usize> {
-        let least = self.arms().flat_map(Arm::strategies).map(|it| it.stages()).max().unwrap_or(1);
+        let stages = self.arms().flat_map(Arm::strategies).map(|it| it.stages()).max().unwrap_or(1);
+        let least = stages.max(layers_to_experts(self.config).unwrap_or(1));
         let depths = Vec::from_iter(least..self.config.layers);
         let fits = |&layers: &usize| {
             with_layers(self.config, layers).is_ok_and(|config| {

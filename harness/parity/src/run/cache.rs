@@ -49,7 +49,7 @@ impl RunKey {
         let stream = inputs.and_then(|inputs| inputs.stream.as_ref());
         let tokens_digest = stream.map(|stream| stream.digest.clone()).unwrap_or_default();
         let rest = Job { weights: Vec::new(), tokens: PathBuf::new(), ..job.clone() };
-        let uses_cublas = scenario.cublas.is_some();
+        let uses_cublas = scenario.kernels.cublas.is_some();
         Self::Engine {
             transport,
             weights,

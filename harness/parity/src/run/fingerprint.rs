@@ -45,7 +45,7 @@ impl PairRun<'_> {
             "scenario": self.scenario.info(),
             "config": seed.map(|seed| &seed.config_digest),
             "platform": self.session.machine.hardware.platform(),
-            "cublas": self.scenario.cublas,
+            "cublas": self.scenario.kernels.cublas,
             "records": options.records,
             "files": Vec::from_iter(files.iter().map(|path| self.session.sources.digest(path))),
         });

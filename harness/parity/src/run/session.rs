@@ -133,7 +133,7 @@ impl<'a> Session<'a> {
             self.tell_time_left(|pace| pace.after_step(scenario, is_replay));
         };
         let mut means = Means::default();
-        means.uses_cublas = scenario.cublas.is_some();
+        means.uses_cublas = scenario.kernels.cublas.is_some();
         means.room = self.room.clone();
         let recorded = engine.record(&job, transport, &means, &on_step)?;
         let scratch = Some(scratch.holding(recorded.held));

@@ -20,6 +20,25 @@ pub(super) struct Sizes {
     pub(super) scale: f64,
 }
 
+/// One head of one sequence, in a matrix with a row for each token and head.
+#[derive(CubeType, Clone, Copy)]
+pub(super) struct Head {
+    first: usize,
+    heads: usize,
+    pub(super) tokens: usize,
+}
+
+#[cube]
+pub(super) fn head(sequence: usize, index: usize, heads: usize, tokens: usize) -> Head {
+    Head { first: sequence * tokens * heads + index, heads, tokens }
+}
+
+/// A token past the end stands for the last.
+#[cube]
+pub(super) fn row_of(head: &Head, token: usize) -> usize {
+    head.first + usize::min(token, head.tokens - 1) * head.heads
+}
+
 /// Stages `count` rows of one head. Row `r` of the head starts at `(first + r * heads) * width`.
 #[cube]
 fn stage<E: Float, C: Float>(
@@ -46,7 +65,7 @@ fn load<E: Float, C: Float>(source: &Array<E>, row: usize, #[comptime] width: us
 }
 
 #[cube]
-fn zeros<C: Float>(#[comptime] width: usize) -> Array<C> {
+pub(super) fn zeros<C: Float>(#[comptime] width: usize) -> Array<C> {
     let mut values = Array::<C>::new(width);
     #[unroll]
     for col in 0..width {

@@ -44,7 +44,9 @@ pub(super) fn digest(out: &mut Array<u64>, bits: &Array<u32>, columns: &Columns)
         // A sum across ranks does not keep the sign of a zero.
         let own = select((own & MAGNITUDE) == 0u32, 0u32, own);
         let place = position(columns, at) + 1u64;
-        sum += mix(((place << 32u64) | (place >> 32u64)) ^ u64::cast_from(own));
+        let raised = place << 32u64;
+        let rotated = raised | (place >> 32u64);
+        sum += mix(rotated ^ u64::cast_from(own));
     }
     let sum = plane_sum(sum);
     if lane() == 0 {

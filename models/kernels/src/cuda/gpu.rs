@@ -35,16 +35,20 @@ pub(super) struct Gpu {
     /// Those that no thread is using.
     staging: Mutex<Vec<Staging>>,
     cublas: OnceLock<Result<Mutex<Multiplier>, DeviceError>>,
-    /// Why a product was not made. Nothing that is read after that can be trusted.
-    lost_product: OnceLock<DeviceError>,
+    /// Why some work was not done. Nothing that is read after that can be trusted.
+    lost_work: OnceLock<DeviceError>,
 }
 
 pub(crate) fn release_spare_memory() {
     for gpu in lock(&OPEN).values() {
         gpu.client.memory_cleanup();
-        // A GPU that has failed says so to whoever uses it next.
-        let _ = gpu.client.flush();
-        let _ = gpu.context.trim();
+        // Flushing takes the errors of other threads' launches, which they must still hear of.
+        let flushed = gpu.client.flush().map_err(failed("a GPU kernel"));
+        if let Err(error) =
+            flushed.and_then(|()| gpu.context.trim().map_err(failed("a GPU kernel")))
+        {
+            gpu.lost_work.get_or_init(|| error);
+        }
     }
 }
 
@@ -64,7 +68,7 @@ impl Gpu {
             reserved_bytes: 0.into(),
             staging: Mutex::default(),
             cublas: OnceLock::new(),
-            lost_product: OnceLock::new(),
+            lost_work: OnceLock::new(),
         };
         Ok(vacant.insert(Arc::new(gpu)).clone())
     }
@@ -80,7 +84,7 @@ impl Gpu {
     /// Fails if any work so far was skipped.
     pub(super) fn check(&self) -> Result<(), DeviceError> {
         check_no_kernel_was_lost()?;
-        self.lost_product.get().cloned().map_or(Ok(()), Err)
+        self.lost_work.get().cloned().map_or(Ok(()), Err)
     }
 
     fn address(&self, handle: &Handle) -> Result<u64, DeviceError> {
@@ -99,7 +103,7 @@ impl Gpu {
         // On CubeCL's own thread, every kernel before this one has been launched.
         let launched = self.client.exclusive(launch).map_err(failed("a product")).flatten();
         launched.unwrap_or_else(|error| {
-            self.lost_product.get_or_init(|| error);
+            self.lost_work.get_or_init(|| error);
             true
         })
     }

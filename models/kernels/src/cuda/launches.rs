@@ -62,6 +62,7 @@ macro_rules! over {
     };
 }
 
+mod attending;
 mod products;
 mod reductions;
 

@@ -12,6 +12,7 @@ mod movement;
 mod probe;
 mod raw;
 mod tensor_core;
+mod tiled_attention;
 mod training;
 
 use std::path::PathBuf;
@@ -40,7 +41,7 @@ type Client = ComputeClient<Runtime>;
 pub(crate) type CudaTensor = CubeTensor<Runtime>;
 
 /// CubeCL keys its cache by a kernel's name and not its code, so each version gets a folder.
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 11] = [
     include_str!("accumulator.rs"),
     include_str!("attention.rs"),
     include_str!("audit.rs"),
@@ -50,6 +51,7 @@ const SOURCES: [&str; 10] = [
     include_str!("tensor_core/attention.rs"),
     include_str!("tensor_core/matmul.rs"),
     include_str!("tensor_core/mod.rs"),
+    include_str!("tiled_attention.rs"),
     include_str!("training.rs"),
 ];
 

@@ -1,14 +1,13 @@
-//! Launches matrix products and attention: on tensor cores in bf16, and else on plain threads.
-//! Where cuBLAS is asked for, it takes the large products.
+//! Launches matrix products: on tensor cores in bf16, and else on plain threads. Where cuBLAS is
+//! asked for, it takes the large ones.
 
 use cubecl::prelude::{ArrayArg, CubeCount};
 
-use super::{BLOCK, block, blocks, element, floats, input, output, per_unit};
-use crate::backend::Heads;
+use super::{BLOCK, block, blocks, element, input, output, per_unit};
 use crate::cuda::raw::{Gemm, launch};
-use crate::cuda::tensor_core::{self, CHUNK, SIDE};
-use crate::cuda::{Cuda, Runtime, attention, matmul, window};
-use crate::{Attention, DType, Operand, Out, Tensor};
+use crate::cuda::tensor_core::{self, CHUNK};
+use crate::cuda::{Cuda, Runtime, matmul, movement, window};
+use crate::{DType, Operand, Out, Tensor};
 
 /// With fewer blocks than this, a product shares its terms among more.
 const BUSY_BLOCKS: usize = 256;
@@ -17,21 +16,13 @@ const BUSY_BLOCKS: usize = 256;
 const LARGE_PRODUCT: usize = 1 << 24;
 const LARGE_DEPTH: usize = 256;
 
-fn is_aligned(tensor: &Tensor) -> bool {
+pub(super) fn is_aligned(tensor: &Tensor) -> bool {
     tensor.offset.is_multiple_of(CHUNK) && tensor.cols().is_multiple_of(CHUNK)
 }
 
-fn sizes_of(spec: &Attention, sizes: Heads) -> attention::SizesLaunch<Runtime> {
-    attention::SizesLaunch::new(sizes.queries, sizes.keys, spec.heads, spec.kv_heads, spec.scale)
-}
-
-fn grid(across: usize, length: usize, each: usize) -> CubeCount {
-    CubeCount::Static(across as u32, length.div_ceil(each) as u32, 1)
-}
-
 impl Cuda {
-    /// Whether cuBLAS has taken the product. That depends on shapes and offsets alone, which arms
-    /// that owe equal bits have in common.
+    /// Whether cuBLAS has taken the product. That depends on shapes alone, which arms that owe equal
+    /// bits have in common.
     pub(super) fn multiplies_in_cublas(
         &self,
         out: &Out,
@@ -41,20 +32,38 @@ impl Cuda {
     ) -> bool {
         let [rows, depth] = a.shape();
         let cols = b.shape()[1];
-        let dtype = a.tensor.dtype();
-        let starts = [(a.tensor.offset, dtype), (b.tensor.offset, dtype), (out.offset, out.dtype)];
-        let is_aligned = |(offset, dtype): (usize, DType)| {
-            (offset * dtype.size()).is_multiple_of(Gemm::ALIGNMENT)
-        };
-        let is_wanted = self.uses_cublas && !out.dtype.is_grid();
-        if !is_wanted || rows * cols * depth < LARGE_PRODUCT || !starts.into_iter().all(is_aligned)
-        {
+        if !self.uses_cublas || out.dtype.is_grid() || rows * cols * depth < LARGE_PRODUCT {
             return false;
         }
         let transposed = [a.transposed, b.transposed];
-        let gemm = Gemm { rows, cols, depth, transposed, input: dtype, output: out.dtype };
-        let [a, b] = [a.tensor, b.tensor].map(|it| window(&it.storage, it.offset, it.len()));
-        self.gpu.multiply(gemm, [a, b, window(out.storage, out.offset, out.len())], add)
+        let gemm =
+            Gemm { rows, cols, depth, transposed, input: a.tensor.dtype(), output: out.dtype };
+        // Where a weight lies in its unit differs by layout, so one that is not aligned is copied.
+        let suits =
+            |offset: usize, dtype: DType| (offset * dtype.size()).is_multiple_of(Gemm::ALIGNMENT);
+        let aligned = |x: &Tensor| if suits(x.offset, x.dtype()) { x.clone() } else { x.copy() };
+        let whole = |x: &Tensor| window(&x.storage, x.offset, x.len());
+        let [left, right] = [a.tensor, b.tensor].map(|x| whole(&aligned(x)));
+        if suits(out.offset, out.dtype) {
+            return self.gpu.multiply(
+                gemm,
+                [left, right, window(out.storage, out.offset, out.len())],
+                add,
+            );
+        }
+        let spare = a.tensor.device.empty(out.shape, out.dtype);
+        let len = out.len();
+        let copy = |to, from| {
+            over!(
+                self,
+                len,
+                movement::copy_columns(1, to, from, len, len, len, 0, len, 0, element(out.dtype))
+            );
+        };
+        copy(input(&spare), output(out));
+        let is_taken = self.gpu.multiply(gemm, [left, right, whole(&spare)], add);
+        copy(output(out), input(&spare));
+        is_taken
     }
 
     pub(super) fn launch_matmul(&self, out: &Out, a: Operand, b: Operand, piece: usize, add: bool) {
@@ -149,161 +158,5 @@ impl Cuda {
             out.len(),
             matmul::fold(output(out), input(&partials), add.into(), [sum, out.dtype].map(element))
         );
-    }
-
-    /// This depends on the model alone, so every layout of it takes the same kernels.
-    fn attends_on_cores(&self, dtype: DType, sizes: Heads) -> bool {
-        let fits =
-            |width: usize| width.is_multiple_of(SIDE) && width <= tensor_core::attention::MAX_WIDTH;
-        self.has_tensor_cores
-            && dtype == DType::Bf16
-            && fits(sizes.key_dim)
-            && fits(sizes.value_dim)
-    }
-
-    pub(super) fn launch_attention(
-        &self,
-        [out, log_sums]: &[Out; 2],
-        qkv: [&Tensor; 3],
-        spec: &Attention,
-    ) {
-        let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
-        let [queries, keys, values] = qkv.map(input);
-        let heads = spec.sequences * spec.heads;
-        let positions = input(&spec.positions);
-        if self.attends_on_cores(out.dtype, sizes) {
-            assert!(qkv.into_iter().all(is_aligned));
-            return launch!(tensor_core::attention::forward(
-                &self.client,
-                grid(heads, sizes.queries, tensor_core::attention::OWNED),
-                block(tensor_core::THREADS),
-                output(out),
-                output(log_sums),
-                queries,
-                keys,
-                values,
-                positions,
-                sizes_of(spec, sizes),
-                key_dim,
-                value_dim,
-            ));
-        }
-        launch!(attention::forward(
-            &self.client,
-            grid(heads, sizes.queries, attention::THREADS),
-            block(attention::THREADS),
-            output(out),
-            output(log_sums),
-            queries,
-            keys,
-            values,
-            positions,
-            sizes_of(spec, sizes),
-            key_dim,
-            value_dim,
-            floats(out.dtype),
-        ));
-    }
-
-    pub(super) fn launch_attention_backward(
-        &self,
-        [query_grad, key_grad, value_grad]: &[Out; 3],
-        qkv: [&Tensor; 3],
-        [out, log_sums, grad]: [&Tensor; 3],
-        spec: &Attention,
-        piece: usize,
-    ) {
-        let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
-        let by_head = [log_sums.len(), value_dim];
-        let sum = key_grad.dtype;
-        let mean_slopes = out.reshape(by_head).row_dots(&grad.reshape(by_head));
-        let arrays =
-            || [qkv[0], qkv[1], qkv[2], grad, log_sums, &mean_slopes, &spec.positions].map(input);
-        let heads = spec.heads * spec.sequences;
-        let kv_heads = spec.kv_heads * spec.sequences;
-        let owned = tensor_core::attention::OWNED;
-        let on_cores = self.attends_on_cores(grad.dtype(), sizes);
-
-        let [queries, keys, values, upstream, log_sums, slopes, positions] = arrays();
-        if on_cores {
-            assert!(is_aligned(grad));
-            launch!(tensor_core::attention::backward_queries(
-                &self.client,
-                grid(heads, sizes.queries, owned),
-                block(tensor_core::THREADS),
-                output(query_grad),
-                queries,
-                keys,
-                values,
-                upstream,
-                log_sums,
-                slopes,
-                positions,
-                sizes_of(spec, sizes),
-                key_dim,
-                value_dim,
-            ));
-        } else {
-            launch!(attention::backward_queries(
-                &self.client,
-                grid(heads, sizes.queries, attention::THREADS),
-                block(attention::THREADS),
-                output(query_grad),
-                queries,
-                keys,
-                values,
-                upstream,
-                log_sums,
-                slopes,
-                positions,
-                sizes_of(spec, sizes),
-                key_dim,
-                value_dim,
-                floats(grad.dtype()),
-            ));
-        }
-
-        let [queries, keys, values, upstream, log_sums, slopes, positions] = arrays();
-        if on_cores && !sum.is_grid() {
-            return launch!(tensor_core::attention::backward_keys(
-                &self.client,
-                grid(kv_heads, sizes.keys, owned),
-                block(tensor_core::THREADS),
-                output(key_grad),
-                output(value_grad),
-                queries,
-                keys,
-                values,
-                upstream,
-                log_sums,
-                slopes,
-                positions,
-                sizes_of(spec, sizes),
-                key_dim,
-                value_dim,
-            ));
-        }
-        launch!(attention::backward_keys(
-            &self.client,
-            grid(kv_heads, sizes.keys, attention::THREADS),
-            block(attention::THREADS),
-            output(key_grad),
-            output(value_grad),
-            queries,
-            keys,
-            values,
-            upstream,
-            log_sums,
-            slopes,
-            positions,
-            self.overflow_flag(),
-            sizes_of(spec, sizes),
-            if sum.is_grid() { piece } else { matmul::FLOAT_PIECE },
-            per_unit(sum),
-            sum.is_grid(),
-            key_dim,
-            value_dim,
-            [grad.dtype(), grad.dtype().compute(), sum].map(element),
-        ));
     }
 }

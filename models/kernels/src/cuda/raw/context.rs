@@ -3,13 +3,15 @@
 use std::ptr;
 
 use cudarc::driver::{DriverError, result as driver, sys as cuda};
+use libloading::Library;
 
+use crate::DeviceError;
 use crate::backend::PIECE;
 
 /// It is never released.
 #[derive(Clone, Copy)]
 pub(in crate::cuda) struct Context {
-    pub(super) handle: cuda::CUcontext,
+    handle: cuda::CUcontext,
     pool: cuda::CUmemoryPool,
 }
 
@@ -56,6 +58,51 @@ impl Context {
         }
         // SAFETY: the default pool lives as long as the device.
         unsafe { cuda::cuMemPoolTrimTo(self.pool, 0).result() }
+    }
+}
+
+type ContextCall = unsafe extern "C" fn(cuda::CUcontext, cuda::CUevent) -> cuda::CUresult;
+
+/// The driver's calls that order work against a whole context. cudarc has them only if the machine
+/// that builds it has CUDA 12.5, or no CUDA at all.
+pub(super) struct ContextOrder {
+    record: ContextCall,
+    wait: ContextCall,
+    _driver: Library,
+}
+
+impl ContextOrder {
+    pub(super) fn load() -> Result<Self, DeviceError> {
+        // SAFETY: the file is NVIDIA's driver, and both functions have that type in its header.
+        let loaded = unsafe {
+            Library::new("libcuda.so.1").and_then(|driver| {
+                let record = *driver.get("cuCtxRecordEvent")?;
+                let wait = *driver.get("cuCtxWaitEvent")?;
+                Ok(Self { record, wait, _driver: driver })
+            })
+        };
+        let problem = "cuBLAS is used only with a driver for CUDA 12.5 or later; update it";
+        loaded.map_err(|_| DeviceError(problem.into()))
+    }
+
+    /// Has a live `event` stand for all the context's work so far.
+    pub(super) unsafe fn record(
+        &self,
+        context: Context,
+        event: cuda::CUevent,
+    ) -> Result<(), DriverError> {
+        // SAFETY: the caller vouches for the event.
+        unsafe { (self.record)(context.handle, event).result() }
+    }
+
+    /// Has all its later work wait for a live `event`.
+    pub(super) unsafe fn wait(
+        &self,
+        context: Context,
+        event: cuda::CUevent,
+    ) -> Result<(), DriverError> {
+        // SAFETY: as above.
+        unsafe { (self.wait)(context.handle, event).result() }
     }
 }
 

@@ -14,12 +14,11 @@ use std::sync::OnceLock;
 use cudarc::driver::{result as driver, sys as cuda};
 use libloading::Library;
 
+use super::context::ContextOrder;
 use super::{Context, driver_code, failed};
 use crate::cuda::probe;
 use crate::{DType, DeviceError};
 
-/// The first driver that can order work against a whole context.
-const LEAST_DRIVER: i32 = 12_050;
 /// What NVIDIA advises for its largest GPUs. Another size may change the algorithm.
 const WORKSPACE_BYTES: usize = 32 << 20;
 /// Experts' shapes change at every step, so plans are forgotten when there are so many.
@@ -65,6 +64,7 @@ pub struct Cublas {
     set_preference: SetAttribute,
     suggest: Suggest,
     multiply: Multiply,
+    order: ContextOrder,
     _library: Library,
 }
 
@@ -115,19 +115,17 @@ impl Cublas {
 
     fn load() -> Result<Self, DeviceError> {
         probe::Gpus::find()?;
-        if driver_code() < LEAST_DRIVER {
-            let problem = "cuBLAS is used only with a driver for CUDA 12.5 or later; update it";
-            return Err(DeviceError(problem.into()));
-        }
+        let order = ContextOrder::load()?;
         let path = probe::cublas_library(driver_code() / 1000)?;
         let unusable = |error: libloading::Error| {
             DeviceError(format!("{} did not load as cuBLASLt: {error}", path.display()))
         };
         // SAFETY: the file is NVIDIA's library, and each type above is that of its header.
-        unsafe { Library::new(&path).and_then(|library| Self::bind(library)) }.map_err(unusable)
+        unsafe { Library::new(&path).and_then(|library| Self::bind(library, order)) }
+            .map_err(unusable)
     }
 
-    unsafe fn bind(library: Library) -> Result<Self, libloading::Error> {
+    unsafe fn bind(library: Library, order: ContextOrder) -> Result<Self, libloading::Error> {
         // SAFETY: the caller vouches for the library.
         unsafe {
             Ok(Self {
@@ -142,6 +140,7 @@ impl Cublas {
                 set_preference: *library.get("cublasLtMatmulPreferenceSetAttribute")?,
                 suggest: *library.get("cublasLtMatmulAlgoGetHeuristic")?,
                 multiply: *library.get("cublasLtMatmul")?,
+                order,
                 _library: library,
             })
         }
@@ -347,13 +346,12 @@ impl Multiplier {
             _ => singles.each_ref().map(|factor| ptr::from_ref(factor).cast()),
         };
         let [right_layout, left_layout, out_layout] = plan.layouts;
+        let order = &self.library.order;
         let wait = cuda::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT;
         // SAFETY: the addresses are of live buffers of the plan's shapes. Whatever frees or reuses
         // one is later work of the context, and so waits for the product.
         unsafe {
-            cuda::cuCtxRecordEvent(self.context.handle, self.before)
-                .result()
-                .map_err(&unordered)?;
+            order.record(self.context, self.before).map_err(&unordered)?;
             driver::stream::wait_event(self.stream, self.before, wait).map_err(&unordered)?;
             check((self.library.multiply)(
                 self.handle,
@@ -374,7 +372,7 @@ impl Multiplier {
                 self.stream,
             ))?;
             driver::event::record(self.after, self.stream).map_err(&unordered)?;
-            cuda::cuCtxWaitEvent(self.context.handle, self.after).result().map_err(&unordered)?;
+            order.wait(self.context, self.after).map_err(&unordered)?;
         }
         Ok(true)
     }

@@ -10,7 +10,7 @@ use super::{
     CHUNK, Chunk, Pair, SIDE, SUMS, THREADS, multiply_add, pitch, square, sum_col, sum_row, warp,
     zeros,
 };
-use crate::cuda::attention::Sizes;
+use crate::cuda::attention::{Head, Sizes, head, row_of};
 
 pub(in crate::cuda) const OWNED: usize = 128;
 /// Wider heads do not fit in registers.
@@ -20,44 +20,42 @@ const STAGE: usize = 64;
 const SCORES: usize = STAGE / SIDE * SUMS;
 const MASKED: f32 = -1e30;
 
-/// One head of one sequence, in a matrix with a row for each token and head.
-#[derive(CubeType, Clone, Copy)]
-struct Head {
-    first: usize,
-    heads: usize,
-    tokens: usize,
-}
-
-#[cube]
-fn head(sequence: usize, index: usize, heads: usize, tokens: usize) -> Head {
-    Head { first: sequence * tokens * heads + index, heads, tokens }
-}
-
-/// A token past the end stands for the last.
-#[cube]
-fn row_of(head: &Head, token: usize) -> usize {
-    head.first + usize::min(token, head.tokens - 1) * head.heads
-}
-
 #[cube]
 fn shared(#[comptime] width: usize) -> SharedMemory<Chunk> {
     SharedMemory::<Chunk>::new_aligned(comptime!(STAGE * pitch(width)), 16usize)
 }
 
+/// The chunks of a stage that one thread carries.
+const fn carried(width: usize) -> usize {
+    (STAGE * width / CHUNK).div_ceil(THREADS)
+}
+
+/// Reads this thread's chunks of a stage. The next is fetched while this one is multiplied.
 #[cube]
-fn stage(
-    staged: &mut SharedMemory<Chunk>,
+fn fetch(
+    chunks: &mut Array<Chunk>,
     source: &Array<Chunk>,
     head: &Head,
     first: usize,
     #[comptime] width: usize,
 ) {
     let across = comptime!(width / CHUNK);
-    for slot in range_stepped(UNIT_POS as usize, comptime!(STAGE * across), THREADS) {
-        let token = slot / across;
-        let chunk = slot % across;
-        staged[token * comptime!(across + 1) + chunk] =
-            source[row_of(head, first + token) * across + chunk];
+    #[unroll]
+    for round in 0..comptime!(carried(width)) {
+        let slot = round * THREADS + UNIT_POS as usize;
+        chunks[round] = source[row_of(head, first + slot / across) * across + slot % across];
+    }
+}
+
+#[cube]
+fn put(staged: &mut SharedMemory<Chunk>, chunks: &Array<Chunk>, #[comptime] width: usize) {
+    let across = comptime!(width / CHUNK);
+    #[unroll]
+    for round in 0..comptime!(carried(width)) {
+        let slot = round * THREADS + UNIT_POS as usize;
+        if slot < comptime!(STAGE * across) {
+            staged[slot / across * comptime!(across + 1) + slot % across] = chunks[round];
+        }
     }
 }
 
@@ -210,10 +208,16 @@ pub(in crate::cuda) fn forward(
     peaks[0] = MASKED;
     peaks[1] = MASKED;
 
+    let mut next_keys = Array::<Chunk>::new(comptime!(carried(key_dim)));
+    let mut next_values = Array::<Chunk>::new(comptime!(carried(value_dim)));
+    fetch(&mut next_keys, keys, &at.other, 0, key_dim);
+    fetch(&mut next_values, values, &at.other, 0, value_dim);
     for first in range_stepped(0, at.block_last + 1, STAGE) {
-        stage(&mut staged_keys, keys, &at.other, first, key_dim);
-        stage(&mut staged_values, values, &at.other, first, value_dim);
+        put(&mut staged_keys, &next_keys, key_dim);
+        put(&mut staged_values, &next_values, value_dim);
         sync_cube();
+        fetch(&mut next_keys, keys, &at.other, first + STAGE, key_dim);
+        fetch(&mut next_values, values, &at.other, first + STAGE, value_dim);
         let mut scores = dots(&query, &staged_keys, key_dim);
         #[unroll]
         for half in 0..2usize {
@@ -297,10 +301,16 @@ pub(in crate::cuda) fn backward_queries(
     }
     let mut sums = zeros(comptime!(key_dim / 2));
 
+    let mut next_keys = Array::<Chunk>::new(comptime!(carried(key_dim)));
+    let mut next_values = Array::<Chunk>::new(comptime!(carried(value_dim)));
+    fetch(&mut next_keys, keys, &at.other, 0, key_dim);
+    fetch(&mut next_values, values, &at.other, 0, value_dim);
     for first in range_stepped(0, at.block_last + 1, STAGE) {
-        stage(&mut staged_keys, keys, &at.other, first, key_dim);
-        stage(&mut staged_values, values, &at.other, first, value_dim);
+        put(&mut staged_keys, &next_keys, key_dim);
+        put(&mut staged_values, &next_values, value_dim);
         sync_cube();
+        fetch(&mut next_keys, keys, &at.other, first + STAGE, key_dim);
+        fetch(&mut next_values, values, &at.other, first + STAGE, value_dim);
         let scores = dots(&query, &staged_keys, key_dim);
         let mut slopes = dots(&upstream, &staged_values, value_dim);
         #[unroll]
@@ -349,35 +359,53 @@ pub(in crate::cuda) fn backward_keys(
     let mut key_sums = zeros(comptime!(key_dim / 2));
     let mut value_sums = zeros(comptime!(value_dim / 2));
 
+    // Positions rise, so the queries that see none of the block's keys come first.
+    let mut start = 0usize;
+    for first in range_stepped(0, sizes.queries, STAGE) {
+        if usize::cast_from(positions[usize::min(first + STAGE, sizes.queries) - 1]) < block {
+            start = first + STAGE;
+        }
+    }
+    let slot = UNIT_POS as usize % STAGE;
+    let mut next_queries = Array::<Chunk>::new(comptime!(carried(key_dim)));
+    let mut next_grads = Array::<Chunk>::new(comptime!(carried(value_dim)));
+
     for member in index * group..(index + 1) * group {
         let other = head(sequence, member, sizes.heads, sizes.queries);
-        for first in range_stepped(0, sizes.queries, STAGE) {
-            if usize::cast_from(positions[usize::min(first + STAGE, sizes.queries) - 1]) >= block {
-                stage(&mut staged_queries, queries, &other, first, key_dim);
-                stage(&mut staged_grads, grad, &other, first, value_dim);
-                let slot = UNIT_POS as usize;
-                let token = first + UNIT_POS as usize;
-                if slot < STAGE {
-                    log_sum[slot] = log_sums[row_of(&other, token)];
-                    mean_slope[slot] = mean_slopes[row_of(&other, token)];
-                    let position =
-                        usize::cast_from(positions[usize::min(token, sizes.queries - 1)]);
-                    visible[slot] = select(token < sizes.queries, position + 1, 0usize);
-                }
-                sync_cube();
-                let mut chances = dots(&key, &staged_queries, key_dim);
-                let mut slopes = dots(&value, &staged_grads, value_dim);
-                #[unroll]
-                for i in 0..SCORES {
-                    let is_seen = first_key + sum_row(comptime!(i % SUMS)) < visible[column(i)];
-                    chances[i] =
-                        select(is_seen, f32::exp(chances[i] * scale - log_sum[column(i)]), 0.0f32);
-                    slopes[i] = chances[i] * (slopes[i] - mean_slope[column(i)]) * scale;
-                }
-                mix(&mut value_sums, &chances, &staged_grads, value_dim);
-                mix(&mut key_sums, &slopes, &staged_queries, key_dim);
-                sync_cube();
+        fetch(&mut next_queries, queries, &other, start, key_dim);
+        fetch(&mut next_grads, grad, &other, start, value_dim);
+        let mut next_log_sum = log_sums[row_of(&other, start + slot)];
+        let mut next_mean_slope = mean_slopes[row_of(&other, start + slot)];
+        let mut next_position = positions[usize::min(start + slot, sizes.queries - 1)];
+        for first in range_stepped(start, sizes.queries, STAGE) {
+            put(&mut staged_queries, &next_queries, key_dim);
+            put(&mut staged_grads, &next_grads, value_dim);
+            if (UNIT_POS as usize) < STAGE {
+                log_sum[slot] = next_log_sum;
+                mean_slope[slot] = next_mean_slope;
+                let seen = usize::cast_from(next_position) + 1;
+                visible[slot] = select(first + slot < sizes.queries, seen, 0usize);
             }
+            sync_cube();
+            let next = first + STAGE;
+            fetch(&mut next_queries, queries, &other, next, key_dim);
+            fetch(&mut next_grads, grad, &other, next, value_dim);
+            next_log_sum = log_sums[row_of(&other, next + slot)];
+            next_mean_slope = mean_slopes[row_of(&other, next + slot)];
+            next_position = positions[usize::min(next + slot, sizes.queries - 1)];
+
+            let mut chances = dots(&key, &staged_queries, key_dim);
+            let mut slopes = dots(&value, &staged_grads, value_dim);
+            #[unroll]
+            for i in 0..SCORES {
+                let is_seen = first_key + sum_row(comptime!(i % SUMS)) < visible[column(i)];
+                chances[i] =
+                    select(is_seen, f32::exp(chances[i] * scale - log_sum[column(i)]), 0.0f32);
+                slopes[i] = chances[i] * (slopes[i] - mean_slope[column(i)]) * scale;
+            }
+            mix(&mut value_sums, &chances, &staged_grads, value_dim);
+            mix(&mut key_sums, &slopes, &staged_queries, key_dim);
+            sync_cube();
         }
     }
     store::<f32>(key_grad, &key_sums, &own_head, first_key, key_dim);
