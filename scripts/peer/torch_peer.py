@@ -29,6 +29,7 @@ import json
 import os
 import re
 import statistics
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -355,6 +356,10 @@ def main() -> None:
         train(args, device)
     finally:
         dist.destroy_process_group()
+    if args.fast:
+        # gloo at times aborts as Python exits, which would cost a benchmark its row.
+        sys.stdout.flush()
+        os._exit(0)
 
 
 if __name__ == "__main__":
