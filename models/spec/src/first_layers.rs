@@ -6,10 +6,10 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::checkpoint::files_holding;
-use crate::{SpecError, TensorSet, read_text};
+use crate::config::read_config_json;
+use crate::{SpecError, TensorSet};
 
 const DEPTH: &str = "num_hidden_layers";
-const MAX_CONFIG_BYTES: u64 = 16 << 20;
 /// Files that hold weights, or say where they are.
 const WEIGHT_ENDINGS: [&str; 6] = [".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf"];
 
@@ -33,8 +33,7 @@ pub fn first_layers(mut config: Value, layers: usize) -> Result<Value, String> {
 
 /// Writes the config at `from`, with only its first `layers`, to `to`.
 pub fn write_first_layers_config(from: &Path, layers: usize, to: &Path) -> Result<(), SpecError> {
-    let config = serde_json::from_str(&read_text(from, MAX_CONFIG_BYTES)?)
-        .map_err(|error| SpecError::new(from, format!("this is not valid JSON: {error}")))?;
+    let config = read_config_json(from)?;
     let config = first_layers(config, layers).map_err(|problem| SpecError::new(from, problem))?;
     std::fs::write(to, format!("{config:#}\n")).map_err(SpecError::writing(to))
 }

@@ -50,8 +50,8 @@ impl ReferenceRuns {
     }
 }
 
-/// An honest implementation of a pair's training, on one rank if that fits. The tensors of its records must last
-/// until the verdict.
+/// An honest implementation of a pair's training, on one rank if that fits. The tensors of its
+/// records must last until the verdict.
 pub trait Reference {
     /// The parameters of the model.
     fn table(&self) -> &Table;

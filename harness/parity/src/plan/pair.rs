@@ -10,7 +10,7 @@ use super::sizes::{Budget, built_in_arms};
 use super::{ArmPreview, EngineInputs, Machine, NoiseLayout, PlannedScenario};
 use crate::arms::{self, ArmRunner, CheckedArm};
 use crate::records::StoredPair;
-use crate::scenario::{Kind, Pair};
+use crate::scenario::Pair;
 use crate::{Error, Options, Result};
 
 pub(crate) struct PlannedPair {
@@ -121,9 +121,7 @@ fn replay_transport(
     inputs: &EngineInputs,
     machine: &Machine,
 ) -> Result<TransportKind> {
-    let Some(baseline) =
-        pair.baseline.as_ref().filter(|arm| matches!(arm.kind, Kind::BuiltIn { .. }))
-    else {
+    let Some(baseline) = pair.baseline.as_ref().filter(|arm| arm.is_built_in()) else {
         return Ok(TransportKind::Local);
     };
     let config = &inputs.checkpoint.config;

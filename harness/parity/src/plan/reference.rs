@@ -9,7 +9,7 @@ use parity_schema::settings::Training;
 use parity_spec::ModelConfig;
 
 use super::Machine;
-use crate::scenario::Pair;
+use crate::scenario::{Pair, spell_name};
 
 /// The estimate has no allowance for a device's context, nor for what lies between tensors.
 const USABLE_SHARE: f64 = 0.9;
@@ -49,13 +49,7 @@ impl NoiseLayout {
     /// As an arm would be named.
     pub(crate) fn name(&self) -> String {
         let options = self.strategy(self.runs.precision).changed_options();
-        let options = Vec::from_iter(options.iter().map(|(key, value)| format!("{key}={value}")));
-        let layout = self.layout;
-        if options.is_empty() {
-            layout.to_string()
-        } else {
-            format!("{layout}[{}]", options.join(", "))
-        }
+        spell_name(self.layout.to_string(), &options)
     }
 
     /// Recomputing changes no number.

@@ -6,7 +6,7 @@ use parity_spec::{ModelConfig, Table};
 
 use super::inputs::{aligned_training, model_config, with_layers};
 use super::{Machine, NoiseLayout};
-use crate::scenario::{Arm, Kind, ModelSource, Pair};
+use crate::scenario::{Arm, ModelSource, Pair};
 use crate::{Result, Scenario};
 
 pub(super) const GIB: f64 = (1u64 << 30) as f64;
@@ -57,7 +57,7 @@ pub(super) fn check(
 }
 
 pub(super) fn built_in_arms(pair: &Pair) -> impl Iterator<Item = &Arm> {
-    pair.arms().filter(|arm| matches!(arm.kind, Kind::BuiltIn { .. }))
+    pair.arms().filter(|arm| arm.is_built_in())
 }
 
 fn check_one_seed(scenario: &Scenario) -> Result<()> {

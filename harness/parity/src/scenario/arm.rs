@@ -38,6 +38,10 @@ pub(crate) struct Arm {
 }
 
 impl Arm {
+    pub(crate) fn is_built_in(&self) -> bool {
+        matches!(self.kind, Kind::BuiltIn { .. })
+    }
+
     pub(crate) fn trains_like(&self, other: &Self) -> bool {
         self.kind == other.kind
             && self.strategy == other.strategy
@@ -216,10 +220,15 @@ impl Reader<'_> {
                 }
             }
         };
-        let spell = |(key, value): &(&str, String)| format!("{key}={}", value.trim_matches('"'));
-        let options: Vec<String> = options.iter().map(spell).collect();
-        if options.is_empty() { head } else { format!("{head}[{}]", options.join(", ")) }
+        spell_name(head, &options)
     }
+}
+
+/// As in `fsdp2[recompute=true]`.
+pub(crate) fn spell_name(head: String, options: &[(&str, String)]) -> String {
+    let spell = |(key, value): &(&str, String)| format!("{key}={}", value.trim_matches('"'));
+    let options: Vec<String> = options.iter().map(spell).collect();
+    if options.is_empty() { head } else { format!("{head}[{}]", options.join(", ")) }
 }
 
 /// Always in single quotes, whatever shlex would choose: stored goldens are found by this spelling.

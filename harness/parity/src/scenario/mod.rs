@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 
 use parity_schema::settings::Training;
 
-pub(crate) use self::arm::{Arm, Kind};
+pub(crate) use self::arm::{Arm, Kind, spell_name};
 pub use self::location::Location;
 use self::location::Source;
 pub(crate) use self::pairs::Pair;
@@ -132,7 +132,7 @@ impl Scenario {
 
     /// The arms that the built-in engine trains, in every pair.
     pub(crate) fn engine_arms(&self) -> impl Iterator<Item = &Arm> {
-        self.arms().filter(|arm| matches!(arm.kind, Kind::BuiltIn { .. }))
+        self.arms().filter(|arm| arm.is_built_in())
     }
 
     /// An arm whose trainer's `seed_command` writes the seed checkpoint.

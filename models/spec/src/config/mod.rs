@@ -67,13 +67,16 @@ pub struct ModelConfig {
     pub json: Value,
 }
 
+/// A `config.json` of any architecture.
+pub(crate) fn read_config_json(path: &Path) -> Result<Value, SpecError> {
+    serde_json::from_str(&read_text(path, MAX_CONFIG_BYTES)?)
+        .map_err(|error| SpecError::new(path, format!("this is not valid JSON: {error}")))
+}
+
 impl ModelConfig {
     /// Reads a `config.json`, and checks it as [`Self::from_json`] does.
     pub fn read(path: &Path) -> Result<Self, SpecError> {
-        let text = read_text(path, MAX_CONFIG_BYTES)?;
-        let json = serde_json::from_str(&text)
-            .map_err(|error| SpecError::new(path, format!("this is not valid JSON: {error}")))?;
-        Self::parse(json).map_err(|error| SpecError::new(path, error))
+        Self::parse(read_config_json(path)?).map_err(|error| SpecError::new(path, error))
     }
 
     /// Refuses, by its key, any setting that is invalid or that changes the maths in a way that is

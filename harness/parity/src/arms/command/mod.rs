@@ -32,7 +32,7 @@ use self::worktree::SourceTree;
 use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Orders, Origin, Run, Variation, outside_key};
 use crate::plan::{Inputs, PlannedScenario};
 use crate::run::{NeedsKey, Session};
-use crate::scenario::{self, Arm, Kind, Model, ModelSource, Trainer};
+use crate::scenario::{self, Arm, Model, ModelSource, Trainer};
 use crate::scratch::Scratch;
 use crate::{Error, Event, Options, Result, python, shell_line};
 
@@ -264,7 +264,7 @@ impl CommandRunner<'_> {
         let tokens = inputs.and_then(|inputs| Some(inputs.stream.as_ref()?.path.as_path()));
         let mut handover = Handover::new(&folder, &source.root, checkpoint_path, tokens)?;
         // The engine can replay any step from a trainer's weights. Two trainers have the shadow.
-        let has_engine = self.scenario.arms().any(|arm| matches!(arm.kind, Kind::BuiltIn { .. }));
+        let has_engine = self.scenario.arms().any(|arm| arm.is_built_in());
         let engine = self.scenario.engine_inputs().filter(|_| has_engine);
         handover.probes_every_step =
             engine.zip(steps).is_some_and(|(inputs, steps)| inputs.probes_every_step(steps));
