@@ -171,3 +171,27 @@ fn largest_block(table: &Table) -> f64 {
     }
     blocks.into_values().fold(0.0, f64::max)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use super::*;
+
+    /// The peaks are by `nvidia-smi` on an H200. An estimate above one could refuse an arm that fits.
+    #[test]
+    fn a_gpus_estimate_is_a_little_under_the_measured_peak() {
+        let peer = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../scripts/peer");
+        let config = ModelConfig::read(&peer.join("llama-1b/config.json")).unwrap();
+        let training = Training::new(2048, 4, 10, 3e-4);
+        for (layout, precision, peak) in [
+            ("single", Precision::Bf16, 32_425.0),
+            ("single", Precision::Fp32, 43_563.0),
+            ("ddp2+tp2", Precision::Bf16, 52_971.0),
+        ] {
+            let strategy = Strategy::new(layout.parse().unwrap(), precision);
+            let share = estimate_device_bytes(&config, &training, &strategy, true) / MIB / peak;
+            assert!((0.9..1.0).contains(&share), "{layout}, {precision}: {share}");
+        }
+    }
+}

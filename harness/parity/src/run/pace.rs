@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use super::pair::PairRun;
 use crate::plan::{PlannedScenario, noise_preview};
 
-/// A run of one step loads and exports a whole model, and may compute in a finer precision.
-const STEPS_IN_A_REPLAY: usize = 4;
+/// A step that exports whole tensors, as an arm's probe or a replay does, counts as so many.
+const STEPS_IN_AN_EXPORT: usize = 4;
 
 /// The work that was planned, and how much of it is done.
 #[derive(Clone, Copy)]
@@ -46,6 +46,7 @@ fn planned_steps(pairs: &[&PairRun]) -> Option<f64> {
     let mut planned = 0.0;
     for run in pairs {
         let whole = run.scenario.steps.unwrap_or(0);
+        let probes = run.scenario.engine_inputs().map_or(0, |inputs| inputs.probes().len());
         let mut steps = 0;
         for arm in run.pair.arms() {
             if run.scenario.scenario.trainer_of(arm).is_some() {
@@ -54,7 +55,7 @@ fn planned_steps(pairs: &[&PairRun]) -> Option<f64> {
             let runner = run.runner(arm);
             if runner.scratch_key().is_some_and(|key| arms.insert(key)) {
                 let repeat = runner.repetition(false).and_then(|repeat| repeat.steps);
-                steps += whole + repeat.unwrap_or(0);
+                steps += whole + probes * (STEPS_IN_AN_EXPORT - 1) + repeat.unwrap_or(0);
             }
         }
         if let Some(noise) = noise_preview(run.scenario, run.planned) {
@@ -62,7 +63,7 @@ fn planned_steps(pairs: &[&PairRun]) -> Option<f64> {
             if references.insert((&run.scenario.scenario.name, precision)) {
                 steps += noise.whole_runs * whole;
             }
-            steps += noise.single_steps * STEPS_IN_A_REPLAY;
+            steps += noise.single_steps * STEPS_IN_AN_EXPORT;
         }
         planned += steps as f64 * step_size(run.scenario);
     }
@@ -86,9 +87,9 @@ impl Pace {
     pub(super) fn after_step(
         &self,
         scenario: &PlannedScenario,
-        is_replay: bool,
+        exports: bool,
     ) -> Option<Option<Duration>> {
-        let steps = if is_replay { STEPS_IN_A_REPLAY } else { 1 };
+        let steps = if exports { STEPS_IN_AN_EXPORT } else { 1 };
         self.counts_steps.then(|| self.advance(steps as f64 * step_size(scenario)))
     }
 

@@ -130,7 +130,8 @@ impl<'a> Session<'a> {
         let is_replay = !job.watched && *job.steps.start() == last_step;
         let on_step = |step| {
             self.tell(Event::Step { run: name, precision, step, last_step });
-            self.tell_time_left(|pace| pace.after_step(scenario, is_replay));
+            let exports = is_replay || (job.watched && job.probes.contains(&step));
+            self.tell_time_left(|pace| pace.after_step(scenario, exports));
         };
         let mut means = Means::default();
         means.uses_cublas = scenario.kernels.cublas.is_some();
