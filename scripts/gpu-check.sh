@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Runs the checks that need a GPU against a built binary. One GPU is enough: ranks share it.
+# Run one copy at a time, since processes that share a GPU slow each other many times over.
 #
 #   scripts/gpu-check.sh [BINARY] [SECTION...]
 #
