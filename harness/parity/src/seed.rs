@@ -27,6 +27,9 @@ fn of_scenario(path: &Path, seed: Option<u64>, out: &Path) -> Result<usize> {
         return Err(Error::BadInput(format!("{}: it has no [model]; add one", path.display())));
     };
     match (&model.source, model.layers) {
+        (ModelSource::Checkpoint(_), Some(_)) if seed.is_some() => {
+            Err(model.location.refuse("a checkpoint's weights are not drawn; remove --seed"))
+        }
         (ModelSource::Checkpoint(folder), Some(layers)) => cut(folder, layers, out),
         (ModelSource::Checkpoint(folder), None) => {
             let problem = format!("the seed checkpoint is {} already", folder.display());

@@ -14,6 +14,11 @@ impl SpecError {
         Self { path: path.to_owned(), problem: problem.to_string() }
     }
 
+    /// The same problem, told of the `original` that the file was copied from.
+    pub fn in_original(self, original: &Path) -> Self {
+        Self { path: original.to_owned(), ..self }
+    }
+
     pub(crate) fn reading(path: &Path) -> impl Fn(std::io::Error) -> Self {
         move |error| match error.kind() {
             std::io::ErrorKind::NotFound => {

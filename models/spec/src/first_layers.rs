@@ -59,15 +59,22 @@ pub fn write_first_layers(folder: &Path, layers: usize, to: &Path) -> Result<(),
     std::fs::create_dir_all(to).map_err(SpecError::writing(to))?;
     write_first_layers_config(&folder.join("config.json"), layers, &to.join("config.json"))?;
     weights.copy_to(&to.join("model.safetensors"), is_kept)?;
+    link_other_files(folder, to)
+}
 
-    let folder = std::path::absolute(folder).map_err(SpecError::reading(folder))?;
+/// Links all but weights, and leaves alone whatever `to` has already.
+fn link_other_files(folder: &Path, to: &Path) -> Result<(), SpecError> {
+    let folder = folder.canonicalize().map_err(SpecError::reading(folder))?;
+    let to = to.canonicalize().map_err(SpecError::reading(to))?;
     for entry in folder.read_dir().map_err(SpecError::reading(&folder))? {
         let name = entry.map_err(SpecError::reading(&folder))?.file_name();
-        let text = name.to_string_lossy();
-        if text != "config.json" && !WEIGHT_ENDINGS.iter().any(|ending| text.ends_with(ending)) {
-            let link = to.join(&name);
-            std::os::unix::fs::symlink(folder.join(&name), &link)
-                .map_err(SpecError::writing(&link))?;
+        let original = folder.join(&name);
+        let link = to.join(&name);
+        let is_weights = WEIGHT_ENDINGS.iter().any(|it| name.to_string_lossy().ends_with(it));
+        let is_taken = link.symlink_metadata().is_ok();
+        let would_loop = to.starts_with(&original);
+        if !(is_weights || is_taken || would_loop) {
+            std::os::unix::fs::symlink(original, &link).map_err(SpecError::writing(&link))?;
         }
     }
     Ok(())

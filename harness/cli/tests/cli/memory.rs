@@ -78,6 +78,41 @@ fn the_first_layers_of_a_config_or_a_checkpoint_train_as_a_shallower_model_does(
 }
 
 #[test]
+fn a_cut_checkpoint_takes_no_seed_and_keeps_the_files_of_its_folder() {
+    let sandbox = Sandbox::new();
+    sandbox.parity("seed micro.json --out seed", 0);
+    sandbox.write("seed/README.md", "of the model");
+    sandbox.write("seed/tokenizer.json", "{}");
+    sandbox.write("seed/cut/README.md", "mine");
+    let settings =
+        MICRO.replace("model.config = 'micro.json'", "model = { checkpoint = 'seed', layers = 1 }");
+    sandbox.write("parity.toml", settings + &pair("fsdp2", "ddp2", ""));
+    sandbox.refuses("seed parity.toml --seed 5 --out seed/cut", &["remove --seed"]);
+    sandbox.parity("seed parity.toml --out seed/cut", 0);
+    let files = ["README.md", "config.json", "model.safetensors", "tokenizer.json"];
+    assert_eq!(sandbox.names("seed/cut"), files);
+    assert_eq!(sandbox.read("seed/cut/README.md"), "mine");
+}
+
+#[test]
+fn a_layer_that_a_cut_checkpoint_lacks_is_blamed_on_the_users_folder() {
+    let sandbox = Sandbox::new();
+    sandbox.parity("seed micro.json --out short", 0);
+    sandbox.replace("short/config.json", "layers\": 2", "layers\": 4");
+    let model = "model = { checkpoint = 'short', layers = 3 }";
+    let settings = MICRO.replace("model.config = 'micro.json'", model);
+    sandbox.write("parity.toml", settings + &pair("fsdp2", "ddp2", ""));
+    sandbox.refuses("run", &["short: config.json calls for `model.layers.2."]);
+}
+
+#[test]
+fn a_refusal_for_memory_never_gives_two_equal_sizes() {
+    let sandbox = Sandbox::with(&(DEBUG.to_owned() + &pair("single", "ddp2", "")));
+    let words = "needs about 0.2 GiB of memory, and 0.1 GiB is available";
+    sandbox.refuses("check --device-memory 0.11", &[words]);
+}
+
+#[test]
 fn a_trainer_is_given_the_first_layers_alone() {
     let sandbox = Sandbox::new();
     sandbox.parity("seed micro.json --out seed", 0);

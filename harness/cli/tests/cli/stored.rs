@@ -97,6 +97,15 @@ fn a_result_of_a_newer_format_or_a_damaged_one_is_refused() {
 }
 
 #[test]
+fn a_damaged_result_is_refused_with_the_line_of_the_damage() {
+    let sandbox = Sandbox::linked_to("fixtures");
+    let damaged = sandbox.read(RESULT).replacen("\"verdict\": \"", "\"verdict\": \"odd ", 1);
+    let line = 1 + damaged.lines().position(|line| line.contains("\"odd ")).unwrap();
+    sandbox.write("damaged/result.json", damaged);
+    sandbox.refuses("report damaged --out out", &[&format!("at line {line} column")]);
+}
+
+#[test]
 fn a_golden_of_a_newer_format_is_an_error_and_no_divergence() {
     let sandbox = Sandbox::with(&[MICRO, &pair("golden", "single", "")].concat());
     let result = sandbox.result("run", 1);

@@ -10,6 +10,7 @@ use parity_render::judged::{write_history, write_reports};
 use parity_render::write_atomically;
 use parity_schema::judged::JudgedRun;
 use parity_schema::result::Platform;
+use parity_schema::result::RunResult;
 
 pub(crate) use self::journal::Journal;
 use crate::listing::Stamp;
@@ -45,8 +46,11 @@ const SCRATCH_PREFIX: &str = ".parity-scratch-";
 pub fn read_result(path: &Path) -> Result<JudgedRun> {
     let path = if path.is_dir() { path.join(RESULT_FILE) } else { path.to_owned() };
     let text = parity_spec::read_text(&path, MAX_RESULT_BYTES)?;
-    let mut result: JudgedRun = parity_schema::from_stored_json(&text)
-        .map_err(|error| Error::BadInput(format!("{}: {error}", path.display())))?;
+    let mut result: JudgedRun = parity_schema::from_stored_json(&text).map_err(|error| {
+        // A `JudgedRun` is buffered as it is read, and so loses the line of an error.
+        let error = parity_schema::from_stored_json::<RunResult>(&text).err().unwrap_or(error);
+        Error::BadInput(format!("{}: {error}", path.display()))
+    })?;
     if !result.complete && path.ends_with(RESULT_FILE) {
         journal::replay(path.parent().unwrap_or(Path::new(".")), &mut result);
     }

@@ -14,7 +14,7 @@ use rayon::prelude::*;
 
 use super::available_memory;
 use super::data::{self, Stream};
-use super::sizes::{GIB, layers_to_experts};
+use super::sizes::{layers_to_experts, shortfall_in_words};
 use crate::scenario::{Arm, Kind, Model, ModelSource};
 use crate::{Error, Result, Scenario};
 
@@ -191,10 +191,8 @@ pub(crate) fn draw_checkpoint(
     let needed = DRAWING_BYTES_PER_WEIGHT * weights;
     if let Some(memory) = available_memory().filter(|&memory| needed > memory) {
         return Err(Error::BadInput(format!(
-            "drawing this model needs {:.1} GiB of memory, and {:.1} GiB is available; set \
-             `layers` under [model], or use a smaller one",
-            needed / GIB,
-            memory / GIB
+            "drawing this model needs {}; set `layers` under [model], or use a smaller one",
+            shortfall_in_words(needed, memory)
         )));
     }
     Checkpoint::draw(config, seed, folder).map_err(Error::machine)
@@ -218,6 +216,11 @@ fn open_model(
             let checkpoint = draw_checkpoint(&model_config(model)?, model.seed, &own)?;
             return Ok((Seed::open(&own).map_err(refuse)?, Some(checkpoint)));
         }
+    };
+    // The user knows nothing of a cut copy.
+    let refuse = |error: SpecError| match (&model.source, model.layers) {
+        (ModelSource::Checkpoint(original), Some(_)) => refuse(error.in_original(original)),
+        _ => refuse(error),
     };
     let checkpoint = match scenario.engine_arms().next() {
         Some(_) => Some(Checkpoint::open(folder).map_err(refuse)?),

@@ -9,7 +9,7 @@ use super::{Machine, NoiseLayout};
 use crate::scenario::{Arm, ModelSource, Pair};
 use crate::{Result, Scenario};
 
-pub(super) const GIB: f64 = (1u64 << 30) as f64;
+const GIB: f64 = (1u64 << 30) as f64;
 
 /// An estimate is rough, so the layers that a refusal offers leave the rest of the memory free.
 const OFFERED_SHARE: f64 = 0.92;
@@ -107,6 +107,13 @@ pub(super) fn layers_to_experts(config: &ModelConfig) -> Option<usize> {
     config.table().blocks.iter().position(|block| block.routing.is_some()).map(|first| first + 1)
 }
 
+/// The two are rounded away from each other, so that they never read the same.
+pub(super) fn shortfall_in_words(needed: f64, memory: f64) -> String {
+    let needed = (10.0 * needed / GIB).ceil() / 10.0;
+    let memory = (10.0 * memory / GIB).floor() / 10.0;
+    format!("{needed:.1} GiB of memory, and {memory:.1} GiB is available")
+}
+
 /// Some pairs, and the memory that they have.
 pub(super) struct Budget<'a> {
     pub(super) pairs: &'a [&'a Pair],
@@ -168,10 +175,9 @@ impl Budget<'_> {
             format!("set `layers = {layers}` under [model] to check it at its true width, or ")
         });
         format!(
-            "{what} needs about {:.1} GiB of memory, and {:.1} GiB is available; {}lower seq_len or \
-             global_batch, or use microbatches, recompute or a smaller model",
-            needed / GIB,
-            memory / GIB,
+            "{what} needs about {}; {}lower seq_len or global_batch, or use microbatches, \
+             recompute or a smaller model",
+            shortfall_in_words(needed, memory),
             cut.unwrap_or_default()
         )
     }
