@@ -109,7 +109,7 @@ fn a_layer_that_a_cut_checkpoint_lacks_is_blamed_on_the_users_folder() {
 fn a_refusal_for_memory_never_gives_two_equal_sizes() {
     let sandbox = Sandbox::with(&(DEBUG.to_owned() + &pair("single", "ddp2", "")));
     let words = "needs about 0.2 GiB of memory, and 0.1 GiB is available";
-    sandbox.refuses("check --device-memory 0.11", &[words]);
+    sandbox.refuses("check --device-memory 0.17", &[words]);
 }
 
 #[test]

@@ -9,8 +9,7 @@ use std::path::{Path, PathBuf};
 use parity_render::judged::{write_history, write_reports};
 use parity_render::write_atomically;
 use parity_schema::judged::JudgedRun;
-use parity_schema::result::Platform;
-use parity_schema::result::RunResult;
+use parity_schema::result::{Platform, RunResult};
 
 pub(crate) use self::journal::Journal;
 use crate::listing::Stamp;
