@@ -13,6 +13,12 @@ data = { seq_len = 8, global_batch = 4 }
 train = { steps = 2, lr = 1e-3 }
 ";
 
+/// One small pair, with these keys under `[model]`.
+fn scenario_of(model: &str) -> String {
+    let settings = MICRO.replace("model.config = 'micro.json'", &format!("model = {{ {model} }}"));
+    settings + &pair("fsdp2", "ddp2", "")
+}
+
 fn without_times(result: &Value) -> Vec<Value> {
     let mut pairs = list(&result["pairs"]).to_vec();
     for pair in &mut pairs {
@@ -61,9 +67,7 @@ fn the_first_layers_of_a_config_or_a_checkpoint_train_as_a_shallower_model_does(
     sandbox.write("one.json", MICRO_CONFIG.replace("layers\": 2", "layers\": 1"));
     sandbox.parity("seed micro.json --out seed", 0);
     let run = |model: &str| {
-        let settings =
-            MICRO.replace("model.config = 'micro.json'", &format!("model = {{ {model} }}"));
-        sandbox.write("parity.toml", settings + &pair("fsdp2", "ddp2", ""));
+        sandbox.write("parity.toml", scenario_of(model));
         sandbox.result("run", 0)
     };
     let due = bits(&run("config = 'one.json'"));
@@ -84,9 +88,7 @@ fn a_cut_checkpoint_takes_no_seed_and_keeps_the_files_of_its_folder() {
     sandbox.write("seed/README.md", "of the model");
     sandbox.write("seed/tokenizer.json", "{}");
     sandbox.write("seed/cut/README.md", "mine");
-    let settings =
-        MICRO.replace("model.config = 'micro.json'", "model = { checkpoint = 'seed', layers = 1 }");
-    sandbox.write("parity.toml", settings + &pair("fsdp2", "ddp2", ""));
+    sandbox.write("parity.toml", scenario_of("checkpoint = 'seed', layers = 1"));
     sandbox.refuses("seed parity.toml --seed 5 --out seed/cut", &["remove --seed"]);
     sandbox.parity("seed parity.toml --out seed/cut", 0);
     let files = ["README.md", "config.json", "model.safetensors", "tokenizer.json"];
@@ -99,9 +101,7 @@ fn a_layer_that_a_cut_checkpoint_lacks_is_blamed_on_the_users_folder() {
     let sandbox = Sandbox::new();
     sandbox.parity("seed micro.json --out short", 0);
     sandbox.replace("short/config.json", "layers\": 2", "layers\": 4");
-    let model = "model = { checkpoint = 'short', layers = 3 }";
-    let settings = MICRO.replace("model.config = 'micro.json'", model);
-    sandbox.write("parity.toml", settings + &pair("fsdp2", "ddp2", ""));
+    sandbox.write("parity.toml", scenario_of("checkpoint = 'short', layers = 3"));
     sandbox.refuses("run", &["short: config.json calls for `model.layers.2."]);
 }
 
