@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from reference_trainer import Run, Settings, checkpoint_names, train
+from reference_trainer import Run, Settings, checkpoint_names, train, train_in_fp16
 
 FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
 
@@ -29,10 +29,13 @@ GLOBAL_BATCH = 12
 
 PAD_ID = 7
 IGNORE_ID = 3
+DOCUMENT_END = 5
 
 # At a near tie in routing, fp32 may honestly pick another expert than float64, and the runs then
 # part with no bug present. Draws that come this close are refused.
 MIN_MARGIN = 1e-5
+# Likewise, another order of sums may overflow fp16 at a scale that is smaller by this factor.
+OVERFLOW_MARGIN = 1.15
 MAX_DRAWS = 50
 MAX_CASE_BYTES = 250_000
 CHECK_TOLERANCE = 2e-6
@@ -61,6 +64,51 @@ def ragged_tokens(rng: np.random.Generator, vocab_size: int) -> Tensor:
     return torch.cat([tokens, torch.from_numpy(rng.integers(vocab_size, size=10))])
 
 
+def packed_tokens(rng: np.random.Generator, vocab_size: int) -> Tensor:
+    """Documents of one token, one that ends with its sequence, and one that fills a sequence."""
+    tokens = learnable_tokens(rng, vocab_size)
+    tokens[torch.from_numpy(rng.random(len(tokens)) < 0.1)] = DOCUMENT_END
+    tokens[[0, 1, 2, SEQ_LEN - 1]] = DOCUMENT_END
+    whole = tokens[SEQ_LEN : 2 * SEQ_LEN]
+    whole[whole == DOCUMENT_END] = PAD_ID
+    return tokens
+
+
+Weights = dict[str, Tensor]
+
+
+def as_head_alone(weights: Weights) -> Weights:
+    """A tied weight, under the head's name."""
+    return {name.replace("model.embed_tokens", "lm_head"): it for name, it in weights.items()}
+
+
+def with_fused_experts(weights: Weights) -> Weights:
+    """One tensor for all of a layer's experts, as transformers holds them."""
+    stored = {name: weight for name, weight in weights.items() if ".experts." not in name}
+    for module in {name.partition(".experts.")[0] for name in weights.keys() - stored.keys()}:
+        count = len(weights[f"{module}.gate.weight"])
+        gate, up, down = (
+            torch.stack([weights[f"{module}.experts.{n}.{part}.weight"] for n in range(count)])
+            for part in ("gate_proj", "up_proj", "down_proj")
+        )
+        stored[f"{module}.experts.gate_up_proj"] = torch.cat([gate, up], dim=1)
+        stored[f"{module}.experts.down_proj"] = down
+    return stored
+
+
+def with_predictor(weights: Weights) -> Weights:
+    """Some tensors of a multi-token-prediction layer, after a model's two own layers."""
+    norm = weights["model.norm.weight"]
+    extra = {
+        "enorm": norm,
+        "hnorm": norm,
+        "eh_proj": norm.repeat(len(norm), 2),
+        "input_layernorm": norm,
+        "shared_head.norm": norm,
+    }
+    return weights | {f"model.layers.2.{name}.weight": it.clone() for name, it in extra.items()}
+
+
 @dataclass(frozen=True)
 class Case:
     """A recipe. `config` is written as it stands, so that old spellings and absent keys survive."""
@@ -71,6 +119,9 @@ class Case:
     files: int = 1
     tokens: Callable[[np.random.Generator, int], Tensor] = learnable_tokens
     bias_std: float = 0.0
+    # Turns the weights into the tensors that the files hold.
+    store: Callable[[Weights], Weights] = dict
+    is_fp16: bool = False
 
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
@@ -79,6 +130,24 @@ DEEPSEEK = {
     "model_type": "deepseek_v3",
     "num_nextn_predict_layers": 0,
 }
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 24,
+    "intermediate_size": 36,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
+    "tie_word_embeddings": False,
+}
+QWEN3 = {**SMALL, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "head_dim": 10}
+QWEN3_MOE = {
+    **SMALL,
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 8,
+}
+PLAIN = Settings(STEPS, SEQ_LEN, GLOBAL_BATCH, lr=3e-3)
 
 CASES = {
     "llama-tied-odd": Case(
@@ -224,6 +293,101 @@ CASES = {
         ),
         bias_std=0.05,
     ),
+    "deepseek-aux": Case(
+        config={
+            **DEEPSEEK,
+            **SMALL,
+            "num_hidden_layers": 2,
+            "num_nextn_predict_layers": 1,
+            "first_k_dense_replace": 0,
+            "num_key_value_heads": 4,
+            "q_lora_rank": 14,
+            "kv_lora_rank": 12,
+            "qk_nope_head_dim": 4,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 6,
+            "moe_intermediate_size": 8,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "n_group": 1,
+            "topk_group": 1,
+        },
+        settings=replace(PLAIN, aux_loss_coef=0.1, document_end=DOCUMENT_END),
+        tokens=packed_tokens,
+        bias_std=0.05,
+        store=with_predictor,
+    ),
+    "qwen2": Case(
+        config={
+            **SMALL,
+            "architectures": ["Qwen2ForCausalLM"],
+            "model_type": "qwen2",
+            "num_attention_heads": 6,
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "max_window_layers": 2,
+            "tie_word_embeddings": True,
+        },
+        settings=PLAIN,
+        store=as_head_alone,
+    ),
+    "qwen3": Case(
+        # Published configs give a window, and leave it off.
+        config={**QWEN3, "use_sliding_window": False, "sliding_window": 4, "max_window_layers": 1},
+        settings=PLAIN,
+    ),
+    "qwen3-packed": Case(
+        config={
+            **QWEN3,
+            "attention_bias": True,
+            "use_sliding_window": True,
+            "sliding_window": 6,
+            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+        },
+        settings=replace(PLAIN, document_end=DOCUMENT_END, ignore_id=IGNORE_ID),
+        tokens=packed_tokens,
+    ),
+    "mistral": Case(
+        config={
+            **SMALL,
+            "architectures": ["MistralForCausalLM"],
+            "model_type": "mistral",
+            "head_dim": 8,
+            "sliding_window": 7,
+        },
+        settings=PLAIN,
+    ),
+    "qwen3-moe": Case(
+        config={
+            **QWEN3_MOE,
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "norm_topk_prob": True,
+            "intermediate_size": 20,
+        },
+        settings=PLAIN,
+        store=with_fused_experts,
+    ),
+    "qwen3-moe-aux": Case(
+        config={
+            **QWEN3_MOE,
+            "head_dim": 8,
+            "mlp_only_layers": [1],
+            "num_local_experts": 8,
+            "num_experts_per_tok": 3,
+            "use_sliding_window": True,
+            "sliding_window": 10,
+        },
+        settings=replace(PLAIN, aux_loss_coef=0.1, ignore_id=IGNORE_ID),
+    ),
+    "llama-fp16": Case(
+        config={**LLAMA, **SMALL},
+        # The scale grows until a step overflows.
+        settings=replace(PLAIN, lr=1e-2, initial_loss_scale=2**17, loss_scale_window=1),
+        is_fp16=True,
+    ),
 }
 
 
@@ -238,6 +402,8 @@ def draw_weights(case: Case, rng: np.random.Generator) -> dict[str, Tensor]:
     for name, like in sorted(shapes.items()):
         if name.endswith("e_score_correction_bias"):
             values = rng.normal(0.0, case.bias_std, like.shape)
+        elif name.endswith(".bias"):
+            values = rng.normal(0.0, 0.5, like.shape)
         elif name.endswith("norm.weight"):
             values = rng.uniform(0.6, 1.4, like.shape)
         else:
@@ -304,11 +470,17 @@ def gaps(run: Run, truth: Run) -> dict[str, float]:
 
 
 def try_draw(folder: Path, case: Case, seed: int) -> bool:
-    """Writes the case as drawn from `seed`, unless its routing comes near a tie."""
+    """Writes the case as drawn from `seed`, unless it comes near a tie or an overflow."""
     rng = np.random.default_rng(seed)
-    write_checkpoint(folder, case, draw_weights(case, rng))
+    write_checkpoint(folder, case, case.store(draw_weights(case, rng)))
     tokens = case.tokens(rng, case.config["vocab_size"])
-    truth = train(folder, tokens, case.settings, torch.float64)
+    scaling = (
+        train_in_fp16(folder, tokens, case.settings, OVERFLOW_MARGIN) if case.is_fp16 else None
+    )
+    if scaling and scaling.is_near_an_edge:
+        return False
+    skipped = scaling.skipped_steps if scaling else []
+    truth = train(folder, tokens, case.settings, torch.float64, skipped)
     margins = [margin for margin in asdict(truth.margins).values() if margin is not None]
     if any(margin < MIN_MARGIN for margin in margins):
         return False
@@ -320,8 +492,10 @@ def try_draw(folder: Path, case: Case, seed: int) -> bool:
         "torch": torch.__version__,
         "transformers": transformers.__version__,
         "seed": seed,
-        "fp32_vs_fp64": gaps(train(folder, tokens, case.settings, torch.float32), truth),
+        "fp32_vs_fp64": gaps(train(folder, tokens, case.settings, torch.float32, skipped), truth),
     }
+    if scaling:
+        description |= {"loss_scales": scaling.loss_scales, "skipped_steps": skipped}
     if margins:
         description["routing"] = asdict(truth.margins)
     write_json(folder / "case.json", description)
@@ -333,7 +507,7 @@ def make(folder: Path, case: Case) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch)
         if not any(try_draw(draft, case, seed) for seed in range(MAX_DRAWS)):
-            sys.exit(f"{folder.name}: all {MAX_DRAWS} draws route within {MIN_MARGIN} of a tie")
+            sys.exit(f"{folder.name}: all {MAX_DRAWS} draws come near a tie or an overflow")
         size = sum(file.stat().st_size for file in draft.iterdir())
         if size >= MAX_CASE_BYTES:
             sys.exit(f"{folder.name}: {size} bytes, and the limit is {MAX_CASE_BYTES}")
@@ -349,7 +523,8 @@ def make(folder: Path, case: Case) -> None:
 def check(folder: Path) -> bool:
     """Whether training a stored case again gives its stored answers."""
     tokens = torch.from_numpy(np.load(folder / "tokens.npy").astype(np.int64))
-    run = train(folder, tokens, Settings.from_case(folder / "case.json"), torch.float64)
+    skipped = json.loads((folder / "case.json").read_text()).get("skipped_steps", [])
+    run = train(folder, tokens, Settings.from_case(folder / "case.json"), torch.float64, skipped)
     found = gaps(run, read_expected(folder))
     passed = all(gap <= CHECK_TOLERANCE for gap in found.values())
     figures = ", ".join(f"{name} {gap:.1e}" for name, gap in found.items())

@@ -4,9 +4,10 @@ This is the outside reference that parity's engine is held to, so it leaves the 
 the clipping and the optimizer to those libraries.
 """
 
+import copy
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeTopKRouter
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class Settings:
     clip_norm: float = 1.0
     ignore_id: int | None = None
     load_balance_rate: float = 0.0
+    aux_loss_coef: float = 0.0
+    document_end: int | None = None
+    initial_loss_scale: int = 2**16
+    loss_scale_window: int = 2000
 
     @classmethod
     def from_case(cls, path: Path) -> Self:
@@ -115,16 +121,25 @@ def _smallest_margin(so_far: float | None, scores: Tensor, keep: int) -> float |
     return margin if so_far is None else min(so_far, margin)
 
 
+@dataclass
+class _Routed:
+    """What a router of DeepSeek's did in the latest forward."""
+
+    counts: Tensor
+    affinities: Tensor
+
+
 @contextmanager
 def _watch_routers(
     model: nn.Module, margins: Margins
-) -> Iterator[dict[DeepseekV3TopkRouter, Tensor]]:
-    """Updates `margins`, and yields each router's decisions per expert in the latest forward."""
-    counts: dict[DeepseekV3TopkRouter, Tensor] = {}
+) -> Iterator[dict[DeepseekV3TopkRouter, _Routed]]:
+    """Updates `margins` at every router."""
+    routed: dict[DeepseekV3TopkRouter, _Routed] = {}
 
     def observe(router: DeepseekV3TopkRouter, _: object, output: tuple[Tensor, ...]) -> None:
         logits, _weights, chosen = output
-        counts[router] = chosen.flatten().bincount(minlength=router.num_experts)
+        counts = chosen.flatten().bincount(minlength=router.num_experts)
+        routed[router] = _Routed(counts, logits.sigmoid())
 
         # The router does not return the scores it chose by, so they are worked out again.
         scores = logits.detach().sigmoid() + router.e_score_correction_bias
@@ -137,13 +152,29 @@ def _watch_routers(
             margins.min_topk_margin, kept.flatten(1), chosen.shape[-1]
         )
 
-    routers = [module for module in model.modules() if isinstance(module, DeepseekV3TopkRouter)]
-    hooks = [router.register_forward_hook(observe) for router in routers]
+    def observe_softmax(router: Qwen3MoeTopKRouter, _: object, output: tuple[Tensor, ...]) -> None:
+        scores = output[0].detach().softmax(-1)
+        margins.min_topk_margin = _smallest_margin(margins.min_topk_margin, scores, router.top_k)
+
+    hooks = []
+    for module in model.modules():
+        if isinstance(module, DeepseekV3TopkRouter):
+            hooks.append(module.register_forward_hook(observe))
+        elif isinstance(module, Qwen3MoeTopKRouter):
+            hooks.append(module.register_forward_hook(observe_softmax))
     try:
-        yield counts
+        yield routed
     finally:
         for hook in hooks:
             hook.remove()
+
+
+def _sigmoid_aux_loss(routed: Collection[_Routed]) -> Tensor:
+    """transformers has none for DeepSeek. This is Qwen3-MoE's, with each token's shares."""
+    affinities = torch.cat([it.affinities for it in routed])
+    shares = affinities / affinities.sum(-1, keepdim=True)
+    counts = torch.stack([it.counts for it in routed]).sum(0)
+    return len(counts) * (counts * shares.mean(0)).sum() / len(shares)
 
 
 def checkpoint_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -171,6 +202,10 @@ def load_model(checkpoint: Path, dtype: torch.dtype) -> nn.Module:
         output_loading_info=True,
     )
     model, report = loaded
+    if getattr(model.config, "num_nextn_predict_layers", 0):
+        predictor = f"model.layers.{model.config.num_hidden_layers}."
+        unexpected = report["unexpected_keys"]
+        report["unexpected_keys"] = [name for name in unexpected if not name.startswith(predictor)]
     # transformers would carry on with freshly drawn weights.
     if any(report.values()):
         raise ValueError(f"{checkpoint} does not match its config: {report}")
@@ -193,37 +228,121 @@ def batch(tokens: Tensor, settings: Settings, step: int) -> tuple[Tensor, Tensor
     return chosen[:, :-1], chosen[:, 1:]
 
 
-def train(checkpoint: Path, tokens: Tensor, settings: Settings, dtype: torch.dtype) -> Run:
-    """Trains a checkpoint on a 1-D int64 token stream, in float32 or float64, on the CPU."""
-    model = load_model(checkpoint, dtype)
-    optimizer = torch.optim.AdamW(
+def _positions(inputs: Tensor, document_end: int | None) -> Tensor:
+    """Where positions start again, transformers keeps attention within each document."""
+    places = torch.arange(inputs.shape[1]).expand_as(inputs)
+    if document_end is None:
+        return places
+    follows_an_end = inputs.roll(1, dims=1) == document_end
+    return places - (places * follows_an_end).cummax(dim=1).values
+
+
+def _loss(
+    model: Any, tokens: Tensor, settings: Settings, step: int, routed: Collection[_Routed] = ()
+) -> Tensor:
+    inputs, targets = batch(tokens, settings, step)
+    has_own_aux_loss = bool(settings.aux_loss_coef) and hasattr(model, "router_aux_loss_coef")
+    with _Float64Throughout() if model.dtype is torch.float64 else nullcontext():
+        output = model(
+            input_ids=inputs,
+            position_ids=_positions(inputs, settings.document_end),
+            use_cache=False,
+            **({"output_router_logits": True} if has_own_aux_loss else {}),
+        )
+        logits = output.logits.float()
+    ignore_index = -1 if settings.ignore_id is None else settings.ignore_id
+    loss = nn.functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), ignore_index=ignore_index
+    )
+    if settings.aux_loss_coef:
+        aux_loss = output.aux_loss if has_own_aux_loss else _sigmoid_aux_loss(routed)
+        loss = loss + settings.aux_loss_coef * aux_loss
+    return loss
+
+
+def _adamw(model: nn.Module, settings: Settings) -> torch.optim.AdamW:
+    return torch.optim.AdamW(
         model.parameters(),
         betas=settings.betas,
         eps=settings.eps,
         weight_decay=settings.weight_decay,
     )
-    ignore_index = -1 if settings.ignore_id is None else settings.ignore_id
+
+
+def train(
+    checkpoint: Path,
+    tokens: Tensor,
+    settings: Settings,
+    dtype: torch.dtype,
+    skipped: Collection[int] = (),
+) -> Run:
+    """Trains a checkpoint on a 1-D int64 token stream, in float32 or float64, on the CPU."""
+    model = load_model(checkpoint, dtype)
+    optimizer = _adamw(model, settings)
     run = Run()
-    with _watch_routers(model, run.margins) as counts:
+    with _watch_routers(model, run.margins) as routed:
         for step in range(1, settings.steps + 1):
-            inputs, targets = batch(tokens, settings, step)
-            with _Float64Throughout() if dtype is torch.float64 else nullcontext():
-                logits = model(input_ids=inputs, use_cache=False).logits
-            loss = nn.functional.cross_entropy(
-                logits.flatten(0, 1), targets.flatten(), ignore_index=ignore_index
-            )
+            loss = _loss(model, tokens, settings, step, routed.values())
             optimizer.zero_grad()
-            loss.backward()
+            torch.autograd.backward(loss)
             if step == 1:
                 run.grads_step1 = checkpoint_names(
                     {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
                 )
             grad_norm = nn.utils.clip_grad_norm_(model.parameters(), settings.clip_norm)
-            optimizer.param_groups[0]["lr"] = settings.learning_rate(step)
-            optimizer.step()
-            for router, count in counts.items():
-                shortfall = count.to(dtype).mean() - count
-                router.e_score_correction_bias.add_(settings.load_balance_rate * shortfall.sign())
             run.loss.append(loss.item())
             run.grad_norm.append(grad_norm.item())
+            if step in skipped:
+                continue
+            optimizer.param_groups[0]["lr"] = settings.learning_rate(step)
+            optimizer.step()
+            for router, seen in routed.items():
+                shortfall = seen.counts.to(dtype).mean() - seen.counts
+                router.e_score_correction_bias.add_(settings.load_balance_rate * shortfall.sign())
     return run
+
+
+@dataclass
+class Scaling:
+    """What PyTorch's GradScaler does to a run in fp16."""
+
+    loss_scales: list[float] = field(default_factory=list)
+    skipped_steps: list[int] = field(default_factory=list)
+    # Whether some step would have gone the other way at a slightly different scale.
+    is_near_an_edge: bool = False
+
+
+def train_in_fp16(checkpoint: Path, tokens: Tensor, settings: Settings, margin: float) -> Scaling:
+    """With fp32 master weights. `margin` is the factor that counts as slightly different."""
+    master = load_model(checkpoint, torch.float32)
+    optimizer = _adamw(master, settings)
+    scaler = torch.amp.GradScaler(
+        "cpu", init_scale=settings.initial_loss_scale, growth_interval=settings.loss_scale_window
+    )
+    scaling = Scaling()
+
+    def gradients(step: int, factor: float) -> list[Tensor]:
+        half = copy.deepcopy(master).half()
+        # A GPU adds up the embedding's gradient in fp32. A CPU's sum in fp16 overflows on its way.
+        embedding = half.get_input_embeddings().float()
+        embedding.register_forward_hook(lambda _module, _inputs, rows: rows.half())
+        loss = scaler.scale(factor * _loss(half, tokens, settings, step))
+        return [grad.half().float() for grad in torch.autograd.grad(loss, list(half.parameters()))]
+
+    def overflows(step: int, factor: float) -> bool:
+        return not all(grad.isfinite().all() for grad in gradients(step, factor))
+
+    for step in range(1, settings.steps + 1):
+        scale = scaler.get_scale()
+        scaling.loss_scales.append(scale)
+        scaling.is_near_an_edge |= overflows(step, margin) != overflows(step, 1 / margin)
+        for weight, grad in zip(master.parameters(), gradients(step, 1.0), strict=True):
+            weight.grad = grad
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(master.parameters(), settings.clip_norm)
+        optimizer.param_groups[0]["lr"] = settings.learning_rate(step)
+        scaler.step(optimizer)
+        scaler.update()
+        if scaler.get_scale() < scale:
+            scaling.skipped_steps.append(step)
+    return scaling
