@@ -174,7 +174,9 @@ def train(settings: Settings, device: torch.device, halved: str | None) -> None:
         for index, (x, y) in enumerate(zip(inputs.chunk(count), targets.chunk(count), strict=True)):
             with reducing(model, now=index == count - 1):
                 with record_function("forward"), widened():
-                    logits = model(input_ids=x, use_cache=False).logits.float().flatten(0, 1)
+                    # Where positions start again, transformers keeps attention within documents.
+                    output = model(input_ids=x, position_ids=settings.positions(x), use_cache=False)
+                    logits = output.logits.float().flatten(0, 1)
                     part = nn.functional.cross_entropy(logits, y.flatten(), reduction="sum") / share
                 with record_function("backward"):
                     part.backward()
@@ -206,6 +208,9 @@ def main() -> None:
     args = parser.parse_args()
     settings = Settings.load(args.settings)
     settings.refuse("cp", "pp", "ep", "sequence_parallel", "loss_parallel", "recompute")
+    settings.refuse("zero", "aux_loss_coef")
+    if settings.precision == "fp16":
+        raise SystemExit("this trainer does not implement fp16's loss scale")
     if os.environ.get("WORLD_SIZE") != str(settings.ranks):
         raise SystemExit(f"{settings.layout} needs torchrun --nproc-per-node={settings.ranks}")
 

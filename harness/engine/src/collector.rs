@@ -5,16 +5,18 @@ use std::collections::BTreeMap;
 use parity_nn::Failure;
 use parity_schema::arm::Declared;
 use parity_schema::optimizer::{AdamWState, Optimizer, StateSlot};
+use parity_schema::recipe::ScaledStep;
 use parity_schema::record::{ArmRecord, Audit, Record, ReplicaMismatch, Setup, UpdateResidual};
 use parity_schema::record_folder::SAMPLES;
 use parity_spec::Table;
 use parity_spec::digest::{self, hex};
 
-use crate::job::Job;
+use crate::job::ArmJob;
 use crate::losses::Losses;
 use crate::report::{DigestTerm, Report, StepReport};
 use crate::samples::Samples;
 use crate::saved_state;
+use crate::scaler::Scaler;
 
 /// Each copy's digest, by parameter and then by the copy's lowest rank.
 #[derive(Default, PartialEq)]
@@ -41,7 +43,7 @@ fn disagreement(mut values: impl Iterator<Item = (usize, u64)>) -> Option<[usize
 }
 
 pub(crate) struct Collector<'a> {
-    job: &'a Job,
+    job: &'a ArmJob,
     table: &'a Table,
     progress: &'a (dyn Fn(usize) + Sync),
     arm: ArmRecord,
@@ -53,11 +55,14 @@ pub(crate) struct Collector<'a> {
     seconds: Vec<f64>,
     loaded: AdamWState<Copies>,
     saved: AdamWState<Copies>,
+    pub(crate) saved_scaler: Option<Scaler>,
+    /// By rank, the digests of its weights as they last were.
+    weights: BTreeMap<usize, Vec<u64>>,
 }
 
 impl<'a> Collector<'a> {
     pub(crate) fn new(
-        job: &'a Job,
+        job: &'a ArmJob,
         table: &'a Table,
         progress: &'a (dyn Fn(usize) + Sync),
     ) -> Self {
@@ -73,6 +78,8 @@ impl<'a> Collector<'a> {
             seconds: Vec::new(),
             loaded: AdamWState::default(),
             saved: AdamWState::default(),
+            saved_scaler: None,
+            weights: BTreeMap::new(),
         }
     }
 
@@ -91,7 +98,11 @@ impl<'a> Collector<'a> {
             Report::State { saved, slot, terms } => {
                 let state = if saved { &mut self.saved } else { &mut self.loaded };
                 state.slot_mut(slot).add(&terms);
+                if !saved && slot == StateSlot::Weight {
+                    self.note_weights(rank, &terms);
+                }
             }
+            Report::Scaler(scaler) => self.saved_scaler = Some(scaler),
             Report::Values { .. } => unreachable!("whole tensors go to the exports"),
             Report::Sample { step, excerpt } => {
                 self.samples.entry(step).or_default().add(excerpt, values);
@@ -107,8 +118,9 @@ impl<'a> Collector<'a> {
                     let reports = self.pending.remove(&step).unwrap_or_default();
                     let reports = Vec::from_iter(reports.into_values());
                     self.merge_norms(step as i64, &reports);
+                    self.merge_scaling(step as i64, &reports);
+                    self.keep_samples(&reports[0])?;
                     self.merge_step(step as i64, reports);
-                    self.keep_samples(step)?;
                     (self.progress)(step);
                 }
             }
@@ -144,13 +156,36 @@ impl<'a> Collector<'a> {
         self.arm
     }
 
-    fn keep_samples(&mut self, step: usize) -> Result<(), Failure> {
-        let Some(samples) = self.samples.remove(&step) else { return Ok(()) };
+    /// Returns whether they have changed.
+    fn note_weights(&mut self, rank: usize, terms: &[DigestTerm]) -> bool {
+        let digests = Vec::from_iter(terms.iter().map(|term| term.digest));
+        self.weights.insert(rank, digests.clone()).is_some_and(|before| before != digests)
+    }
+
+    fn merge_scaling(&mut self, step: i64, reports: &[StepReport]) {
+        let Some(scale) = reports[0].loss_scale else { return };
+        let mut scaled = ScaledStep::default();
+        scaled.scale = scale;
+        scaled.overflowed = reports.iter().any(|report| report.overflowed);
+        for (rank, report) in reports.iter().enumerate() {
+            if self.note_weights(rank, &report.updated) && scaled.overflowed {
+                scaled.updated_ranks.push(rank);
+            }
+        }
+        self.arm.observed.scaled_steps.insert(step, scaled);
+    }
+
+    fn keep_samples(&mut self, report: &StepReport) -> Result<(), Failure> {
+        let step = report.step;
         let losses = self.losses.remove(&step).unwrap_or_default();
+        let Some(samples) = self.samples.remove(&step).filter(|_| report.is_probe) else {
+            return Ok(());
+        };
+        let aux_loss = report.aux_loss_bits.map_or(0.0, f64::from_bits);
         let path = self.job.folder.join(format!("{SAMPLES}/step-{step}.safetensors"));
         samples.write(&losses, &path)?;
         self.arm.samples.insert(step as i64, vec![path]);
-        self.arm.observed.microbatches.insert(step as i64, losses.microbatches());
+        self.arm.observed.microbatches.insert(step as i64, losses.microbatches(aux_loss));
         Ok(())
     }
 
@@ -171,6 +206,9 @@ impl<'a> Collector<'a> {
 
     /// `reports` is in rank order.
     fn merge_step(&mut self, step: i64, reports: Vec<StepReport>) {
+        let observed = &mut self.arm.observed;
+        observed.aux_losses.extend(reports[0].aux_loss_bits.map(|it| (step, f64::from_bits(it))));
+        observed.probe_steps.get_or_insert_default().extend(reports[0].is_probe.then_some(step));
         let Record { curve, token_means, digests, replicas, traces, probes, .. } =
             &mut self.arm.measured;
         curve.steps.push(step);
@@ -225,16 +263,20 @@ impl<'a> Collector<'a> {
 }
 
 /// With what is true of every run of the engine.
-fn empty_record(job: &Job) -> ArmRecord {
+fn empty_record(job: &ArmJob) -> ArmRecord {
     let mut arm =
         ArmRecord::new(Record { replicas: job.watched.then(Vec::new), ..Record::default() });
     arm.declared =
         Some(Declared { strategy: job.strategy, resume: job.resume, states_precision: true });
-    arm.observed.setup = Some(Setup { model: job.config.clone(), training: job.training.clone() });
+    arm.observed.zero = job.zero;
+    arm.observed.setup = Some(Setup {
+        model: job.config.clone(),
+        training: job.training.clone(),
+        recipe: job.recipe,
+    });
     arm.observed.optimizer = Some(Optimizer::AdamW);
     // A step is in the record only once every rank has reported it.
     arm.observed.ranks = Some(job.strategy.layout.ranks());
-    arm.observed.probe_steps = Some(job.probes.iter().map(|&step| step as i64).collect());
     arm.observed.exact_norm = true;
     arm.observed.follows_contract = true;
     arm.observed.itemised_traces = true;

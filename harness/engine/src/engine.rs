@@ -16,7 +16,7 @@ use crate::exports::Exports;
 use crate::report::Report;
 use crate::transport::pool::Pool;
 use crate::transport::{NCCL_SETTINGS, Sink, Task, WorkerCommand, local};
-use crate::{Hardware, Job, Launcher, saved_state};
+use crate::{ArmJob, Hardware, Job, Launcher, saved_state};
 
 /// Why an arm could not run.
 #[derive(Debug, thiserror::Error)]
@@ -138,13 +138,16 @@ impl Engine {
         transport: TransportKind,
         progress: &(dyn Fn(usize) + Sync),
     ) -> Result<Record, EngineError> {
-        Ok(self.record(job, transport, &Means::default(), progress)?.record.measured)
+        Ok(self
+            .record(&job.clone().into(), transport, &Means::default(), progress)?
+            .record
+            .measured)
     }
 
     /// Trains a job. `progress` is told each step as it ends.
     pub fn record(
         &self,
-        job: &Job,
+        job: &ArmJob,
         transport: TransportKind,
         means: &Means,
         progress: &(dyn Fn(usize) + Sync),
@@ -164,7 +167,8 @@ impl Engine {
             self.run(&task, transport, &sink)?;
             collect().end_segment(segment.loads.is_some());
             if segment.saves {
-                saved_state::seal(&saved_state::folder(&job.folder), *segment.job.steps.end())?;
+                let folder = saved_state::folder(&job.folder);
+                saved_state::seal(&folder, *segment.job.steps.end(), collect().saved_scaler)?;
             }
         }
         let mut record = collector.into_inner().unwrap_or_else(PoisonError::into_inner).finish();

@@ -93,20 +93,26 @@ fn check_layout(table: &Table, training: &Training, strategy: &Strategy) -> Resu
 
 fn check_precision(training: &Training, strategy: &Strategy) -> Result<(), Misfit> {
     let is_fp64 = |precision: Precision| match precision {
-        Precision::Bf16 | Precision::Fp32 => false,
+        Precision::Bf16 | Precision::Fp16 | Precision::Fp32 => false,
         Precision::Fp64 => true,
     };
     require(
         is_fp64(strategy.precision) || !is_fp64(strategy.reduce_precision),
         "reduce_precision = \"fp64\" needs precision = \"fp64\"".into(),
     )?;
+    require(
+        strategy.precision == Precision::Fp16 || strategy.reduce_precision != Precision::Fp16,
+        "reduce_precision = \"fp16\" needs the loss scale of precision = \"fp16\"".into(),
+    )?;
     let can_be_exact = match (strategy.precision, strategy.reduce_precision) {
         (Precision::Bf16 | Precision::Fp32, Precision::Fp32) => true,
-        (Precision::Fp64, _) | (_, Precision::Bf16 | Precision::Fp64) => false,
+        (Precision::Fp16 | Precision::Fp64, _) => false,
+        (_, Precision::Bf16 | Precision::Fp16 | Precision::Fp64) => false,
     };
     require(
         training.pieces.is_none() || can_be_exact,
-        "exact arithmetic sums in integers, in fp32 or bf16 runs; remove fp64 and reduce_precision"
+        "exact arithmetic sums in integers, in fp32 or bf16 runs; remove fp16, fp64 and \
+         reduce_precision"
             .into(),
     )
 }

@@ -1,16 +1,18 @@
 //! What the engine is asked to do.
 
-use std::ops::RangeInclusive;
+use std::ops::{Deref, DerefMut, RangeInclusive};
 use std::path::PathBuf;
 
 use parity_judge::Perturbation;
 use parity_nn::Failure;
-use parity_schema::arm::{Resume, Strategy};
+use parity_schema::arm::{Resume, Strategy, Zero};
 use parity_schema::optimizer::{AdamWState, StateSlot};
+use parity_schema::recipe::Recipe;
 use parity_schema::settings::Training;
 use parity_spec::{Checkpoint, ModelConfig, Table, TensorSet, Tokens};
 use serde::{Deserialize, Serialize};
 
+use crate::scaler::Scaler;
 use crate::{Fault, saved_state};
 
 /// One run of one arm: what to train, under which layout, and what to record.
@@ -42,7 +44,7 @@ pub struct Job {
     pub pinned_routing: Vec<PathBuf>,
     /// The step at which every op's output and gradient is digested.
     pub tapped_step: Option<usize>,
-    /// Tells runs of one arm apart. Only a fault may depend on it.
+    /// Tells runs of one arm apart, for a caller that keeps them. The engine does not read it.
     pub attempt: usize,
     /// Receives the probes' tensors and the saved state.
     pub folder: PathBuf,
@@ -75,7 +77,53 @@ impl Job {
             folder,
         }
     }
+}
 
+/// A [`Job`], with the settings that it lacks. A program may spell out every field of that type, so it
+/// cannot grow.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ArmJob {
+    /// Its fields can be read and set through this type too.
+    pub job: Job,
+    /// Packing, the auxiliary loss and the loss scale.
+    pub recipe: Recipe,
+    /// What ddp ranks shard.
+    pub zero: Zero,
+    /// In fp16, a loss scale that one step takes in place of its own.
+    pub pinned_scale: Option<PinnedScale>,
+}
+
+/// The loss scale of one step.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PinnedScale {
+    /// Counted from 1.
+    pub step: usize,
+    /// A power of two.
+    pub scale: f64,
+}
+
+impl From<Job> for ArmJob {
+    fn from(job: Job) -> Self {
+        Self { job, recipe: Recipe::default(), zero: Zero::Off, pinned_scale: None }
+    }
+}
+
+impl Deref for ArmJob {
+    type Target = Job;
+
+    fn deref(&self) -> &Job {
+        &self.job
+    }
+}
+
+impl DerefMut for ArmJob {
+    fn deref_mut(&mut self) -> &mut Job {
+        &mut self.job
+    }
+}
+
+impl ArmJob {
     /// A resumed job is two segments, and any other is one.
     pub(crate) fn segments(&self) -> Vec<Segment> {
         let whole = Segment { job: self.clone(), saves: false, loads: None };
@@ -84,18 +132,18 @@ impl Job {
             Some(resume) if resume.step >= first => resume,
             _ => return vec![whole],
         };
+        let mut before = self.clone();
+        before.strategy = resume.strategy(self.strategy);
+        before.zero = resume.zero(self.strategy.layout, self.zero);
+        before.steps = first..=last.min(resume.step);
         // A fault belongs to the arm's own layout.
-        let fault = if resume.layout == self.strategy.layout { self.fault } else { None };
-        let before = Self {
-            strategy: resume.strategy(self.strategy),
-            steps: first..=last.min(resume.step),
-            fault,
-            ..self.clone()
-        };
+        before.fault = self.fault.filter(|_| resume.layout == self.strategy.layout);
         if last <= resume.step {
             return vec![Segment { job: before, ..whole }];
         }
-        let after = Self { steps: resume.step + 1..=last, perturbation: None, ..self.clone() };
+        let mut after = self.clone();
+        after.steps = resume.step + 1..=last;
+        after.perturbation = None;
         vec![
             Segment { job: before, saves: true, loads: None },
             Segment { job: after, saves: false, loads: Some(saved_state::folder(&self.folder)) },
@@ -106,7 +154,7 @@ impl Job {
 /// Steps that are trained under one layout.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Segment {
-    pub(crate) job: Job,
+    pub(crate) job: ArmJob,
     pub(crate) saves: bool,
     /// The saved state to start from, in place of the job's weights.
     pub(crate) loads: Option<PathBuf>,
@@ -142,6 +190,8 @@ pub(crate) struct SegmentFiles {
     pub(crate) config: ModelConfig,
     pub(crate) table: Table,
     pub(crate) state: InitialState,
+    /// Present if it resumes a run in fp16.
+    pub(crate) saved_scaler: Option<Scaler>,
     pub(crate) tokens: Tokens,
     pub(crate) pinned_routing: TensorSet,
 }
@@ -149,19 +199,22 @@ pub(crate) struct SegmentFiles {
 impl SegmentFiles {
     pub(crate) fn open(Segment { job, loads, .. }: &Segment) -> Result<Self, Failure> {
         let config = ModelConfig::from_json(job.config.clone()).map_err(Failure)?;
-        let state = match loads {
+        let table = config.table();
+        let (state, saved_scaler) = match loads {
             Some(folder) => {
-                InitialState::Resumed(saved_state::open(folder, job.steps.start() - 1)?)
+                let saved = saved_state::open(folder, job.steps.start() - 1)?;
+                (InitialState::Resumed(saved.tensors), saved.scaler)
             }
-            None => InitialState::Fresh(TensorSet::open(&job.weights)?),
+            None => (InitialState::Fresh(table.open_weights(&job.weights)?), None),
         };
         let needed = job.steps.end() * job.training.global_batch * job.training.seq_len + 1;
         Ok(Self {
             tokens: Tokens::read_npy(&job.tokens, config.vocab, needed)?,
             pinned_routing: TensorSet::open(&job.pinned_routing)?,
-            table: config.table(),
+            table,
             config,
             state,
+            saved_scaler,
         })
     }
 }

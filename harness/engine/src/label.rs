@@ -16,6 +16,8 @@ pub(crate) enum Label {
     ReplicatedGradients,
     /// The router's gradient, which is summed over tp under ep.
     RouterGradients,
+    /// Those of weights that act on each head, which are summed over tp.
+    PerHeadGradients,
     TiedGradients,
     TargetCounts,
     Loss,
@@ -32,6 +34,7 @@ impl fmt::Display for Label {
             Self::Gradients => "gradients",
             Self::ReplicatedGradients => "replicated",
             Self::RouterGradients => "router",
+            Self::PerHeadGradients => "head norms",
             Self::TiedGradients => "tied gradients",
             Self::TargetCounts => "target counts",
             Self::Loss => "the loss",

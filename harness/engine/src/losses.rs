@@ -39,7 +39,9 @@ impl Losses {
         self.0.values().flat_map(|pass| pass.losses.clone()).collect()
     }
 
-    pub(crate) fn microbatches(&self) -> Vec<Microbatch> {
+    /// Each gets an equal share of the `aux_loss`, which is taken over them all.
+    pub(crate) fn microbatches(&self, aux_loss: f64) -> Vec<Microbatch> {
+        let counted = self.0.values().filter(|pass| !pass.losses.is_empty()).count();
         let summed = |(&(rank, _), Pass { weight, losses }): (&(usize, usize), &Pass)| {
             let mut microbatch = Microbatch::default();
             microbatch.rank = rank;
@@ -48,6 +50,9 @@ impl Losses {
             microbatch.weight_squares = weight * microbatch.weights;
             microbatch.loss = weight * losses.values().copied().map(f64::from).sum::<f64>();
             microbatch.cross_entropy = microbatch.loss;
+            if !losses.is_empty() {
+                microbatch.loss += aux_loss / counted as f64;
+            }
             microbatch
         };
         self.0.iter().map(summed).collect()

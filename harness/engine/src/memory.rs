@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use parity_schema::arm::{Precision, Strategy};
+use parity_schema::arm::{Precision, Strategy, Zero};
 use parity_schema::layout::Layout;
 use parity_schema::settings::Training;
 use parity_spec::{ModelConfig, Param, Site, Table};
@@ -29,7 +29,7 @@ impl Sizes {
     fn of(config: &ModelConfig, table: &Table, training: &Training, strategy: &Strategy) -> Self {
         let layout = strategy.layout;
         let (activation, master) = match strategy.precision {
-            Precision::Bf16 => (2.0, 4.0),
+            Precision::Bf16 | Precision::Fp16 => (2.0, 4.0),
             Precision::Fp32 => (4.0, 4.0),
             Precision::Fp64 => (8.0, 8.0),
         };
@@ -72,6 +72,7 @@ pub fn estimate_device_bytes(
     config: &ModelConfig,
     training: &Training,
     strategy: &Strategy,
+    zero: Zero,
     has_moments: bool,
 ) -> f64 {
     let table = config.table();
@@ -85,7 +86,14 @@ pub fn estimate_device_bytes(
     let in_use = root + largest_block(&table);
 
     let slots = if has_moments { 3.0 } else { 1.0 };
-    let masters = sizes.parameters * copies * slots * sizes.master;
+    let mut masters = sizes.parameters * copies * slots * sizes.master;
+    if !zero.is_off() {
+        // Each rank then keeps the cast weights of its fsdp shard between steps.
+        masters /= ddp as f64;
+        let is_counted_below = fsdp == 1.0 && sizes.activation < sizes.master;
+        masters +=
+            if is_counted_below { 0.0 } else { sizes.parameters * copies * sizes.activation };
+    }
     let gathered = match fsdp > 1.0 {
         true if strategy.reshard_after_forward => in_use * fsdp,
         true => sizes.parameters * fsdp,
@@ -190,7 +198,8 @@ mod tests {
             ("ddp2+tp2", Precision::Bf16, 52_971.0),
         ] {
             let strategy = Strategy::new(layout.parse().unwrap(), precision);
-            let share = estimate_device_bytes(&config, &training, &strategy, true) / MIB / peak;
+            let share =
+                estimate_device_bytes(&config, &training, &strategy, Zero::Off, true) / MIB / peak;
             assert!((0.9..1.0).contains(&share), "{layout}, {precision}: {share}");
         }
     }

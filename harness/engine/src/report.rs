@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::losses::Targets;
 use crate::samples::Excerpt;
+use crate::scaler::Scaler;
 
 /// A file of whole tensors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -58,7 +59,14 @@ pub(crate) struct OpDigestTerm {
 pub(crate) struct StepReport {
     pub(crate) step: usize,
     pub(crate) loss_bits: u64,
+    /// Of the part of that which is the auxiliary loss, if there is one.
+    pub(crate) aux_loss_bits: Option<u64>,
     pub(crate) grad_norm_bits: u64,
+    /// Present in fp16.
+    pub(crate) loss_scale: Option<f64>,
+    pub(crate) overflowed: bool,
+    /// Whether its whole gradients were exported.
+    pub(crate) is_probe: bool,
     /// By parameter, the bits of the sum of squares of this rank's part of its gradient.
     pub(crate) square_bits: Vec<(usize, u64)>,
     /// The sum of this rank's finite token losses.
@@ -101,6 +109,8 @@ pub(crate) enum Report {
         targets: Targets,
     },
     Step(Box<StepReport>),
+    /// The one that a segment saves.
+    Scaler(Scaler),
 }
 
 /// A rank's connection to the collector. Every core sends some pieces of an export.

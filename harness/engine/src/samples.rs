@@ -31,9 +31,9 @@ pub(crate) struct Token {
 }
 
 impl Token {
-    /// `sequence` is the digest of its sequence's inputs.
-    pub(crate) fn new(index: usize, sequence: u64, position: usize) -> Self {
-        let hash = mix(mix(position as u64 + 1) ^ mix(sequence));
+    /// `document` is the digest of its document's inputs.
+    pub(crate) fn new(index: usize, document: u64, position: usize) -> Self {
+        let hash = mix(mix(position as u64 + 1) ^ mix(document));
         Self { key: hash % (1 << (2 * HALF_KEY_BITS)), index }
     }
 

@@ -8,12 +8,23 @@ use parity_schema::optimizer::{AdamWState, StateSlot};
 use parity_spec::{TensorSet, read_text};
 use serde::{Deserialize, Serialize};
 
+use crate::scaler::Scaler;
+
 const HEADER: &str = "state.json";
 
 #[derive(Serialize, Deserialize)]
 struct Header {
     format: u32,
     step: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    scaler: Option<Scaler>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Saved {
+    pub(crate) tensors: AdamWState<TensorSet>,
+    /// Present in fp16.
+    pub(crate) scaler: Option<Scaler>,
 }
 
 pub(crate) fn folder(job_folder: &Path) -> PathBuf {
@@ -38,14 +49,14 @@ pub(crate) fn words(slot: StateSlot) -> &'static str {
 }
 
 /// Marks the files in `folder` as whole.
-pub(crate) fn seal(folder: &Path, step: usize) -> Result<(), Failure> {
+pub(crate) fn seal(folder: &Path, step: usize, scaler: Option<Scaler>) -> Result<(), Failure> {
     let path = folder.join(HEADER);
-    let header = serde_json::json!(Header { format: FORMAT, step });
+    let header = serde_json::json!(Header { format: FORMAT, step, scaler });
     std::fs::write(&path, format!("{header}\n"))
         .map_err(|error| Failure(format!("cannot write {}: {error}", path.display())))
 }
 
-pub(crate) fn open(folder: &Path, step: usize) -> Result<AdamWState<TensorSet>, Failure> {
+pub(crate) fn open(folder: &Path, step: usize) -> Result<Saved, Failure> {
     let path = folder.join(HEADER);
     let refuse = |problem: String| Failure(format!("{}: {problem}", path.display()));
     let text = read_text(&path, 1 << 20)?;
@@ -57,11 +68,12 @@ pub(crate) fn open(folder: &Path, step: usize) -> Result<AdamWState<TensorSet>, 
         return Err(refuse(format!("it was saved after step {}, not {step}", header.step)));
     }
     let open_slot = |slot: StateSlot| TensorSet::open(&[folder.join(file_name(slot))]);
-    Ok(AdamWState {
+    let tensors = AdamWState {
         weight: open_slot(StateSlot::Weight)?,
         exp_avg: open_slot(StateSlot::ExpAvg)?,
         exp_avg_sq: open_slot(StateSlot::ExpAvgSq)?,
-    })
+    };
+    Ok(Saved { tensors, scaler: header.scaler })
 }
 
 #[cfg(test)]
@@ -71,7 +83,7 @@ mod tests {
     #[test]
     fn a_checkpoint_of_format_1_opens_whole() {
         let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../fixtures/format-1/resume");
-        let state = open(&folder, 1).unwrap();
+        let state = open(&folder, 1).unwrap().tensors;
         for &slot in StateSlot::ALL {
             let norm = state.slot(slot).read("model.norm.weight").unwrap().values;
             assert!(norm.len() == 8 && norm.iter().all(|value| *value != 0.0));

@@ -5,7 +5,8 @@ use parity_nn::Failure;
 use parity_schema::optimizer::StateSlot;
 use parity_spec::Param;
 
-use crate::collectives::{Call, Collectives};
+use crate::call::Call;
+use crate::transport::Endpoint;
 use crate::units::{ParamShard, Unit};
 
 /// Changes a whole tensor.
@@ -19,13 +20,8 @@ pub(crate) trait Seams {
         None
     }
 
-    fn collective(
-        &self,
-        collectives: &Collectives,
-        call: &Call,
-        x: Tensor,
-    ) -> Result<Tensor, Failure> {
-        collectives.issue_and_wait(call, x)
+    fn collective(&self, endpoint: &Endpoint, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        endpoint.issue_and_wait(call, x)
     }
 
     /// The shard of weights that this rank gives to a gather.
@@ -46,6 +42,19 @@ pub(crate) trait Seams {
         1.0
     }
 
+    /// The same for a microbatch that has `own` of its rank's counted targets.
+    fn microbatch_factor(&self, _own: usize, _of_rank: usize) -> f64 {
+        1.0
+    }
+
+    fn aux_loss_coef(&self, coef: f64) -> f64 {
+        coef
+    }
+
+    fn masks_documents(&self) -> bool {
+        true
+    }
+
     fn accumulate(&self, _unit: &Unit, _microbatch: usize, sum: Tensor, fresh: Tensor) -> Tensor {
         sum.plus(&fresh)
     }
@@ -57,6 +66,15 @@ pub(crate) trait Seams {
 
     fn counts_in_norm(&self, shard: &ParamShard) -> bool {
         shard.leads
+    }
+
+    /// What gradients are multiplied by, once they are known not to have overflowed.
+    fn unscaling(&self, loss_scale: f64) -> f64 {
+        loss_scale.recip()
+    }
+
+    fn skips_overflow(&self) -> bool {
+        true
     }
 
     fn optimizer(&self, settings: AdamW) -> AdamW {

@@ -1,12 +1,13 @@
 //! What a rank holds. Tensor parallelism slices each parameter, a unit joins slices into one flat
-//! buffer, and FSDP shards that buffer. DDP is the same with a single shard.
+//! buffer, and FSDP shards that buffer. DDP is the same with a single shard. ZeRO cuts each
+//! shard again among the ddp ranks.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use parity_kernels::Positions;
+use parity_kernels::{Positions, Tensor};
 use parity_nn::Slot;
-use parity_schema::arm::Strategy;
+use parity_schema::arm::{Strategy, Zero};
 use parity_schema::collective::Axis;
 use parity_schema::settings::Pieces;
 use parity_spec::{Param, Placement, Site, Table, split};
@@ -53,7 +54,7 @@ pub(crate) struct ParamShard {
     pub(crate) positions: Positions,
     /// The lowest of the ranks whose shards together make this copy of the parameter.
     pub(crate) copy: usize,
-    /// Whether this is the first copy among the ranks of its ddp replica.
+    /// Whether this is the first copy among ranks that have one whole model between them.
     pub(crate) leads: bool,
 }
 
@@ -73,19 +74,38 @@ pub(crate) struct Unit {
     pub(crate) param_shards: Vec<ParamShard>,
     /// The flat buffer's size before it is padded.
     pub(crate) elements: usize,
-    /// This rank's part of the padded buffer.
+    /// The part of the padded buffer that this rank gives to a gather.
+    pub(crate) fsdp_shard: Range<usize>,
+    /// The part of that which it updates. Under ZeRO, it may end in padding of its own.
     pub(crate) shard: Range<usize>,
     pub(crate) shard_axis: Axis,
-    /// The axes along which ranks hold copies and see other tokens.
-    pub(crate) copy_axes: &'static [Axis],
-    /// The parts whose gradient tp ranks find for different tokens, and so must add up.
+    /// The parts whose gradient tp ranks find for different tokens or heads, and so must add up.
     pub(crate) partial_over_tp: Vec<(Label, Range<usize>)>,
+}
+
+impl Unit {
+    /// This rank's shard of a column that has the elements of its fsdp shard.
+    pub(crate) fn shard_of(&self, fsdp_shard: &Tensor) -> Tensor {
+        if self.shard == self.fsdp_shard {
+            return fsdp_shard.clone();
+        }
+        let clamp = |at: usize| (at - self.fsdp_shard.start).min(fsdp_shard.rows());
+        let filled = fsdp_shard.row_range(clamp(self.shard.start)..clamp(self.shard.end));
+        padded(&filled, self.shard.len())
+    }
+}
+
+/// A copy of a column, with zeros up to so many rows.
+pub(crate) fn padded(column: &Tensor, rows: usize) -> Tensor {
+    let zeros = column.device().zeros([rows - column.rows(), 1], column.dtype());
+    Tensor::join_rows(&[column.clone(), zeros])
 }
 
 /// Decides what one rank holds.
 pub(crate) struct Placer<'a> {
     pub(crate) table: &'a Table,
     pub(crate) strategy: Strategy,
+    pub(crate) zero: Zero,
     pub(crate) pieces: Option<Pieces>,
     pub(crate) mesh: Mesh,
 }
@@ -135,7 +155,8 @@ impl Placer<'_> {
             rows.sort_by_key(|&row| match params[row].placement {
                 Placement::Replicated => 0,
                 Placement::Router => 1,
-                _ => 2,
+                Placement::PerHead => 2,
+                _ => 3,
             });
             units.push(self.unit(index, role, rows));
         }
@@ -160,13 +181,20 @@ impl Placer<'_> {
         let params = &self.table.params;
         let is_experts = matches!(role, Role::Experts(_));
         let shard_axis = if is_experts { Axis::ExpertFsdp } else { Axis::Fsdp };
-        let copy_axes: &'static [Axis] =
-            if is_experts { &[Axis::Ddp] } else { &[Axis::Ddp, Axis::Cp] };
         // Every tp rank pads to the first's size, the largest. Copies are then summed alike.
         let widest: usize = rows.iter().map(|&row| area(self.slot(&params[row], role, 0))).sum();
         let place = mesh.place(shard_axis);
         let length = widest.div_ceil(place.size);
-        let shard = place.index * length..(place.index + 1) * length;
+        let fsdp_shard = place.index * length..(place.index + 1) * length;
+        let mut shard = fsdp_shard.clone();
+        let mut first_holder = mesh.first(shard_axis);
+        if !self.zero.is_off() {
+            let ddp = mesh.place(Axis::Ddp);
+            let length = length.div_ceil(ddp.size);
+            shard = shard.start + ddp.index * length..shard.start + (ddp.index + 1) * length;
+            first_holder = first_holder.first(Axis::Ddp);
+        }
+        let filled_end = fsdp_shard.end.clamp(shard.start, shard.end);
 
         let mut param_shards = Vec::new();
         let mut elements = 0;
@@ -175,10 +203,9 @@ impl Placer<'_> {
             let slice = self.slot(param, role, mesh.place(Axis::Tp).index);
             let slot = Slot { unit: index, offset: elements, ..slice };
             elements += area(slot);
-            let clamp = |at: usize| at.clamp(shard.start, shard.end);
+            let clamp = |at: usize| at.clamp(shard.start, filled_end);
             let held = clamp(slot.offset)..clamp(elements);
             let is_split = param.split_axis().is_some() && !is_experts;
-            let copy = mesh.first(shard_axis);
             let is_first = |axis| mesh.place(axis).index == 0;
             let leads_over_tp = is_split || is_first(Axis::Tp);
             let leads_in_stage = is_experts || (is_first(Axis::Cp) && leads_over_tp);
@@ -188,13 +215,13 @@ impl Placer<'_> {
                 slot,
                 positions: positions(param, slot, held.start.saturating_sub(slot.offset)),
                 in_shard: held.start - shard.start..held.end - shard.start,
-                copy: if is_split { copy.first(Axis::Tp).rank } else { copy.rank },
+                copy: if is_split { first_holder.first(Axis::Tp).rank } else { first_holder.rank },
                 leads: leads_in_stage && leads_over_pp,
             });
         }
 
         let partial_over_tp = self.partial_over_tp(&param_shards);
-        Unit { role, param_shards, elements, shard, shard_axis, copy_axes, partial_over_tp }
+        Unit { role, param_shards, elements, fsdp_shard, shard, shard_axis, partial_over_tp }
     }
 
     fn partial_over_tp(&self, param_shards: &[ParamShard]) -> Vec<(Label, Range<usize>)> {
@@ -212,6 +239,9 @@ impl Placer<'_> {
             && let Some(span) = self.span(param_shards, Placement::Router)
         {
             partial.push((Label::RouterGradients, span));
+        }
+        if let Some(span) = self.span(param_shards, Placement::PerHead) {
+            partial.push((Label::PerHeadGradients, span));
         }
         partial
     }
@@ -246,10 +276,12 @@ mod tests {
 
     #[test]
     fn the_leading_shards_of_a_replica_tile_every_parameter_once() {
-        for (preset, layout) in [
-            ("llama-tiny-tied", "fsdp3+tp2+pp2"),
-            ("llama-tiny", "fsdp7+cp2"),
-            ("deepseek-tiny", "fsdp3+tp2+cp2+ep4"),
+        for (preset, layout, zero) in [
+            ("llama-tiny-tied", "fsdp3+tp2+pp2", Zero::Off),
+            ("llama-tiny", "fsdp7+cp2", Zero::Off),
+            ("deepseek-tiny", "fsdp3+tp2+cp2+ep4", Zero::Off),
+            ("qwen2-tiny", "ddp7+fsdp3+tp2", Zero::Optimizer),
+            ("qwen3-moe-tiny", "ddp3+fsdp2+tp2+ep2", Zero::Gradients),
         ] {
             let table = ModelConfig::preset(preset).unwrap().table();
             let layout = layout.parse();
@@ -258,7 +290,7 @@ mod tests {
                 table.params.iter().map(|it| vec![0; it.elements()]).collect();
             for rank in 0..strategy.layout.ranks() {
                 let mesh = Mesh { layout: strategy.layout, rank };
-                let units = Placer { table: &table, strategy, pieces: None, mesh }.units();
+                let units = Placer { table: &table, strategy, zero, pieces: None, mesh }.units();
                 for shard in units.iter().flat_map(|unit| &unit.param_shards).filter(|it| it.leads)
                 {
                     for at in shard.positions.runs(0..shard.in_shard.len()).flatten() {

@@ -99,6 +99,7 @@ impl Format {
     pub(crate) fn of_precision(precision: Precision) -> Self {
         match precision {
             Precision::Fp32 | Precision::Fp64 => Self::Fp32,
+            Precision::Fp16 => Self::Fp16,
             Precision::Bf16 => Self::Bf16,
         }
     }

@@ -41,6 +41,7 @@ mod precision;
 mod released;
 mod routing;
 mod samples;
+mod skips;
 mod standard;
 mod steps;
 mod tensors;
@@ -51,7 +52,7 @@ pub use parity_import::{logs, recorded};
 pub use parity_schema::arm::Declared;
 
 pub use self::case::{JudgeError, Standard};
-pub use self::checks::collectives_due;
+pub use self::checks::{collectives_due, collectives_due_with};
 pub use self::comparison::{Comparison, Subject, parting_step};
 pub use self::evidence::{AskedSteps, Divergence, Evidence, Terms};
 pub use self::goldens::{ALL_DATA, Accepted, ArmGolden, Goldens};

@@ -3,6 +3,7 @@
 //! Every match here is exhaustive, so a new precision cannot inherit another's constants.
 
 use parity_schema::arm::Precision;
+use parity_schema::collective::Dtype;
 
 /// One row of the table.
 pub(crate) struct PrecisionRow {
@@ -44,6 +45,13 @@ const BF16: PrecisionRow = PrecisionRow {
     has_lossy_sums: true,
 };
 
+/// It has three more bits than bf16, so its floors are an eighth of those.
+const FP16: PrecisionRow = PrecisionRow {
+    roundoff: 1.0 / (1 << 12) as f64,
+    floors: Floors { tensor: 2.5e-4, loss: 6.25e-5, grad_norm: 3.125e-4 },
+    ..BF16
+};
+
 /// Its noise is so far below any bug that it can afford factors which cover every tail.
 const FP32: PrecisionRow = PrecisionRow {
     roundoff: 1.0 / (1 << 23) as f64,
@@ -58,7 +66,7 @@ const FP32: PrecisionRow = PrecisionRow {
 /// The precision whose noise an arm is granted.
 pub(crate) fn judged_as(precision: Precision) -> Precision {
     match precision {
-        Precision::Bf16 => Precision::Bf16,
+        Precision::Bf16 | Precision::Fp16 => precision,
         // Records hold tensors as fp32, and nothing finer than fp64 is there to measure it by.
         Precision::Fp32 | Precision::Fp64 => Precision::Fp32,
     }
@@ -67,7 +75,17 @@ pub(crate) fn judged_as(precision: Precision) -> Precision {
 pub(crate) fn row(precision: Precision) -> &'static PrecisionRow {
     match precision {
         Precision::Bf16 => &BF16,
+        Precision::Fp16 => &FP16,
         Precision::Fp32 | Precision::Fp64 => &FP32,
+    }
+}
+
+pub(crate) fn dtype_of(precision: Precision) -> Dtype {
+    match precision {
+        Precision::Bf16 => Dtype::Bf16,
+        Precision::Fp16 => Dtype::Fp16,
+        Precision::Fp32 => Dtype::Fp32,
+        Precision::Fp64 => Dtype::Fp64,
     }
 }
 

@@ -1,14 +1,17 @@
 //! What a pair is held to: equal bits where they are owed, and measured noise elsewhere.
 
-use parity_schema::arm::{Declared, Precision, Resume, Strategy};
+use parity_schema::arm::{Declared, Precision, Resume, Strategy, Zero};
 use parity_schema::layout::Layout;
 use parity_schema::result::{Check, Expected};
 use serde::{Deserialize, Serialize};
 
 /// What a user can do about a pair that has no noise to be held to.
 pub(crate) const WAYS_TO_NOISE: &str = "list honest variants of the baseline in the pair's \
-    `noise`, give a Llama or DeepSeek [model] with [data] and [train], let the baseline's command \
-    use {precision} or {checkpoint}, or set `expect = { atol = ... }`";
+    `noise`, give a [model] of a built-in family with [data] and [train], let the baseline's \
+    command use {precision} or {checkpoint}, or set `expect = { atol = ... }`";
+
+const NCCL_REORDERS: &str =
+    "NCCL orders a sum of more than two ranks differently in an all-reduce and a reduce-scatter";
 
 /// What the user asks of a pair.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
@@ -76,19 +79,21 @@ pub struct ArmPlan {
     pub declared: Option<Declared>,
     /// Whether it is only files, which may be printed to a few digits and cannot be run again.
     pub is_recorded: bool,
+    /// What its ddp ranks shard.
+    pub zero: Zero,
 }
 
 impl ArmPlan {
     /// An arm that will be run as it says.
     pub fn new(strategy: Strategy, resume: Option<Resume>) -> Self {
         let declared = Declared { strategy, resume, states_precision: true };
-        Self { strategy, resume, declared: Some(declared), is_recorded: false }
+        Self { strategy, resume, declared: Some(declared), is_recorded: false, zero: Zero::Off }
     }
 
     /// Files, of which nothing is known but the precision of their run.
     pub fn recorded(precision: Precision) -> Self {
         let strategy = Strategy::new(Layout::SINGLE, precision);
-        Self { strategy, resume: None, declared: None, is_recorded: true }
+        Self { strategy, resume: None, declared: None, is_recorded: true, zero: Zero::Off }
     }
 
     /// The most ranks that it has at any step.
@@ -190,6 +195,7 @@ impl PairPlan {
         baseline.is_recorded
             && candidate.is_recorded
             && baseline.declared == candidate.declared
+            && baseline.zero == candidate.zero
             && may_be_one_run
     }
 
@@ -199,20 +205,28 @@ impl PairPlan {
         let noise = |why| Choice::new(Criterion::Noise, why);
         let one = self.baseline.arithmetic();
         let other = self.candidate.arithmetic();
+        let zeros = [self.baseline.zero, self.candidate.zero];
         match self.code {
             Code::Different => noise("the arms run different code"),
             _ if one.strategy.precision != other.strategy.precision => {
                 noise("the precisions differ, and the coarser decides")
             }
             Code::Exact => bitwise("exact arithmetic has the same bits in every layout"),
-            _ if one == other => bitwise("both arms make the same sums in the same order"),
+            _ if one == other && zeros[0] == zeros[1] => {
+                bitwise("both arms make the same sums in the same order")
+            }
+            Code::RankOrdered { uses_nccl } if one == other => {
+                let Layout { ddp, cp, .. } = one.strategy.layout;
+                if uses_nccl && zeros.contains(&Zero::Gradients) && ddp.max(cp) > 2 {
+                    noise(NCCL_REORDERS)
+                } else {
+                    bitwise("ZeRO shards ddp's update, and changes none of its sums")
+                }
+            }
             Code::RankOrdered { uses_nccl } if are_ddp_and_fsdp(&one, &other) => {
                 let widest = widest_sum(one.strategy.layout).max(widest_sum(other.strategy.layout));
                 if uses_nccl && widest > 2 {
-                    noise(
-                        "NCCL orders a sum of more than two ranks differently in an all-reduce \
-                         and a reduce-scatter",
-                    )
+                    noise(NCCL_REORDERS)
                 } else {
                     bitwise("ddp and fsdp add the same terms in the same order")
                 }

@@ -7,8 +7,9 @@ use crate::{Result, Scenario, Suite};
 
 /// A scenario for each fault, whose pairs pass when the fault is caught.
 pub fn fault_suite(is_exact: bool) -> Result<Suite> {
-    // Exact sums have no order to lose.
-    let faults = Fault::ALL.iter().filter(|&&fault| !is_exact || fault != UnorderedSum);
+    // Exact sums have no order to lose, and no fp16.
+    let is_native = |fault| matches!(fault, UnorderedSum | OverflowNotSkipped | GradsLeftScaled);
+    let faults = Fault::ALL.iter().filter(|&&fault| !is_exact || !is_native(fault));
     let scenarios = faults.map(|&fault| scenario(fault, is_exact)).collect::<Result<_>>()?;
     let mut arguments = vec!["faults".to_owned(), "--run".to_owned()];
     if is_exact {
@@ -19,14 +20,28 @@ pub fn fault_suite(is_exact: bool) -> Result<Suite> {
 
 fn scenario(fault: Fault, is_exact: bool) -> Result<Scenario> {
     let (preset, arm) = smallest_case(fault);
-    // Id 0 is the stream's commonest, so ranks count different numbers of targets.
-    let ignored = if fault == MeanOfMeans { ", ignore_id = 0" } else { "" };
+    let data = match fault {
+        // Id 0 is the stream's commonest, so ranks count different numbers of targets.
+        MeanOfMeans | MicrobatchMeanOfMeans => ", ignore_id = 0",
+        AttentionCrossesDocuments => ", document_end = 0",
+        _ => "",
+    };
+    let train = match fault {
+        AuxLossTimesRanks => ", aux_loss_coef = 0.01",
+        // Its first steps overflow.
+        OverflowNotSkipped => ", initial_loss_scale = 4194304",
+        _ => "",
+    };
     let arithmetic = if is_exact || fault == OneUlpGradient { "exact" } else { "native" };
-    let precisions = if fault == UncastCollective { "'bf16'" } else { "['fp32', 'bf16']" };
+    let precisions = match fault {
+        UncastCollective => "'bf16'",
+        OverflowNotSkipped | GradsLeftScaled => "'fp16'",
+        _ => "['fp32', 'bf16']",
+    };
     let text = format!(
         "model.preset = '{preset}'\n\
-         data = {{ seq_len = 32, global_batch = 8{ignored} }}\n\
-         train = {{ steps = 10, lr = 3e-3, arithmetic = '{arithmetic}' }}\n\
+         data = {{ seq_len = 32, global_batch = 8{data} }}\n\
+         train = {{ steps = 10, lr = 3e-3, arithmetic = '{arithmetic}'{train} }}\n\
          [[pair]]\nbaseline = 'single'\ncandidate = {{ {arm}, fault = '{fault}' }}\n\
          precision = {precisions}\nexpect = 'diverge'"
     );
@@ -62,6 +77,13 @@ fn smallest_case(fault: Fault) -> (&'static str, &'static str) {
         CpNoGradSync | CpLossScale => (llama, "layout = 'cp2'"),
         PpRescale => (llama, "layout = 'pp2'"),
         PpTiedUnsynced => (tied, "layout = 'pp2'"),
+        HeadNormUnsummed => ("qwen3-tiny", "layout = 'tp2'"),
+        Zero2LastMicrobatch => (llama, "layout = 'ddp2', zero = 2, microbatches = 2"),
+        AuxLossTimesRanks => ("qwen3-moe-tiny", "layout = 'ddp2'"),
+        MicrobatchMeanOfMeans => (llama, "layout = 'single', microbatches = 2"),
+        AttentionCrossesDocuments => (llama, "layout = 'ddp2'"),
+        GradsLeftScaled => (llama, "layout = 'single'"),
+        OverflowNotSkipped => (llama, "layout = 'fsdp2'"),
         ResumeDropsState => (llama, "layout = 'fsdp2', resume = { step = 2, layout = 'fsdp2' }"),
     }
 }

@@ -61,7 +61,9 @@ fn settings(planned: &PlannedScenario) -> BTreeMap<String, String> {
         Some(training) => json!(training),
         None => planned.scenario.train.as_ref().map(Train::to_json).unwrap_or_default(),
     };
-    let fields = training.as_object().into_iter().flatten();
+    // A golden from before these settings has none of them.
+    let recipe = planned.scenario.recipe().changed();
+    let fields = training.as_object().into_iter().flatten().chain(&recipe);
     let mut settings: BTreeMap<_, _> =
         fields.map(|(key, it)| (key.clone(), it.to_string())).collect();
     if let Some(seed) = inputs.and_then(|inputs| inputs.seed.as_ref()) {

@@ -58,7 +58,7 @@ fn a_value_of_the_wrong_type_is_told_what_it_must_be() {
         ),
         (
             "precision = 'a, expected b'",
-            "`precision`: `a, expected b` is not one of: bf16, fp32, fp64",
+            "`precision`: `a, expected b` is not one of: bf16, fp16, fp32, fp64",
         ),
     ] {
         assert_refused(&format!("{PAIR}{rest}"), 3, message);
@@ -83,6 +83,6 @@ fn the_schema_has_the_keys_the_ranges_and_the_words_that_are_read() {
     assert_eq!(at("/properties/train/properties/clip_norm/exclusiveMinimum"), 0.0);
     assert_eq!(at("/properties/model/properties/preset/enum/0"), "llama-tiny");
     let arm = "/properties/pair/items/properties/baseline/anyOf/1/properties";
-    assert_eq!(at(&format!("{arm}/precision/enum")), &json!(["bf16", "fp32", "fp64"]));
+    assert_eq!(at(&format!("{arm}/precision/enum")), &json!(["bf16", "fp16", "fp32", "fp64"]));
     assert!(!schema.to_string().contains("null"), "TOML cannot write one");
 }

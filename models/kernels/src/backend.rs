@@ -67,6 +67,22 @@ pub struct Attention {
     pub positions: Tensor,
 }
 
+/// [`Attention`] in which a query need not see the start of its sequence.
+#[derive(Clone)]
+pub struct MaskedAttention {
+    pub(crate) causal: Attention,
+    /// For each query of each sequence, the first key that it sees. `None` stands for zeros.
+    pub(crate) first_keys: Option<Tensor>,
+}
+
+impl std::ops::Deref for MaskedAttention {
+    type Target = Attention;
+
+    fn deref(&self) -> &Attention {
+        &self.causal
+    }
+}
+
 /// The sizes that [`Attention`] and its operands imply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Heads {
@@ -156,14 +172,14 @@ pub(crate) trait Kernels: Send + Sync {
     fn rope(&self, out: Out, x: &Tensor, table: &Tensor, positions: &Tensor, rotation: Rotation);
     fn swiglu(&self, out: Out, gate: &Tensor, up: &Tensor);
     fn swiglu_backward(&self, outs: [Out; 2], grad: &Tensor, gate: &Tensor, up: &Tensor);
-    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention);
+    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &MaskedAttention);
     /// `saved` is the output, its log-sum-exp and its gradient. The last two outs start as zeros.
     fn attention_backward(
         &self,
         outs: [Out; 3],
         qkv: [&Tensor; 3],
         saved: [&Tensor; 3],
-        spec: &Attention,
+        spec: &MaskedAttention,
         piece: usize,
     );
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use half::bf16;
+use half::{bf16, f16};
 
 use crate::backend::Kernels;
 use crate::{DType, Tensor, cpu, cuda};
@@ -71,6 +71,10 @@ impl Device {
             DType::F32 => self.from_f32(&singles.collect::<Vec<_>>(), shape),
             DType::Bf16 => {
                 let halves: Vec<bf16> = singles.map(bf16::from_f32).collect();
+                self.from_bytes(bytemuck::cast_slice(&halves), shape, dtype)
+            }
+            DType::F16 => {
+                let halves: Vec<f16> = singles.map(f16::from_f32).collect();
                 self.from_bytes(bytemuck::cast_slice(&halves), shape, dtype)
             }
             _ => self.from_bytes(bytemuck::cast_slice(values), shape, DType::F64),

@@ -17,7 +17,7 @@ mod positions;
 mod self_test;
 mod tensor;
 
-pub use backend::{AdamW, Attention, Reduce, Rotation};
+pub use backend::{AdamW, Attention, MaskedAttention, Reduce, Rotation};
 pub use cuda::{Communicator, Cublas, Gpus, Nccl};
 pub use device::{Device, DeviceError};
 use ops::NOT_FINITE;

@@ -9,13 +9,16 @@ use crate::{
 };
 
 const GRID: DType = DType::Grid { bits: 32 };
+/// In relative L2.
+const BOUNDS: [(DType, f64); 4] =
+    [(DType::F32, 3e-6), (DType::Bf16, 1e-2), (DType::F16, 2e-3), (DType::F64, 1e-10)];
 
 impl Device {
     /// Runs every kernel here and on the CPU. Returns how many results agreed.
     pub fn self_test(&self) -> Result<usize, DeviceError> {
         let mut agreed = 0;
         let mut wrong = Vec::new();
-        for (dtype, bound) in [(DType::F32, 3e-6), (DType::Bf16, 1e-2), (DType::F64, 1e-10)] {
+        for (dtype, bound) in BOUNDS {
             let expected = exercise(&Self::cpu(), dtype)?;
             for ((name, seen), (_, expected)) in exercise(self, dtype)?.into_iter().zip(expected) {
                 let square =
@@ -141,6 +144,24 @@ fn exercise(device: &Device, dtype: DType) -> Result<Results, DeviceError> {
         "long attention backward",
         &attention.backward([&queries, &keys, &values], attended.each_ref(), &grad, compute, 1),
     );
+
+    // Windows and documents, in each of the three kinds of kernel. Some begin several tiles in.
+    let held = || (10..80).chain(190..260);
+    let first_key =
+        |(sequence, place): (i64, i64)| (place - 75).max(place - place % (50 + sequence));
+    let first_keys = (0..2).flat_map(|sequence| held().map(move |place| (sequence, place)));
+    let first_keys = device.from_i64(&Vec::from_iter(first_keys.map(first_key)));
+    let positions = device.from_i64(&Vec::from_iter(held()));
+    let masked = Attention { sequences: 2, positions, ..attention }.within(Some(first_keys));
+    for width in [10, 64] {
+        let [queries, grad] = [(); 2].map(|()| draw([280, 2 * width], dtype));
+        let [keys, values] = [(); 2].map(|()| draw([520, width], dtype));
+        let qkv = [&queries, &keys, &values];
+        let attended = masked.forward(qkv);
+        keep("masked attention", &attended);
+        let grads = masked.backward(qkv, attended.each_ref(), &grad, compute, 1);
+        keep("masked attention backward", &grads);
+    }
 
     // Rows of the second are loaded as vectors.
     for x in [x.clone(), x.columns(0..88)] {

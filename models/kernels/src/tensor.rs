@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn_flex::FlexTensor;
-use half::bf16;
+use half::{bf16, f16};
 
 use crate::{Device, DeviceError};
 
@@ -23,6 +23,8 @@ pub enum DType {
         /// How many of the 64 bits lie after the binary point.
         bits: u8,
     },
+    /// IEEE half precision. Arithmetic on it is done in fp32.
+    F16,
 }
 
 impl DType {
@@ -44,6 +46,11 @@ impl DType {
         }
     }
 
+    /// Whether it is a float of 16 bits.
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self, Self::Bf16 | Self::F16)
+    }
+
     pub(crate) fn is_grid(self) -> bool {
         matches!(self, Self::Grid { .. })
     }
@@ -51,6 +58,7 @@ impl DType {
     pub(crate) fn burn(self) -> burn_tensor::DType {
         match self {
             Self::Bf16 => burn_tensor::DType::BF16,
+            Self::F16 => burn_tensor::DType::F16,
             Self::F32 => burn_tensor::DType::F32,
             Self::F64 => burn_tensor::DType::F64,
             Self::I64 | Self::Grid { .. } => burn_tensor::DType::I64,
@@ -185,6 +193,7 @@ impl Tensor {
     pub fn to_f32(&self) -> Result<Vec<f32>, DeviceError> {
         match self.dtype {
             DType::Bf16 => Ok(self.download()?.into_iter().map(bf16::to_f32).collect()),
+            DType::F16 => Ok(self.download()?.into_iter().map(f16::to_f32).collect()),
             _ => self.cast(DType::F32).download(),
         }
     }
@@ -192,7 +201,9 @@ impl Tensor {
     /// Waits for the device, and copies the elements to the host. A float loses nothing.
     pub fn to_f64(&self) -> Result<Vec<f64>, DeviceError> {
         match self.dtype {
-            DType::Bf16 | DType::F32 => Ok(self.to_f32()?.into_iter().map(f64::from).collect()),
+            DType::Bf16 | DType::F16 | DType::F32 => {
+                Ok(self.to_f32()?.into_iter().map(f64::from).collect())
+            }
             _ => self.cast(DType::F64).download(),
         }
     }

@@ -101,6 +101,10 @@ impl<'a> Graph<'a> {
         self.pass.slots[&format!("{}{module}.weight", self.prefix)]
     }
 
+    pub(crate) fn bias_slot(&self, module: &str) -> Option<Slot> {
+        self.pass.slots.get(&format!("{}{module}.bias", self.prefix)).copied()
+    }
+
     pub(crate) fn leaf(&mut self, value: Tensor) -> Var {
         let node = Node { id: self.nodes, shape: value.shape(), shared: false };
         self.nodes += 1;
@@ -200,6 +204,15 @@ impl Backward<'_> {
             .as_mut()
             .expect("a unit has a gradient before it runs")
             .window_mut(slot.offset, slot.shape)
+    }
+
+    /// Adds all the rows of `terms` to a vector's gradient.
+    pub(crate) fn add_over_tokens(&mut self, slot: Slot, terms: &Tensor) {
+        // As a product with ones, this sum has the pieces that every other over tokens has.
+        let rows = terms.rows();
+        let ones = terms.device().from_f64(&vec![1.0; rows], [1, rows], terms.dtype());
+        let piece = self.pass.numerics.granule();
+        ones.plain().add_product_to(terms.plain(), self.gradient(slot), piece);
     }
 
     /// The type in which an op should hand `node` its gradient.

@@ -123,6 +123,25 @@ pub trait Observer {
     /// Sees each token's biased scores and the experts that they choose, and may pin others.
     fn routed(&self, layer: usize, tokens: Range<usize>, scores: Vec<f32>, choices: &mut [usize]);
 
+    /// Sees the load that those tokens put on the experts: each token's affinity for every expert, as
+    /// a share of their sum, and the choices that hold.
+    fn loaded(&self, _shares: &[f64], _choices: &[usize]) {}
+
+    /// In backward: by expert, the loss's gradient by any one token's share. `None` if it has none.
+    fn share_grads(&self) -> Option<&[f64]> {
+        None
+    }
+
+    /// For each token, where in its sequence its document starts. `None` if a sequence is one.
+    fn document_starts(&self) -> Option<&[usize]> {
+        None
+    }
+
+    /// The same for the keys that it may see, where its position counts from the above.
+    fn attention_starts(&self) -> Option<&[usize]> {
+        self.document_starts()
+    }
+
     /// Whether to call [`tap`](Self::tap) in this pass.
     fn wants_taps(&self) -> bool;
 

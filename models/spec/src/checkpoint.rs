@@ -5,6 +5,7 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::stored_weights::{HEAD, predictor_tensors};
 use crate::{ModelConfig, SpecError, TensorSet, read_text};
 
 const MAX_INDEX_BYTES: u64 = 100 << 20;
@@ -29,26 +30,30 @@ impl Checkpoint {
         let refuse = |problem: String| Err(SpecError::new(folder, problem));
 
         let table = config.table();
+        let mut used = BTreeSet::new();
         for param in &table.params {
-            let name = &param.name;
-            match weights.shape(name) {
+            let (name, expected) = match table.stored_part(param, &weights) {
+                Some(part) => (part.tensor, part.shape),
+                None => (param.name.clone(), param.shape.clone()),
+            };
+            match weights.shape(&name) {
                 None => {
                     return refuse(format!(
                         "config.json calls for `{name}`, and the weights lack it"
                     ));
                 }
-                Some(shape) if shape != param.shape => {
-                    let expected = &param.shape;
+                Some(shape) if shape != expected => {
                     return refuse(format!(
                         "`{name}` has shape {shape:?}, and config.json calls for {expected:?}"
                     ));
                 }
-                Some(_) => weights.check_dtype(name)?,
+                Some(_) => weights.check_dtype(&name)?,
             }
+            used.insert(name);
         }
-        let known: BTreeSet<&str> = table.params.iter().map(|param| param.name.as_str()).collect();
-        for name in weights.names().filter(|name| !known.contains(name)) {
-            if name == "lm_head.weight" {
+        let predictors = predictor_tensors(&config, &weights);
+        for name in weights.names().filter(|&it| !used.contains(it) && !predictors.contains(it)) {
+            if name == HEAD {
                 if weights.read(name)? != weights.read(&table.params[0].name)? {
                     return refuse("config.json ties the embeddings, but `lm_head.weight` differs from them; set `tie_word_embeddings` to false".into());
                 }

@@ -23,7 +23,9 @@ pub fn first_layers(mut config: Value, layers: usize) -> Result<Value, String> {
     }
     config[DEPTH] = layers.into();
     for (key, value) in config.as_object_mut().into_iter().flatten() {
-        let has_one_for_each = |list: &&mut Vec<Value>| key.contains("layer") && list.len() == all;
+        // `mlp_only_layers` names layers by their numbers, in any order.
+        let is_by_layer = key.contains("layer") && key != "mlp_only_layers";
+        let has_one_for_each = |list: &&mut Vec<Value>| is_by_layer && list.len() == all;
         if let Some(list) = value.as_array_mut().filter(has_one_for_each) {
             list.truncate(layers);
         }
@@ -39,7 +41,7 @@ pub fn write_first_layers_config(from: &Path, layers: usize, to: &Path) -> Resul
 }
 
 /// What comes before `layers.N.` in a tensor's name, and N.
-fn layer_of(name: &str) -> Option<(&str, usize)> {
+pub(crate) fn layer_of(name: &str) -> Option<(&str, usize)> {
     let (stack, rest) = name.split_once("layers.")?;
     Some((stack, rest.split_once('.')?.0.parse().ok()?))
 }

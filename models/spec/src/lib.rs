@@ -1,26 +1,33 @@
-//! What a model is, as data: its config, its table of parameters and their placements, its
-//! checkpoints and its tokens. Nothing here trains.
+//! What a model is, as data: its config, its blocks' ops, its table of parameters and their
+//! placements, its checkpoints and its tokens. Nothing here trains.
 
+mod block;
 mod checkpoint;
 mod config;
 mod corpus;
 pub mod digest;
 mod error;
+mod families;
 mod first_layers;
 mod held;
-mod presets;
+mod label;
+mod op;
 mod seed;
+mod stored_weights;
 mod table;
 mod tensor_set;
 mod text;
 mod tokens;
 
 pub use checkpoint::{Checkpoint, checkpoint_files};
-pub use config::{Architecture, DeepSeek, Llama, ModelConfig, Rope, Routing};
+pub use config::{ModelConfig, Rope, Routing};
 pub use corpus::Corpus;
 pub use error::SpecError;
+pub use families::{Architecture, DeepSeek, Llama, OtherFamily};
 pub use first_layers::{first_layers, write_first_layers, write_first_layers_config};
 pub use held::{HeldFile, Room};
+pub use label::ActivationLabel;
+pub use op::{Op, Scoring, ValueId};
 pub use seed::{perturb, perturbation_key, write_perturbed};
 pub use table::{Block, Init, Param, Placement, Site, Table, largest_divisor, split};
 pub use tensor_set::{HostTensor, TensorReader, TensorSet, write_tensors};

@@ -26,6 +26,8 @@ pub enum Placement {
     },
     /// Whole on every rank, and never given a gradient.
     Buffer,
+    /// Whole on every rank, and applied to that rank's heads, so its gradient is a partial sum.
+    PerHead,
 }
 
 /// Where in the model a parameter is used, which decides its pipeline stage.
@@ -48,7 +50,7 @@ pub enum Init {
     Normal,
     /// All ones, as a norm's weight starts.
     Ones,
-    /// A small routing bias, so that a preset exercises it.
+    /// A small bias, so that a preset exercises it.
     Bias,
 }
 
@@ -84,9 +86,13 @@ impl Param {
     /// The matrix axis that tensor parallelism splits.
     pub fn split_axis(&self) -> Option<usize> {
         match self.placement {
+            // The outputs of a bias, which is one row, are its columns.
+            Placement::Colwise { .. } if self.shape.len() == 1 => Some(1),
             Placement::Colwise { .. } => Some(0),
             Placement::Rowwise { .. } => Some(1),
-            Placement::Replicated | Placement::Router | Placement::Buffer => None,
+            Placement::Replicated | Placement::Router | Placement::Buffer | Placement::PerHead => {
+                None
+            }
         }
     }
 
@@ -164,22 +170,6 @@ impl TableBuilder<'_> {
         let shape = shape.to_vec();
         let site = self.site;
         self.params.push_mut(Param { name, shape, placement, site, expert: None, init })
-    }
-
-    pub(crate) fn swiglu(
-        &mut self,
-        name: &str,
-        hidden: usize,
-        inner: usize,
-        expert: Option<usize>,
-    ) {
-        let mut add = |layer: &str, shape: [usize; 2], placement: Placement| {
-            let param = self.add(&format!("{name}.{layer}.weight"), &shape, placement);
-            param.expert = expert;
-        };
-        add("gate_proj", [inner, hidden], Placement::Colwise { heads: None });
-        add("up_proj", [inner, hidden], Placement::Colwise { heads: None });
-        add("down_proj", [hidden, inner], Placement::Rowwise { heads: None });
     }
 }
 

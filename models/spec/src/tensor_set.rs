@@ -32,7 +32,7 @@ pub struct HostTensor {
     pub values: Vec<f32>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Entry {
     path: PathBuf,
     /// Present if it is in memory, and not at its path.
@@ -74,6 +74,24 @@ impl TensorSet {
             }
         }
         Ok(Self { entries })
+    }
+
+    /// Gives a name to the elements of the tensor `of` from `start` on, which must hold them.
+    pub(crate) fn add_view(
+        &mut self,
+        name: &str,
+        shape: &[usize],
+        of: &str,
+        start: usize,
+    ) -> Result<(), SpecError> {
+        self.check_dtype(of)?;
+        let mut view = self.entry(of)?.clone();
+        let size = view.info.dtype.bitsize() / 8;
+        let first = view.info.data_offsets.0 + start * size;
+        view.info.shape = shape.to_vec();
+        view.info.data_offsets = (first, first + view.count() * size);
+        self.entries.insert(name.to_owned(), view);
+        Ok(())
     }
 
     /// Every tensor's name, sorted.

@@ -10,6 +10,8 @@ named_enum! {
     Precision {
         /// Mixed precision: bf16 in forward and backward, with fp32 master weights.
         Bf16 = "bf16",
+        /// As `bf16` but in IEEE half precision, with a dynamic loss scale.
+        Fp16 = "fp16",
         /// IEEE single precision, never TF32.
         Fp32 = "fp32",
         /// Double precision, as a reference.
@@ -26,6 +28,45 @@ named_enum! {
         GPipe = "gpipe",
         /// As `1f1b`, with two stages on each rank.
         Interleaved = "interleaved",
+    }
+}
+
+/// What ddp ranks shard among themselves: a stage of ZeRO. It is written as that stage's number.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(into = "u8", try_from = "u8")]
+#[non_exhaustive]
+pub enum Zero {
+    /// Nothing.
+    #[default]
+    Off = 0,
+    /// The master weights and the optimizer's moments.
+    Optimizer = 1,
+    /// Those, and the reduced gradients.
+    Gradients = 2,
+}
+
+impl Zero {
+    /// Whether it is plain ddp.
+    pub fn is_off(&self) -> bool {
+        *self == Self::Off
+    }
+}
+
+impl From<Zero> for u8 {
+    fn from(zero: Zero) -> Self {
+        zero as Self
+    }
+}
+
+impl TryFrom<u8> for Zero {
+    type Error = String;
+
+    fn try_from(stage: u8) -> Result<Self, String> {
+        let stages = [Self::Off, Self::Optimizer, Self::Gradients];
+        let known = stages.get(usize::from(stage)).copied();
+        known.ok_or_else(|| format!("`zero` must be 0, 1 or 2, not {stage}; stage 3 is `fsdpN`"))
     }
 }
 
@@ -59,7 +100,7 @@ impl Strategy {
             layout,
             precision,
             reduce_precision: match precision {
-                Precision::Bf16 | Precision::Fp32 => Precision::Fp32,
+                Precision::Bf16 | Precision::Fp16 | Precision::Fp32 => Precision::Fp32,
                 Precision::Fp64 => Precision::Fp64,
             },
             reshard_after_forward: true,
@@ -124,6 +165,11 @@ impl Resume {
         }
         let defaults = Strategy::new(self.layout, own.precision);
         Strategy { reduce_precision: own.reduce_precision, ..defaults }
+    }
+
+    /// The same for its stage of ZeRO, which is an option of its `own` layout.
+    pub fn zero(&self, own: Layout, zero: Zero) -> Zero {
+        if self.layout == own { zero } else { Zero::Off }
     }
 }
 

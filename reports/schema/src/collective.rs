@@ -13,7 +13,7 @@ named_enum! {
         Backward = "backward",
         /// Finding the global gradient norm.
         Clip = "clip",
-        /// The update, and the balancing of experts' loads.
+        /// The update, ZeRO's gather of the new weights, and the balancing of experts' loads.
         Optimizer = "optimizer",
         /// Adding up the loss, and the targets that it is divided by.
         Metrics = "metrics",
@@ -71,7 +71,7 @@ named_enum! {
     Dtype {
         /// bfloat16: fp32's range, with 8 bits of precision.
         Bf16 = "bf16",
-        /// IEEE half precision, which only other trainers use.
+        /// IEEE half precision.
         Fp16 = "fp16",
         /// IEEE single precision.
         Fp32 = "fp32",

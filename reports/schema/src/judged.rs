@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
 use crate::float;
+use crate::recipe::Recipe;
 use crate::record::Curve;
 use crate::result::{Check, PairResult, Run, Verdict};
 
@@ -24,11 +25,14 @@ pub struct JudgedRun {
     /// Seconds by phase, added up over the pairs. Empty if nothing was trained.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub timings: BTreeMap<String, f64>,
+    /// By the name of a scenario, what its `settings` lack, unless all of that is at its default.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub recipes: BTreeMap<String, Recipe>,
 }
 
 impl From<Run<JudgedPair>> for JudgedRun {
     fn from(run: Run<JudgedPair>) -> Self {
-        Self { run, timings: BTreeMap::new() }
+        Self { run, ..Self::default() }
     }
 }
 

@@ -13,6 +13,7 @@ pub mod judged;
 pub mod layout;
 mod names;
 pub mod optimizer;
+pub mod recipe;
 pub mod record;
 pub mod record_folder;
 pub mod recording;

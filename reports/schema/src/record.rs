@@ -7,12 +7,13 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::arm::Declared;
+use crate::arm::{Declared, Zero};
 use crate::collective::Trace;
 use crate::float;
 use crate::gradient_norms::GradientNorms;
 use crate::judged::ObservedRun;
 use crate::optimizer::Optimizer;
+use crate::recipe::{Recipe, ScaledStep};
 use crate::recording::{Microbatch, Recording};
 use crate::settings::Training;
 
@@ -88,12 +89,19 @@ impl ArmRecord {
         move_steps(&mut self.updated, shift, kept);
         move_steps(&mut self.samples, shift, kept);
         move_steps(&mut self.observed.microbatches, shift, kept);
+        move_steps(&mut self.observed.aux_losses, shift, kept);
+        move_steps(&mut self.observed.scaled_steps, shift, kept);
         for norms in self.gradient_norms.values_mut() {
             move_steps(norms, shift, kept);
         }
         if let Some(repeat) = &mut self.repeat {
             repeat.restrict(shift, kept);
         }
+    }
+
+    /// Whether its loss scaler says that this step overflowed, and was to be skipped.
+    pub fn overflowed_at(&self, step: i64) -> bool {
+        self.observed.scaled_steps.get(&step).is_some_and(|it| it.overflowed)
     }
 
     /// Adds what a second run of the arm saw at `step`: its tensors, and the digest of each op.
@@ -136,6 +144,15 @@ pub struct Observed {
     /// The engine's, at each probe. A trainer's are in its recording.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub microbatches: BTreeMap<i64, Vec<Microbatch>>,
+    /// The stage of ZeRO that it declares, beside its layout.
+    #[serde(skip_serializing_if = "Zero::is_off")]
+    pub zero: Zero,
+    /// By step, the part of its loss that balances the experts' loads.
+    #[serde(with = "float", skip_serializing_if = "BTreeMap::is_empty")]
+    pub aux_losses: BTreeMap<i64, f64>,
+    /// Every step of the engine in fp16.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub scaled_steps: BTreeMap<i64, ScaledStep>,
     /// What its trainer says of the run. The ranks that count are those in `ranks`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub run: Option<ObservedRun>,
@@ -164,6 +181,9 @@ pub struct Setup {
     pub model: serde_json::Value,
     /// The batch, the optimizer's settings and the schedule.
     pub training: Training,
+    /// The rest of the settings.
+    #[serde(default, skip_serializing_if = "Recipe::is_default")]
+    pub recipe: Recipe,
 }
 
 /// What was measured in one run.

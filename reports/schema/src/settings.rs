@@ -121,9 +121,14 @@ impl Training {
 
     /// The update of `step`, counted from 1, with its learning rate and bias corrections.
     pub fn adamw(&self, step: usize) -> AdamRule {
+        self.adamw_after_skips(step, step)
+    }
+
+    /// The same where steps were skipped, so that this one makes only so many `updates` in all.
+    pub fn adamw_after_skips(&self, step: usize, updates: usize) -> AdamRule {
         let lr = self.learning_rate(step);
         let &Self { betas, eps, .. } = self;
-        let corrections = betas.map(|beta| 1.0 - beta.powf(step as f64));
+        let corrections = betas.map(|beta| 1.0 - beta.powf(updates as f64));
         AdamRule { betas, eps, lr, corrections, decay: 1.0 - lr * self.weight_decay }
     }
 }

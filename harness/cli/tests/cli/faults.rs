@@ -7,7 +7,7 @@ use crate::support::{
 };
 
 /// Each fault, the check of its first finding, and words of that finding.
-const FIRST_FINDINGS: [(&str, &str, &str); 35] = [
+const FIRST_FINDINGS: [(&str, &str, &str); 42] = [
     ("uncast-collective", "collectives", "over ddp ran in bf16, and is due in"),
     ("no-backward-gather", "collectives", "backward all-gather over fsdp due, 0 seen"),
     ("unwaited-collective", "collectives", "was never waited for"),
@@ -43,6 +43,13 @@ const FIRST_FINDINGS: [(&str, &str, &str); 35] = [
     ("pp-tied-unsynced", "collectives", "tied embedding"),
     ("resume-drops-state", "update", "resumed state is not its saved state"),
     ("one-ulp-gradient", "gradients", "model.norm.weight differs in one element, number "),
+    ("head-norm-unsummed", "collectives", "1 backward all-reduce over tp due, 0 seen"),
+    ("zero2-last-microbatch", "gradients", "some of the batch is missing"),
+    ("aux-loss-times-ranks", "gradients", "so it is scaled by the number of ranks"),
+    ("microbatch-mean-of-means", "gradients", "a mean of means: its microbatches weigh alike"),
+    ("attention-crosses-documents", "activations", "model.layers.0.self_attn.o_proj"),
+    ("overflow-not-skipped", "update", "rank 1 did not skip the update"),
+    ("grads-left-scaled", "gradients", "that is the loss scale, so it was never unscaled"),
 ];
 
 /// Replays the catalogue. `exceptions` take the place of rows, each in one precision.
@@ -53,7 +60,7 @@ fn assert_replay(flags: &str, left_out: &[&str], exceptions: &[[&str; 4]]) {
             list(&result["pairs"]).iter().filter(|pair| pair["scenario"] == fault).collect();
         let precisions = match fault {
             _ if left_out.contains(&fault) => 0,
-            "uncast-collective" => 1,
+            "uncast-collective" | "overflow-not-skipped" | "grads-left-scaled" => 1,
             _ => 2,
         };
         assert_eq!(pairs.len(), precisions, "{fault}");
@@ -75,20 +82,31 @@ fn the_catalogue_lists_the_faults_that_are_pinned_here() {
 
 #[test]
 fn every_fault_is_caught_by_the_check_nearest_its_cause() {
-    // bf16 noise hides this one's gradients.
-    assert_replay("", &[], &[["mean-of-means", "bf16", "update", "a mean of ranks' means"]]);
+    let exceptions = [
+        // bf16 noise hides these ones' gradients.
+        ["mean-of-means", "bf16", "update", "a mean of ranks' means"],
+        ["microbatch-mean-of-means", "bf16", "update", "or of microbatches'"],
+        ["aux-loss-times-ranks", "fp32", "activations", "so it is scaled by the number of ranks"],
+    ];
+    assert_replay("", &[], &exceptions);
 }
 
 #[test]
 fn under_exact_arithmetic_every_fault_is_caught_and_a_wrong_op_is_named() {
     let op = "the bits first part at step 1, in the gradient of lm_head";
-    let located = [
-        ["mean-of-means", "fp32", "gradients", op],
-        ["mean-of-means", "bf16", "gradients", op],
-        ["cp-loss-scale", "fp32", "gradients", op],
-        ["cp-loss-scale", "bf16", "gradients", op],
-    ];
-    assert_replay("--exact", &["unordered-sum"], &located);
+    let attention = "the bits first part at step 1, in model.layers.0.self_attn.softmax";
+    let mut located = Vec::new();
+    for (fault, words) in [
+        ("mean-of-means", op),
+        ("microbatch-mean-of-means", op),
+        ("cp-loss-scale", op),
+        ("aux-loss-times-ranks", "so it is scaled by the number of ranks"),
+        ("attention-crosses-documents", attention),
+    ] {
+        located.extend(["fp32", "bf16"].map(|precision| [fault, precision, "gradients", words]));
+    }
+    let native = ["unordered-sum", "overflow-not-skipped", "grads-left-scaled"];
+    assert_replay("--exact", &native, &located);
 }
 
 #[test]

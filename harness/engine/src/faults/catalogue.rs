@@ -25,6 +25,11 @@ pub(super) enum Need {
     RotaryKey,
     RoutingBias,
     Resume,
+    HeadNorms,
+    Zero2,
+    AuxLoss,
+    UnevenMicrobatches,
+    Documents,
 }
 
 impl Need {
@@ -53,6 +58,11 @@ impl Need {
             Self::RotaryKey => "latent attention",
             Self::RoutingBias => "a routing bias that is not zero",
             Self::Resume => "a resume",
+            Self::HeadNorms => "norms on each head",
+            Self::Zero2 => "zero = 2",
+            Self::AuxLoss => "an aux_loss_coef",
+            Self::UnevenMicrobatches => "an ignore_id that leaves microbatches with uneven counts",
+            Self::Documents => "a document_end that comes inside a sequence",
         }
     }
 }
@@ -163,4 +173,18 @@ faults! {
         "one block's second moments are zero after a resume";
     OneUlpGradient "one-ulp-gradient" [Exact]
         "one element of one gradient is off by one unit in the last place";
+    HeadNormUnsummed "head-norm-unsummed" [HeadNorms, Tp]
+        "the gradients of the norms on each head are not summed over tp";
+    Zero2LastMicrobatch "zero2-last-microbatch" [Zero2, Microbatches]
+        "each rank's part of the gradient keeps only the last microbatch";
+    AuxLossTimesRanks "aux-loss-times-ranks" [AuxLoss, DataParallel]
+        "the auxiliary loss is multiplied by the data-parallel degree";
+    MicrobatchMeanOfMeans "microbatch-mean-of-means" [Microbatches, UnevenMicrobatches]
+        "each microbatch takes its own mean loss, and a rank averages the means";
+    AttentionCrossesDocuments "attention-crosses-documents" [Documents]
+        "positions start afresh in each document, and attention does not";
+    OverflowNotSkipped "overflow-not-skipped" [TwoRanks]
+        "in fp16, the last rank applies a step that has overflowed";
+    GradsLeftScaled "grads-left-scaled" []
+        "in fp16, gradients are clipped and applied with the loss scale still in them";
 }

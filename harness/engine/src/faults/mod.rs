@@ -8,24 +8,24 @@ use std::fmt;
 use std::str::FromStr;
 
 use parity_nn::ActivationLabel;
-use parity_schema::arm::{Precision, Strategy};
+use parity_schema::arm::{Precision, Strategy, Zero};
 use parity_schema::settings::Training;
 use parity_spec::Placement;
 use serde::{Deserialize, Serialize};
 
 pub use self::catalogue::Fault;
 use self::catalogue::Need;
-use crate::job::{Job, Segment, SegmentFiles};
+use crate::job::{ArmJob, Job, Segment, SegmentFiles};
 
 /// The arm that a fault is planted in.
 struct TargetArm<'a> {
-    job: &'a Job,
+    job: &'a ArmJob,
     inputs: SegmentFiles,
 }
 
 impl TargetArm<'_> {
     fn has(&self, need: Need) -> bool {
-        let Job { strategy, training, .. } = self.job;
+        let Job { strategy, training, .. } = &self.job.job;
         let layout = self.job.strategy.layout;
         let is_exact = training.pieces.is_some();
         match need {
@@ -49,7 +49,7 @@ impl TargetArm<'_> {
             }
             Need::Native => !is_exact,
             Need::Exact => is_exact,
-            Need::UnevenCounts => self.has_uneven_counts(),
+            Need::UnevenCounts => self.has_uneven_counts(1, layout.data_parallel()),
             Need::TwoSteps => *self.job.steps.end() > 1,
             Need::WeightDecay => training.weight_decay > 0.0,
             Need::Tied => self.inputs.config.tied,
@@ -59,6 +59,17 @@ impl TargetArm<'_> {
             }
             Need::RoutingBias => self.has_routing_bias(),
             Need::Resume => self.job.resume.is_some(),
+            Need::HeadNorms => {
+                self.inputs.table.params.iter().any(|param| param.placement == Placement::PerHead)
+            }
+            Need::Zero2 => self.job.zero == Zero::Gradients && layout.ddp > 1,
+            Need::AuxLoss => {
+                self.job.recipe.aux_loss_coef > 0.0 && self.inputs.table.routing().is_some()
+            }
+            Need::UnevenMicrobatches => {
+                self.has_uneven_counts(layout.data_parallel(), strategy.microbatches)
+            }
+            Need::Documents => self.has_packed_documents(),
         }
     }
 
@@ -72,21 +83,29 @@ impl TargetArm<'_> {
         biases.any(|bias| self.job.training.load_balance_rate > 0.0 || is_set(&bias.name))
     }
 
-    fn has_uneven_counts(&self) -> bool {
-        let Training { seq_len, global_batch, ignore_id, .. } = self.job.training.clone();
-        let ranks = self.job.strategy.layout.data_parallel();
-        let held = global_batch / ranks;
-        // The ignored targets of one data-parallel rank in one step. Steps count from 0 here.
-        let ignored = |step: usize, rank: usize| {
-            let first = (step * ranks + rank) * held;
-            let sequences =
-                (first..first + held).map(|it| self.inputs.tokens.sequence(it, seq_len));
-            let targets = sequences.flat_map(|ids| &ids[1..]);
+    /// The `seq_len + 1` tokens of each sequence that the run takes.
+    fn sequences(&self) -> Vec<&[u32]> {
+        let Training { seq_len, global_batch, .. } = self.job.training;
+        let indices = 0..self.job.steps.end() * global_batch;
+        indices.map(|index| self.inputs.tokens.sequence(index, seq_len)).collect()
+    }
+
+    /// Whether, in one of a batch's equal `shares`, some of its `parts` ignore more targets.
+    fn has_uneven_counts(&self, shares: usize, parts: usize) -> bool {
+        let Training { global_batch, ignore_id, .. } = self.job.training;
+        let ignored = |sequences: &[&[u32]]| {
+            let targets = sequences.iter().flat_map(|ids| &ids[1..]);
             targets.filter(|&&id| Some(i64::from(id)) == ignore_id).count()
         };
-        let is_uneven =
-            |step: usize| (1..ranks).any(|rank| ignored(step, rank) != ignored(step, 0));
-        (0..*self.job.steps.end()).any(is_uneven)
+        let size = (global_batch / shares / parts).max(1);
+        let counts = Vec::from_iter(self.sequences().chunks(size).map(ignored));
+        counts.chunks(parts).any(|share| share.iter().any(|&count| count != share[0]))
+    }
+
+    fn has_packed_documents(&self) -> bool {
+        let Some(end) = self.job.recipe.document_end else { return false };
+        let last_input = self.job.training.seq_len - 1;
+        self.sequences().iter().any(|ids| ids[..last_input].contains(&end))
     }
 }
 
@@ -99,6 +118,11 @@ impl Fault {
 
     /// Fails with what the arm lacks, if this fault cannot be planted in it.
     pub fn check_host(self, job: &Job) -> Result<(), String> {
+        self.check_arm(&job.clone().into())
+    }
+
+    /// As [`Self::check_host`], for a job with all of its settings.
+    pub fn check_arm(self, job: &ArmJob) -> Result<(), String> {
         let segment = Segment { job: job.clone(), saves: false, loads: None };
         let inputs = SegmentFiles::open(&segment).map_err(|failure| failure.0)?;
         let arm = TargetArm { job, inputs };
@@ -110,16 +134,19 @@ impl Fault {
         }
     }
 
+    /// Whether it is a race, whose numbers no run need repeat.
+    pub fn is_race(self) -> bool {
+        matches!(self, Self::UnwaitedCollective | Self::ReadBeforeWait | Self::UnorderedSum)
+    }
+
     /// Whether the arm's precision leaves this fault nothing to break.
     pub fn is_inert(self, strategy: &Strategy) -> bool {
-        if self != Self::UncastCollective {
-            return false;
-        }
-        // The cast that it loses widens bf16 gradients.
-        match (strategy.precision, strategy.reduce_precision) {
-            (Precision::Bf16, Precision::Fp32 | Precision::Fp64) => false,
-            (Precision::Bf16, Precision::Bf16) => true,
-            (Precision::Fp32 | Precision::Fp64, _) => true,
+        let Strategy { precision, reduce_precision, .. } = *strategy;
+        match self {
+            // The cast that it loses widens gradients of 16 bits.
+            Self::UncastCollective => precision >= Precision::Fp32 || reduce_precision == precision,
+            Self::OverflowNotSkipped | Self::GradsLeftScaled => precision != Precision::Fp16,
+            _ => false,
         }
     }
 }

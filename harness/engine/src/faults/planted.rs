@@ -5,21 +5,23 @@ use std::collections::BTreeMap;
 
 use parity_kernels::{AdamW, DType, Reduce, Tensor};
 use parity_nn::{ActivationLabel, Collective, Failure};
+use parity_schema::arm::Precision;
 use parity_schema::collective::{Axis, Kind, Payload, Phase};
 use parity_schema::optimizer::StateSlot;
 use parity_spec::{Param, Placement, Site, digest};
 
 use super::Fault::{self, *};
-use crate::collectives::{Call, Collectives, Scope};
-use crate::job::{Job, SegmentFiles};
+use crate::call::{Call, Scope};
+use crate::job::{ArmJob, SegmentFiles};
 use crate::label::Label;
 use crate::mesh::Mesh;
 use crate::seams::{Alteration, Honest, Seams};
+use crate::transport::{Endpoint, any_order};
 use crate::units::{ParamShard, Role, Unit};
 
 struct Planted<'a> {
     fault: Fault,
-    job: &'a Job,
+    job: &'a ArmJob,
     inputs: &'a SegmentFiles,
     mesh: Mesh,
     /// The block that a fault of one block acts on.
@@ -33,7 +35,7 @@ struct Planted<'a> {
 impl Fault {
     pub(crate) fn plant<'a>(
         self,
-        job: &'a Job,
+        job: &'a ArmJob,
         inputs: &'a SegmentFiles,
         mesh: Mesh,
     ) -> Box<dyn Seams + 'a> {
@@ -93,48 +95,27 @@ impl Planted<'_> {
             ExpertGradUnscattered => sums_gradients && call.axis == Axis::ExpertFsdp,
             RouterGradUnsummed => call.label == Label::RouterGradients,
             SpNormUnsummed => call.label == Label::ReplicatedGradients && unit == Some(Role::Root),
+            HeadNormUnsummed => call.label == Label::PerHeadGradients,
             CpNoGradSync => sums_gradients && call.axis == Axis::Cp,
             PpTiedUnsynced => sums_gradients && call.axis == Axis::Pp,
             _ => false,
         }
     }
 
-    /// Adds up terms from a starting point that moves with the run.
-    fn add_unordered(&self, mut terms: Vec<Tensor>) -> Tensor {
-        let start = (self.job.attempt + 1) % terms.len();
-        terms.rotate_left(start);
-        terms[1..].iter().fold(terms[0].clone(), |sum, term| sum.plus(term))
-    }
-
-    fn reduce_unordered(
-        &self,
-        collectives: &Collectives,
-        call: &Call,
-        x: Tensor,
-    ) -> Result<Tensor, Failure> {
-        collectives.issue_and_wait(call, x.clone())?;
-        let gather = Call { collective: Collective::AllGather, ..call.clone() };
-        let rows = x.rows();
-        let all = collectives.untraced(&gather, x)?;
-        let members = 0..self.mesh.place(call.axis).size;
-        let terms = members.map(|member| all.row_range(member * rows..(member + 1) * rows));
-        Ok(self.alone(call, self.add_unordered(terms.collect())))
-    }
-
     /// Reduce-scatters a gradient that is still all zeros, and then gathers.
     fn scatter_first(
         &self,
-        collectives: &Collectives,
+        endpoint: &Endpoint,
         call: &Call,
         x: Tensor,
     ) -> Result<Tensor, Failure> {
-        let role = collectives.scope().unit.unwrap_or(Role::Root);
+        let role = endpoint.scope().unit.unwrap_or(Role::Root);
         let mut held = self.held.borrow_mut();
         if call.kind() == Kind::ReduceScatter {
             let early = held.remove(&role).and_then(|mut shards| shards.pop());
             return match early {
                 Some(shard) => Ok(shard),
-                None => collectives.issue_and_wait(call, x),
+                None => endpoint.issue_and_wait(call, x),
             };
         }
         if held.get(&role).is_none() {
@@ -146,9 +127,9 @@ impl Planted<'_> {
             let collective = Collective::ReduceScatter;
             let payload = Payload::Gradients;
             let scatter = Call { collective, payload, ..call.clone() };
-            held.insert(role, vec![collectives.issue_and_wait(&scatter, zeros)?]);
+            held.insert(role, vec![endpoint.issue_and_wait(&scatter, zeros)?]);
         }
-        collectives.issue_and_wait(call, x)
+        endpoint.issue_and_wait(call, x)
     }
 }
 
@@ -176,13 +157,8 @@ impl Seams for Planted<'_> {
         }
     }
 
-    fn collective(
-        &self,
-        collectives: &Collectives,
-        call: &Call,
-        x: Tensor,
-    ) -> Result<Tensor, Failure> {
-        let phase = collectives.scope().phase;
+    fn collective(&self, endpoint: &Endpoint, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
+        let phase = endpoint.scope().phase;
         let is_backward = match &call.messages {
             Some(messages) => messages.iter().any(|(phase, _)| *phase == Phase::Backward),
             None => phase == Phase::Backward,
@@ -190,18 +166,20 @@ impl Seams for Planted<'_> {
         let first_in_backward = || is_backward && is_float(&x) && !self.has_fired.replace(true);
         let is_sum = matches!(call.kind(), Kind::AllReduce | Kind::ReduceScatter);
         match self.fault {
-            _ if self.leaves_out(call, collectives.scope()) => Ok(self.alone(call, x)),
+            _ if self.leaves_out(call, endpoint.scope()) => Ok(self.alone(call, x)),
             UncastCollective
                 if call.payload == Payload::Gradients
                     && matches!(call.axis, Axis::Ddp | Axis::Fsdp | Axis::ExpertFsdp) =>
             {
-                Ok(float(&collectives.issue_and_wait(call, x.cast(DType::Bf16))?))
+                let is_fp16 = self.job.strategy.precision == Precision::Fp16;
+                let uncast = x.cast(if is_fp16 { DType::F16 } else { DType::Bf16 });
+                Ok(float(&endpoint.issue_and_wait(call, uncast)?))
             }
-            UnwaitedCollective if first_in_backward() => Ok(collectives.issue(call, x)?.abandon()),
+            UnwaitedCollective if first_in_backward() => Ok(endpoint.issue(call, x)?.result()),
             ReadBeforeWait if first_in_backward() => {
-                let handle = collectives.issue(call, x)?;
-                let copy = collectives.read_early(&handle);
-                collectives.wait(handle);
+                let mut work = endpoint.issue(call, x)?;
+                let copy = work.result();
+                work.wait();
                 Ok(copy)
             }
             LocalClipNorm
@@ -209,20 +187,20 @@ impl Seams for Planted<'_> {
                     && call.collective == Collective::AllReduce(Reduce::Sum)
                     && matches!(call.axis, Axis::Fsdp | Axis::Tp) =>
             {
-                collectives.issue_and_wait(call, x.clone())?;
+                endpoint.issue_and_wait(call, x.clone())?;
                 Ok(x)
             }
             UnorderedSum if is_sum && is_float(&x) && self.mesh.place(call.axis).size > 2 => {
-                self.reduce_unordered(collectives, call, x)
+                endpoint.issue_and_wait(&Call { is_ordered: false, ..call.clone() }, x)
             }
             ExtraAllToAll if call.label == Label::Activation(ActivationLabel::Dispatch) => {
-                collectives.issue_and_wait(call, x.clone())?;
-                collectives.issue_and_wait(call, x)
+                endpoint.issue_and_wait(call, x.clone())?;
+                endpoint.issue_and_wait(call, x)
             }
             ExpertScatterFirst if is_backward && call.axis == Axis::ExpertFsdp => {
-                self.scatter_first(collectives, call, x)
+                self.scatter_first(endpoint, call, x)
             }
-            _ => collectives.issue_and_wait(call, x),
+            _ => endpoint.issue_and_wait(call, x),
         }
     }
 
@@ -256,12 +234,32 @@ impl Seams for Planted<'_> {
         }
     }
 
+    fn microbatch_factor(&self, own: usize, of_rank: usize) -> f64 {
+        let count = self.job.strategy.microbatches;
+        match self.fault {
+            MicrobatchMeanOfMeans => of_rank as f64 / (own.max(1) * count) as f64,
+            _ => 1.0,
+        }
+    }
+
+    fn aux_loss_coef(&self, coef: f64) -> f64 {
+        if self.fault == AuxLossTimesRanks {
+            coef * self.mesh.data_place().size as f64
+        } else {
+            coef
+        }
+    }
+
+    fn masks_documents(&self) -> bool {
+        self.fault != AttentionCrossesDocuments
+    }
+
     fn accumulate(&self, unit: &Unit, microbatch: usize, sum: Tensor, fresh: Tensor) -> Tensor {
         let count = self.job.strategy.microbatches;
         let is_last = microbatch + 1 == count;
         let mut held = self.held.borrow_mut();
         match self.fault {
-            ClearedAccumulation => fresh,
+            ClearedAccumulation | Zero2LastMicrobatch => fresh,
             Bf16Accumulation => {
                 let sum = sum.cast(DType::Bf16);
                 let fresh = fresh.cast(DType::Bf16);
@@ -275,7 +273,7 @@ impl Seams for Planted<'_> {
             UnorderedSum => {
                 held.entry(unit.role).or_insert_with(|| vec![sum.clone()]).push(fresh);
                 if is_last {
-                    self.add_unordered(held.remove(&unit.role).unwrap_or_default())
+                    any_order::add(&held.remove(&unit.role).unwrap_or_default())
                 } else {
                     sum
                 }
@@ -306,7 +304,8 @@ impl Seams for Planted<'_> {
         }
         if self.fault == LastMicrobatchUnsynced {
             for late in self.held.borrow_mut().remove(&unit.role).unwrap_or_default() {
-                gradient = gradient.plus(&float(&late.row_range(unit.shard.clone())));
+                let late = float(&late.row_range(unit.fsdp_shard.clone()));
+                gradient = gradient.plus(&unit.shard_of(&late));
             }
         }
         Ok(gradient)
@@ -320,6 +319,14 @@ impl Seams for Planted<'_> {
             ExpertsLeftOutOfNorm if param.expert.is_some() => index(Axis::Ep) == 0,
             _ => shard.leads,
         }
+    }
+
+    fn unscaling(&self, loss_scale: f64) -> f64 {
+        if self.fault == GradsLeftScaled { 1.0 } else { loss_scale.recip() }
+    }
+
+    fn skips_overflow(&self) -> bool {
+        self.fault != OverflowNotSkipped || self.mesh.rank + 1 < self.mesh.layout.ranks()
     }
 
     fn optimizer(&self, settings: AdamW) -> AdamW {

@@ -47,7 +47,7 @@ impl Rank<'_> {
         gathered: &Tensor,
         audit: &mut Audit,
     ) -> Result<(), Failure> {
-        let used = gathered.row_range(unit.shard.clone());
+        let used = unit.shard_of(&gathered.row_range(unit.fsdp_shard.clone()));
         if used.is_cast_of(master)? {
             return Ok(());
         }

@@ -1,5 +1,7 @@
 //! A rank's share of a step's batch, and the loss over all of it.
 
+use std::collections::BTreeMap;
+
 use parity_kernels::Reduce;
 use parity_nn::{Collective, Failure, Microbatch};
 use parity_schema::collective::{Axis, Payload, Phase};
@@ -7,7 +9,7 @@ use parity_schema::settings::Training;
 use parity_spec::digest;
 
 use super::Rank;
-use crate::collectives::Call;
+use crate::call::Call;
 use crate::label::Label;
 use crate::losses::Targets;
 use crate::samples::Token;
@@ -17,17 +19,32 @@ const LOSS_UNIT: f64 = 1.0 / (1u64 << 40) as f64;
 
 pub(super) struct Batches {
     pub(super) microbatches: Vec<Microbatch>,
-    /// Of each sequence's inputs.
-    pub(super) digests: Vec<u64>,
+    /// For each microbatch's tokens, where their documents start. Empty if none are packed.
+    pub(super) document_starts: Vec<Vec<usize>>,
+    /// What fp16 multiplies the loss by, and 1 in any other precision.
+    pub(super) loss_scale: f64,
+    /// By the index of each one's first token in the global batch, the digests of the documents'
+    /// inputs. A sequence that is not packed is one document.
+    pub(super) digests: BTreeMap<usize, u64>,
     /// The index of this rank's first sequence in the global batch.
     first_sequence: usize,
     /// The targets that count, in the global batch.
     counted: usize,
-    loss_factor: f64,
+    /// What each microbatch's losses are multiplied by, beside the mean's divisor.
+    loss_factors: Vec<f64>,
+}
+
+/// For each token of a sequence, the position at which its document starts.
+fn document_starts(ids: &[u32], end: u32) -> Vec<usize> {
+    let mut starts = Vec::with_capacity(ids.len());
+    for document in ids.split_inclusive(|&id| id == end) {
+        starts.extend(std::iter::repeat_n(starts.len(), document.len()));
+    }
+    starts
 }
 
 impl Batches {
-    pub(super) fn take(rank: &Rank, step: usize) -> Result<Self, Failure> {
+    pub(super) fn take(rank: &Rank, step: usize, loss_scale: f64) -> Result<Self, Failure> {
         let Training { seq_len, global_batch, ignore_id, .. } = rank.job.training;
         let held = global_batch / rank.mesh.data_place().size;
         let first_sequence = rank.mesh.data_place().index * held;
@@ -36,7 +53,10 @@ impl Batches {
             .collect();
 
         let target = |id: u32| if Some(i64::from(id)) == ignore_id { None } else { Some(id) };
-        let own = sequences.iter().flat_map(|ids| &ids[1..]).filter_map(|&id| target(id)).count();
+        let count = |sequences: &[&[u32]]| {
+            sequences.iter().flat_map(|ids| &ids[1..]).filter_map(|&id| target(id)).count()
+        };
+        let own = count(&sequences);
         let counted = match ignore_id {
             None => global_batch * seq_len,
             Some(_) => {
@@ -52,8 +72,11 @@ impl Batches {
             }
         };
         let loss_factor = rank.seams.loss_factor(own, counted);
+        let parts = sequences.chunks(held / rank.job.strategy.microbatches);
+        let factor = |part| loss_factor * rank.seams.microbatch_factor(count(part), own);
+        let loss_factors = Vec::from_iter(parts.clone().map(factor));
 
-        let microbatch = |sequences: &[&[u32]]| {
+        let microbatch = |(sequences, factor): (&[&[u32]], &f64)| {
             let mut inputs = Vec::new();
             let mut targets = Vec::new();
             for ids in sequences {
@@ -62,16 +85,32 @@ impl Batches {
                     targets.push(target(ids[position + 1]));
                 }
             }
-            let loss_scale = loss_factor / counted as f64;
+            let loss_scale = loss_scale * factor / counted as f64;
             Microbatch { sequences: sequences.len(), inputs, targets, loss_scale }
         };
-        let size = held / rank.job.strategy.microbatches;
+        let held_starts = |ids: &[u32], end| {
+            let starts = document_starts(ids, end);
+            rank.positions.iter().map(move |&position| starts[position])
+        };
+        let starts = |sequences: &[&[u32]]| {
+            let end = rank.job.recipe.document_end?;
+            Some(sequences.iter().flat_map(|ids| held_starts(ids, end)).collect())
+        };
+        let mut digests = BTreeMap::new();
+        let mut first_token = first_sequence * seq_len;
+        let is_end = |id: &u32| Some(*id) == rank.job.recipe.document_end;
+        for document in sequences.iter().flat_map(|ids| ids[..seq_len].split_inclusive(is_end)) {
+            digests.insert(first_token, digest::of_ids(0, document));
+            first_token += document.len();
+        }
         Ok(Self {
-            microbatches: sequences.chunks(size).map(microbatch).collect(),
-            digests: sequences.iter().map(|ids| digest::of_ids(0, &ids[..seq_len])).collect(),
+            microbatches: parts.clone().zip(&loss_factors).map(microbatch).collect(),
+            document_starts: parts.filter_map(starts).collect(),
+            loss_scale,
+            digests,
             first_sequence,
             counted,
-            loss_factor,
+            loss_factors,
         })
     }
 
@@ -90,30 +129,33 @@ impl Batches {
     }
 
     /// The token with this index in the global batch, which must be one of this rank's.
-    pub(super) fn token(&self, rank: &Rank, index: usize) -> Token {
-        let seq_len = rank.job.training.seq_len;
-        Token::new(index, self.digests[index / seq_len - self.first_sequence], index % seq_len)
+    pub(super) fn token(&self, index: usize) -> Token {
+        let (start, digest) = self.digests.range(..=index).next_back().unwrap_or((&0, &0));
+        Token::new(index, *digest, index - start)
     }
 
     /// Those of one microbatch that count, in the order of their losses.
     pub(super) fn targets(&self, rank: &Rank, microbatch: usize) -> Targets {
         let Microbatch { targets, loss_scale, .. } = &self.microbatches[microbatch];
         let counted = (0..targets.len()).filter(|&place| targets[place].is_some());
-        let token = |place| self.token(rank, self.global_token(rank, microbatch, place));
+        let token = |place| self.token(self.global_token(rank, microbatch, place));
         Targets {
             data_rank: rank.mesh.data_place().index,
             microbatch,
-            weight_bits: loss_scale.to_bits(),
+            weight_bits: (loss_scale / self.loss_scale).to_bits(),
             tokens: counted.map(token).collect(),
         }
     }
 
-    pub(super) fn mean_loss(&self, rank: &Rank, losses: &[f64]) -> Result<f64, Failure> {
+    /// `losses` has those of each microbatch, or none before the last stage.
+    pub(super) fn mean_loss(&self, rank: &Rank, losses: &[Vec<f64>]) -> Result<f64, Failure> {
         let mut units = 0i128;
         let mut not_finite = 0;
-        for loss in losses {
-            units += (loss * self.loss_factor / LOSS_UNIT).round_ties_even() as i64 as i128;
-            not_finite += i64::from(!loss.is_finite());
+        for (losses, factor) in losses.iter().zip(&self.loss_factors) {
+            for loss in losses {
+                units += (loss * factor / LOSS_UNIT).round_ties_even() as i64 as i128;
+                not_finite += i64::from(!loss.is_finite());
+            }
         }
         let limbs = [(units >> 32) as i64, (units & 0xffff_ffff) as i64, not_finite];
         let axes = [Axis::Fsdp, Axis::Ddp, Axis::Cp];
@@ -122,7 +164,7 @@ impl Batches {
         if rank.mesh.layout.pp > 1 {
             // Only the last stage has seen the losses.
             let root = rank.mesh.layout.pp - 1;
-            rank.collectives.enter(Phase::Metrics, None);
+            rank.endpoint.enter(Phase::Metrics, None);
             let call = Call::new(
                 Axis::Pp,
                 Collective::Broadcast { root },

@@ -1,20 +1,22 @@
 //! The program that every rank runs.
 //!
-//! A step takes its `batches` through `passes`, which gather weights and hand each unit's gradient
+//! A `step` takes its `batches` through `passes`, which gather weights and hand each unit's gradient
 //! to `reduce`. Then `update` clips and applies it to the rank's `state`.
 
 mod audit;
+mod aux_loss;
 mod batches;
 mod load;
 mod observer;
 mod passes;
 mod reduce;
 mod state;
+mod step;
 mod update;
+mod zero;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::time::Instant;
 
 use parity_kernels::{DType, Device, Reduce, Tensor};
 use parity_nn::{
@@ -23,32 +25,27 @@ use parity_nn::{
 use parity_schema::arm::Precision;
 use parity_schema::collective::{Axis, Event, Payload, Phase, Trace};
 use parity_schema::optimizer::StateSlot;
-use parity_schema::record::Audit;
 
-use self::batches::Batches;
-use self::observer::StepObserver;
-use self::passes::Passes;
 use self::state::State;
-use self::update::Norms;
-use crate::collectives::{Call, Collectives};
-use crate::job::{Job, Segment, SegmentFiles};
+use crate::call::Call;
+use crate::job::{ArmJob, Job, Segment, SegmentFiles};
 use crate::label::Label;
 use crate::mesh::Mesh;
-use crate::report::{ExportFile, Report, Reporter, StepReport};
+use crate::report::{ExportFile, Report, Reporter};
 use crate::schedule::{self, Action};
 use crate::seams::{Honest, Seams};
-use crate::transport::Transport;
+use crate::transport::{Endpoint, Transport};
 use crate::units::{Placer, Unit};
 
 /// All that does not change while a rank trains.
 struct Rank<'a> {
-    job: &'a Job,
+    job: &'a ArmJob,
     /// Whether its state is saved after its last step.
     saves: bool,
     inputs: &'a SegmentFiles,
     device: Device,
     mesh: Mesh,
-    collectives: Collectives<'a>,
+    endpoint: Endpoint<'a>,
     reporter: &'a dyn Reporter,
     seams: Box<dyn Seams + 'a>,
     numerics: Numerics,
@@ -88,7 +85,7 @@ pub(crate) fn train(
     let mut traced = BTreeSet::new();
     for step in segment.job.steps.clone() {
         let mut report = rank.step(&mut state, step)?;
-        let events = rank.collectives.take_events();
+        let events = rank.endpoint.take_events();
         if segment.job.watched && traced.insert(trace_key(&events)) {
             report.trace = Some(Trace { rank: rank.mesh.rank, step: Some(step as i64), events });
         }
@@ -99,6 +96,9 @@ pub(crate) fn train(
             state.export(&rank, slot, ExportFile::Saved { slot })?;
             let terms = state.digest_terms(&rank, slot)?;
             rank.reporter.send(Report::State { saved: true, slot, terms }, &[])?;
+        }
+        if let Some(scaler) = state.scaler.filter(|_| rank.mesh.rank == 0) {
+            rank.reporter.send(Report::Scaler(scaler), &[])?;
         }
     }
     Ok(())
@@ -116,6 +116,7 @@ fn trace_key(events: &[Event]) -> u64 {
 fn dtype(precision: Precision) -> DType {
     match precision {
         Precision::Bf16 => DType::Bf16,
+        Precision::Fp16 => DType::F16,
         Precision::Fp32 => DType::F32,
         Precision::Fp64 => DType::F64,
     }
@@ -124,10 +125,11 @@ fn dtype(precision: Precision) -> DType {
 impl<'a> Rank<'a> {
     fn new(segment: &'a Segment, inputs: &'a SegmentFiles, context: RankContext<'a>) -> Self {
         let job = &segment.job;
-        let Job { strategy, training, .. } = job;
+        let Job { strategy, training, .. } = &job.job;
         let table = &inputs.table;
         let mesh = Mesh { layout: strategy.layout, rank: context.rank };
-        let placer = Placer { table, strategy: *strategy, pieces: training.pieces, mesh };
+        let placer =
+            Placer { table, strategy: *strategy, zero: job.zero, pieces: training.pieces, mesh };
         let units = placer.units();
         let mut slots = BTreeMap::new();
         for shard in units.iter().flat_map(|unit| &unit.param_shards) {
@@ -148,7 +150,7 @@ impl<'a> Rank<'a> {
             saves: segment.saves,
             inputs,
             mesh,
-            collectives: Collectives::new(mesh, context.transport),
+            endpoint: Endpoint::new(mesh, context.transport),
             reporter: context.reporter,
             seams: match job.fault {
                 Some(fault) => fault.plant(job, inputs, mesh),
@@ -175,77 +177,12 @@ impl<'a> Rank<'a> {
         self.job.watched || self.saves || step < *self.job.steps.end()
     }
 
-    fn step(&self, state: &mut State, step: usize) -> Result<StepReport, Failure> {
-        let job = self.job;
-        let is_probe = self.job.probes.contains(&step);
-        let mut audit = (is_probe && job.watched).then(Audit::default);
-        if audit.is_some() && step > 1 {
-            state.export(self, StateSlot::Weight, ExportFile::Weights { step })?;
-        }
-        self.seams.begin_step(step);
-
-        let started = Instant::now();
-        let batches = Batches::take(self, step)?;
-        let observer = StepObserver::new(self, state, &batches, step)?;
-        let (gradients, microbatch_losses) =
-            Passes::run(self, state, &batches, &observer, audit.as_mut())?;
-        let seen = observer.finish()?;
-        let mut losses: Vec<f64> = Vec::new();
-        for (microbatch, own) in microbatch_losses.iter().enumerate() {
-            let own = own.read()?;
-            // Every tp rank has the same losses.
-            if is_probe && self.mesh.place(Axis::Tp).index == 0 {
-                let report = Report::Losses { step, targets: batches.targets(self, microbatch) };
-                self.reporter.send(report, &Vec::from_iter(own.iter().map(|&it| it as f32)))?;
-            }
-            losses.extend(own);
-        }
-        let loss = batches.mean_loss(self, &losses)?;
-        let Norms { global: grad_norm, square_bits } = self.gradient_norm(&gradients)?;
-        if self.updates_at(step) {
-            self.update(state, &gradients, step, grad_norm, audit.as_mut())?;
-            self.balance_load(state, &seen.expert_tokens)?;
-        }
-        if self.device.overflowed()? {
-            return Err(Failure(format!(
-                "a sum left the range of exact arithmetic, or met a NaN, at step {step}; lower \
-                 the learning rate, or use native arithmetic"
-            )));
-        }
-        let seconds = started.elapsed().as_secs_f64();
-
-        if is_probe {
-            self.export(&gradients, ExportFile::Gradients { step })?;
-        }
-        let are_all_probes = job.steps.clone().all(|step| job.probes.contains(&step));
-        let square_bits = if are_all_probes { Vec::new() } else { square_bits };
-        // NaN has many spellings, and ranks that all hold one agree.
-        let grad_norm = if grad_norm.is_nan() { f64::NAN } else { grad_norm };
-        let updated =
-            if job.watched { state.digest_terms(self, StateSlot::Weight)? } else { Vec::new() };
-        Ok(StepReport {
-            step,
-            loss_bits: loss.to_bits(),
-            grad_norm_bits: grad_norm.to_bits(),
-            square_bits,
-            token_loss_sum: losses.iter().filter(|loss| loss.is_finite()).sum(),
-            token_count: losses.len(),
-            seconds,
-            sequences: batches.digests,
-            updated,
-            routing: seen.routing,
-            ops: seen.ops,
-            trace: None,
-            audit,
-        })
-    }
-
     /// A group of one has nothing to exchange, and leaves no trace.
     fn call(&self, call: &Call, x: Tensor) -> Result<Tensor, Failure> {
         self.reporter.check_running()?;
         match self.mesh.place(call.axis).size {
             1 => Ok(x),
-            _ => self.seams.collective(&self.collectives, call, x),
+            _ => self.seams.collective(&self.endpoint, call, x),
         }
     }
 
@@ -261,7 +198,7 @@ impl<'a> Rank<'a> {
         if axes.iter().all(|&axis| self.mesh.place(axis).size == 1) {
             return Ok(values.to_vec());
         }
-        self.collectives.enter(phase, None);
+        self.endpoint.enter(phase, None);
         let mut x = self.device.from_i64(values);
         for &axis in axes {
             let call = Call::new(axis, Collective::AllReduce(reduce), Payload::Statistics, label);

@@ -1,7 +1,7 @@
 //! Watches one step's passes: the choices of experts, a probe's activations and, when asked, every
 //! op's bits.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -10,6 +10,7 @@ use parity_schema::collective::Axis;
 use parity_spec::digest;
 
 use super::Rank;
+use super::aux_loss::{AuxLoss, Loads};
 use super::batches::Batches;
 use super::state::State;
 use crate::report::{ExportFile, OpDigestTerm, OpOrder, Report};
@@ -19,6 +20,7 @@ use crate::samples::Excerpt;
 pub(super) struct Seen {
     /// By layer, how many of this rank's tokens chose each expert.
     pub(super) expert_tokens: BTreeMap<usize, Vec<i64>>,
+    pub(super) aux_loss: Option<f64>,
     pub(super) routing: u64,
     pub(super) ops: Vec<OpDigestTerm>,
     /// Filled at a probe only.
@@ -47,11 +49,15 @@ pub(super) struct StepObserver<'a> {
     state: &'a State,
     batches: &'a Batches,
     step: usize,
+    is_probe: bool,
     /// By layer, the experts of each token of the global batch.
     pinned: BTreeMap<usize, Vec<f32>>,
     pub(super) microbatch: Cell<usize>,
-    /// A recomputed forward has been seen before.
-    pub(super) recomputing: Cell<bool>,
+    /// A forward that is recomputed, or that only counts the experts' loads, is seen at another time.
+    pub(super) is_second_forward: Cell<bool>,
+    /// Present while they are being counted for the auxiliary loss.
+    loads: RefCell<Option<Loads>>,
+    aux_loss: OnceCell<AuxLoss>,
     seen: RefCell<Seen>,
 }
 
@@ -61,6 +67,7 @@ impl<'a> StepObserver<'a> {
         state: &'a State,
         batches: &'a Batches,
         step: usize,
+        is_probe: bool,
     ) -> Result<Self, Failure> {
         let mut pinned = BTreeMap::new();
         let routing = &rank.inputs.pinned_routing;
@@ -77,15 +84,37 @@ impl<'a> StepObserver<'a> {
             state,
             batches,
             step,
+            is_probe,
             pinned,
             microbatch: Cell::new(0),
-            recomputing: Cell::new(false),
+            is_second_forward: Cell::new(false),
+            loads: RefCell::new(Loads::new(rank)),
+            aux_loss: OnceCell::new(),
             seen: RefCell::default(),
         })
     }
 
+    pub(super) fn is_counting_loads(&self) -> bool {
+        self.loads.borrow().is_some()
+    }
+
+    /// Once every token has been routed, and before any backward. It does nothing a second time.
+    pub(super) fn settle_aux_loss(&self) -> Result<(), Failure> {
+        if let Some(loads) = self.loads.take() {
+            let aux_loss = loads.into_loss(self.rank, self.batches.loss_scale)?;
+            self.aux_loss.get_or_init(|| aux_loss);
+        }
+        Ok(())
+    }
+
+    /// Without ep, every tp rank routes the same tokens.
+    fn routes_copies(&self) -> bool {
+        self.rank.mesh.layout.ep == 1 && self.rank.mesh.place(Axis::Tp).index > 0
+    }
+
     pub(super) fn finish(self) -> Result<Seen, Failure> {
         let mut seen = self.seen.into_inner();
+        seen.aux_loss = self.aux_loss.get().map(|aux_loss| aux_loss.value);
         let file = ExportFile::Routing { step: self.step };
         for RoutingExcerpt { tensor, runs, values } in seen.excerpts.drain(..) {
             self.rank.reporter.send(Report::Values { file, tensor, runs }, &values)?;
@@ -108,7 +137,7 @@ impl<'a> StepObserver<'a> {
                 seen.routing = seen.routing.wrapping_add(term);
             }
         }
-        if self.rank.job.probes.contains(&self.step) {
+        if self.is_probe {
             let name = format!("{layer}.scores");
             seen.excerpts.push(RoutingExcerpt::new(name, tokens, routing.experts, scores));
             let name = format!("{layer}.choices");
@@ -128,9 +157,7 @@ impl Observer for StepObserver<'_> {
 
     fn routed(&self, layer: usize, tokens: Range<usize>, scores: Vec<f32>, choices: &mut [usize]) {
         let tokens: Vec<usize> = tokens.map(|token| self.global(token)).collect();
-        // Without ep, every tp rank routes the same tokens.
-        let is_copy = self.rank.mesh.layout.ep == 1 && self.rank.mesh.place(Axis::Tp).index > 0;
-        if !is_copy && !self.recomputing.get() {
+        if !self.routes_copies() && !self.is_second_forward.get() {
             self.note_routing(layer, &tokens, scores, choices);
         }
         if !tokens.is_empty()
@@ -144,16 +171,34 @@ impl Observer for StepObserver<'_> {
         }
     }
 
+    fn loaded(&self, shares: &[f64], choices: &[usize]) {
+        if let Some(loads) = self.loads.borrow_mut().as_mut().filter(|_| !self.routes_copies()) {
+            loads.add(shares, choices);
+        }
+    }
+
+    fn share_grads(&self) -> Option<&[f64]> {
+        Some(&self.aux_loss.get()?.share_grads)
+    }
+
+    fn document_starts(&self) -> Option<&[usize]> {
+        self.batches.document_starts.get(self.microbatch.get()).map(Vec::as_slice)
+    }
+
+    fn attention_starts(&self) -> Option<&[usize]> {
+        self.document_starts().filter(|_| self.rank.seams.masks_documents())
+    }
+
     fn wants_taps(&self) -> bool {
-        self.rank.job.tapped_step == Some(self.step) || self.rank.job.probes.contains(&self.step)
+        self.rank.job.tapped_step == Some(self.step) || self.is_probe
     }
 
     fn tap(&self, tap: Tap) -> Result<(), Failure> {
-        if self.recomputing.get() {
+        if self.is_second_forward.get() {
             return Ok(());
         }
-        if self.rank.job.probes.contains(&self.step) {
-            let token = |place| self.batches.token(self.rank, self.global(place));
+        if self.is_probe {
+            let token = |place| self.batches.token(self.global(place));
             let (excerpt, values) = Excerpt::of(&tap, token)?;
             self.rank.reporter.send(Report::Sample { step: self.step, excerpt }, &values)?;
         }

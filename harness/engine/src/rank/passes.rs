@@ -13,7 +13,7 @@ use super::batches::Batches;
 use super::observer::StepObserver;
 use super::reduce::Gradients;
 use super::state::State;
-use crate::collectives::Call;
+use crate::call::Call;
 use crate::label::Label;
 use crate::schedule::Action;
 use crate::units::Role;
@@ -78,7 +78,13 @@ impl<'a> Passes<'a> {
             inbox: BTreeMap::new(),
             losses: Vec::new(),
         };
+        if observer.is_counting_loads() && rank.job.strategy.microbatches > 1 {
+            passes.count_loads()?;
+        }
         for tick in &rank.ticks {
+            if tick.iter().flatten().any(|action| action.phase == Phase::Backward) {
+                observer.settle_aux_loss()?;
+            }
             let output = match tick[rank.mesh.place(Axis::Pp).index] {
                 Some(action) if action.phase == Phase::Forward => passes.forward(action)?,
                 Some(action) => passes.backward(action)?,
@@ -89,17 +95,40 @@ impl<'a> Passes<'a> {
         Ok((passes.gradients.finish(rank)?, passes.losses))
     }
 
-    fn forward(&mut self, action: Action) -> Result<Option<Tensor>, Failure> {
+    /// The auxiliary loss's gradient needs the whole batch's loads. With microbatches, a backward may
+    /// come before the last forward, so each first goes through the blocks to be counted.
+    fn count_loads(&mut self) -> Result<(), Failure> {
+        let rank = self.rank;
+        self.observer.is_second_forward.set(true);
+        for tick in &rank.ticks {
+            let forward = |action: &Option<Action>| action.filter(|it| it.phase == Phase::Forward);
+            let tick = Vec::from_iter(tick.iter().map(forward));
+            let mut output = None;
+            if let Some(action) = tick[rank.mesh.place(Axis::Pp).index] {
+                let x = self.forward_blocks(action, |_, _| {})?;
+                output = action.receiver(rank.job.strategy.stages()).map(|_| x);
+            }
+            self.hand_over(&tick, output)?;
+        }
+        self.observer.is_second_forward.set(false);
+        self.observer.settle_aux_loss()
+    }
+
+    /// Through a stage, but for the head. `keep` is given what each part leaves for its backward.
+    fn forward_blocks(
+        &mut self,
+        action: Action,
+        mut keep: impl FnMut(Role, Kept),
+    ) -> Result<Tensor, Failure> {
         let rank = self.rank;
         let strategy = self.rank.job.strategy;
         self.observer.microbatch.set(action.microbatch);
-        let mut kept = Vec::new();
         let mut x = match self.inbox.remove(&action) {
             Some(x) => x,
             None => {
                 self.gather(Phase::Forward, Role::Root)?;
                 let (x, tape) = rank.model.embed(pass!(self))?;
-                kept.push((Role::Root, Kept::Tape(tape)));
+                keep(Role::Root, Kept::Tape(tape));
                 x
             }
         };
@@ -107,13 +136,20 @@ impl<'a> Passes<'a> {
             let role = Role::Block(layer);
             self.gather(Phase::Forward, role)?;
             let (y, tape) = rank.model.block(pass!(self), layer, x.clone())?;
-            kept.push((role, if strategy.recompute { Kept::Input(x) } else { Kept::Tape(tape) }));
+            keep(role, if strategy.recompute { Kept::Input(x) } else { Kept::Tape(tape) });
             if rank.seams.frees_after_forward() {
                 self.reshard(role);
             }
             x = y;
         }
-        let is_last_stage = action.stage + 1 == strategy.stages();
+        Ok(x)
+    }
+
+    fn forward(&mut self, action: Action) -> Result<Option<Tensor>, Failure> {
+        let rank = self.rank;
+        let mut kept = Vec::new();
+        let x = self.forward_blocks(action, |role, part| kept.push((role, part)))?;
+        let is_last_stage = action.stage + 1 == rank.job.strategy.stages();
         let output = if is_last_stage {
             self.gather(Phase::Forward, Role::Root)?;
             let (losses, tape) = rank.model.head(pass!(self), x)?;
@@ -140,9 +176,9 @@ impl<'a> Passes<'a> {
                 Kept::Tape(tape) => tape,
                 Kept::Input(x) => {
                     let layer = role.layer().unwrap_or_default();
-                    self.observer.recomputing.set(true);
+                    self.observer.is_second_forward.set(true);
                     let (_, tape) = rank.model.block(pass!(self), layer, x)?;
-                    self.observer.recomputing.set(false);
+                    self.observer.is_second_forward.set(false);
                     tape
                 }
             };
@@ -177,17 +213,18 @@ impl<'a> Passes<'a> {
             }
             let unit = &rank.units[index];
             let master = &self.state.shards.weight[index];
-            rank.collectives.enter(phase, Some(unit.role));
+            rank.endpoint.enter(phase, Some(unit.role));
             let call =
                 Call::new(unit.shard_axis, Collective::AllGather, Payload::Weights, Label::Weights);
-            let shard = rank.seams.cast_weights(unit, master, rank.numerics.activations);
+            let own = self.state.cast_weights.get(index).unwrap_or(master);
+            let shard = rank.seams.cast_weights(unit, own, rank.numerics.activations);
             let gathered = rank.call(&Call { elements: Some(unit.elements), ..call }, shard)?;
             if let Some(audit) = &mut self.audit {
                 rank.audit_weights(unit, master, &gathered, audit)?;
             }
             self.weights[index] = Some(gathered);
         }
-        rank.collectives.enter(phase, Some(role));
+        rank.endpoint.enter(phase, Some(role));
         Ok(())
     }
 
@@ -229,7 +266,7 @@ impl<'a> Passes<'a> {
             messages: Some(sends.chain(receives).collect()),
             ..Call::new(Axis::Pp, collective, Payload::Activations, Label::StageOutputs)
         };
-        rank.collectives.enter(Phase::Forward, None);
+        rank.endpoint.enter(Phase::Forward, None);
         let nothing = || rank.device.zeros([0, shape[1]], rank.numerics.activations);
         let arrived = rank.call(&call, output.unwrap_or_else(nothing))?;
         for (index, action) in received.into_iter().flatten().enumerate() {

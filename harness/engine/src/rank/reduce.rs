@@ -2,12 +2,13 @@
 
 use parity_kernels::{Reduce, Tensor};
 use parity_nn::{Collective, Failure};
+use parity_schema::arm::Zero;
 use parity_schema::collective::{Axis, Kind, Payload, Phase};
 use parity_schema::record::Audit;
 
 use super::audit::audit_sum;
 use super::{Rank, dtype};
-use crate::collectives::Call;
+use crate::call::Call;
 use crate::label::Label;
 use crate::units::{Role, Unit};
 
@@ -25,7 +26,7 @@ impl Gradients {
 
     pub(super) fn open(&mut self, rank: &Rank, index: usize) {
         let unit = &rank.units[index];
-        let shape = [unit.shard.len() * rank.mesh.place(unit.shard_axis).size, 1];
+        let shape = [unit.fsdp_shard.len() * rank.mesh.place(unit.shard_axis).size, 1];
         self.fresh[index]
             .get_or_insert_with(|| rank.device.zeros(shape, rank.numerics.accumulator()));
     }
@@ -72,10 +73,10 @@ impl Gradients {
 }
 
 impl Rank<'_> {
-    /// Sums over tp where tp ranks saw different tokens, reduce-scatters over the ranks that shard
-    /// the unit, and all-reduces that shard over the ranks that hold copies of it.
+    /// Sums over tp where tp ranks saw different tokens or heads, reduce-scatters over the ranks that
+    /// shard the unit, and sums that shard over the ranks that compute with copies of it.
     fn reduce(&self, unit: &Unit, sum: Tensor) -> Result<Tensor, Failure> {
-        self.collectives.enter(Phase::Backward, Some(unit.role));
+        self.endpoint.enter(Phase::Backward, Some(unit.role));
         let mut sum = match self.numerics.token_piece {
             Some(_) => sum,
             None => sum.cast(dtype(self.job.strategy.reduce_precision)),
@@ -96,11 +97,13 @@ impl Rank<'_> {
             Label::Gradients,
         );
         let mut shard = self.call(&Call { elements, ..scatter }, sum)?;
-        for &axis in unit.copy_axes {
-            let call = Call { elements, ..all_reduce(axis, Label::Gradients) };
-            shard = self.call(&call, shard)?;
+        shard = self.reduce_over_ddp(unit, shard)?;
+        // Under ep, the cp ranks are among those that split or shard the experts.
+        if !matches!(unit.role, Role::Experts(_)) {
+            shard =
+                self.call(&Call { elements, ..all_reduce(Axis::Cp, Label::Gradients) }, shard)?;
         }
-        Ok(shard)
+        Ok(if self.job.zero == Zero::Optimizer { unit.shard_of(&shard) } else { shard })
     }
 
     /// The first and the last stage swap their shards of a tied embedding's gradient, and add.
@@ -121,7 +124,7 @@ impl Rank<'_> {
             messages: Some(messages),
             ..Call::new(Axis::Pp, collective, Payload::Gradients, Label::TiedGradients)
         };
-        self.collectives.enter(Phase::Backward, Some(Role::Tied));
+        self.endpoint.enter(Phase::Backward, Some(Role::Tied));
         let other = self.call(&call, own.clone())?;
         if let Some(index) = tied {
             shards[index] = own.plus(&other);

@@ -2,18 +2,26 @@
 
 use parity_kernels::{DType, Tensor};
 use parity_nn::Failure;
+use parity_schema::arm::Precision;
 use parity_schema::collective::Axis;
 use parity_schema::optimizer::{AdamWState, StateSlot};
 use parity_spec::digest;
 
 use super::Rank;
 use crate::report::{DigestTerm, ExportFile, Report};
+use crate::scaler::Scaler;
 
 pub(super) struct State {
     /// In each slot, a column for each unit.
     pub(super) shards: AdamWState<Vec<Tensor>>,
     /// In the order of [`Rank::buffers`]. They are small, and live on the host.
     pub(super) buffers: Vec<Vec<f32>>,
+    /// Under ZeRO, the weights of each unit's fsdp shard, in the type that they are used in.
+    pub(super) cast_weights: Vec<Tensor>,
+    /// Present in fp16.
+    pub(super) scaler: Option<Scaler>,
+    /// Whether the last step was to be a probe, and overflowed.
+    pub(super) owes_probe: bool,
 }
 
 impl Rank<'_> {
@@ -21,9 +29,14 @@ impl Rank<'_> {
         self.numerics.activations.compute()
     }
 
+    /// Whether it is among the first ranks that have one whole model between them.
+    pub(super) fn is_in_first_replica(&self) -> bool {
+        self.mesh.place(Axis::Ddp).index == 0 || !self.job.zero.is_off()
+    }
+
     /// Sends this rank's part of the first copy of each tensor. `shards` has a column for each unit.
     pub(super) fn export(&self, shards: &[Tensor], file: ExportFile) -> Result<(), Failure> {
-        if self.mesh.place(Axis::Ddp).index > 0 {
+        if !self.is_in_first_replica() {
             return Ok(());
         }
         let params = &self.inputs.table.params;
@@ -64,7 +77,14 @@ impl State {
         for &row in &rank.buffers {
             buffers.push(rank.load_buffer(row)?);
         }
-        Ok(Self { shards, buffers })
+        let scaler = rank.inputs.saved_scaler.unwrap_or(Scaler::new(&rank.job.recipe));
+        Ok(Self {
+            shards,
+            buffers,
+            cast_weights: rank.load_cast_weights()?,
+            scaler: (rank.job.strategy.precision == Precision::Fp16).then_some(scaler),
+            owes_probe: false,
+        })
     }
 
     /// Buffers count as weights, and have no moments.

@@ -38,7 +38,7 @@ fn an_fsdp4_rank_holds_a_quarter_of_the_weights_and_moments() {
     let strategy = Strategy::new("fsdp4".parse().unwrap(), Precision::Fp32);
     let job =
         Job::new(&checkpoint, tokens, Training::new(8, 4, 2, 1e-3), strategy, folder.path().into());
-    let segment = &job.segments()[0];
+    let segment = &ArmJob::from(job).segments()[0];
     let inputs = SegmentFiles::open(segment).unwrap();
     let context =
         RankContext { rank: 1, device: Device::cpu(), transport: &Mirror, reporter: &Mirror };

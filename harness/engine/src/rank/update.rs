@@ -16,13 +16,28 @@ use super::state::State;
 use crate::label::Label;
 use crate::units::ParamShard;
 
-/// Each ddp replica has the whole gradient, and finds the norm for itself.
+/// Without ZeRO, each ddp replica has the whole gradient, and finds the norm for itself.
 const NORM_AXES: [Axis; 4] = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp];
 
 pub(super) struct Norms {
     pub(super) global: f64,
+    /// The size of the largest element on any rank. Infinite if one is not finite.
+    pub(super) largest: f64,
+    /// By parameter, that of this rank's part of its gradient.
+    parts: Vec<(usize, f64)>,
+}
+
+impl Norms {
+    pub(super) fn scale_by(&mut self, factor: f64) {
+        self.global *= factor;
+        self.largest *= factor;
+        self.parts.iter_mut().for_each(|(_, norm)| *norm *= factor);
+    }
+
     /// By parameter, the bits of this rank's term of its gradient's squared norm.
-    pub(super) square_bits: Vec<(usize, u64)>,
+    pub(super) fn square_bits(&self) -> Vec<(usize, u64)> {
+        self.parts.iter().map(|&(param, norm)| (param, norm.powi(2).to_bits())).collect()
+    }
 }
 
 /// Updates the shard of unit `index` in place.
@@ -44,8 +59,10 @@ impl Rank<'_> {
         }
         // The bits of floats that are not negative sort as integers do.
         let own = Tensor::max_abs(&counted)?;
+        let mut axes = NORM_AXES.to_vec();
+        axes.extend((!self.job.zero.is_off()).then_some(Axis::Ddp));
         let over_ranks = |reduce: Reduce, values: &[i64]| {
-            self.reduce_integers(Phase::Clip, Label::GradientNorm, &NORM_AXES, reduce, values)
+            self.reduce_integers(Phase::Clip, Label::GradientNorm, &axes, reduce, values)
         };
         let largest = over_ranks(Reduce::Max, &[own.to_bits() as i64])?;
         let largest = f64::from_bits(largest[0] as u64);
@@ -59,12 +76,11 @@ impl Rank<'_> {
         // A routed expert's norm moves with its tokens, and is left out.
         let is_reported = |shard: &ParamShard| {
             let is_expert = self.inputs.table.params[shard.param].expert.is_some();
-            shard.leads && !is_expert && self.mesh.place(Axis::Ddp).index == 0
+            shard.leads && !is_expert && self.is_in_first_replica()
         };
         let reported = shards.into_iter().zip(each).filter(|(shard, _)| is_reported(shard));
-        let bits =
-            reported.map(|(shard, limbs)| (shard.param, squares.norm(limbs).powi(2).to_bits()));
-        Ok(Norms { global, square_bits: bits.collect() })
+        let parts = reported.map(|(shard, limbs)| (shard.param, squares.norm(limbs))).collect();
+        Ok(Norms { global, largest, parts })
     }
 
     pub(super) fn update(
@@ -78,15 +94,23 @@ impl Rank<'_> {
         let training @ Training { betas, eps, weight_decay, .. } = &self.job.training;
         let lr = training.learning_rate(step);
         let clip = training.clip_factor(grad_norm);
-        let settings =
-            AdamW { step, lr, betas: *betas, eps: *eps, weight_decay: *weight_decay, clip };
+        // The schedule goes by the step, and the bias corrections by the updates that were made.
+        let updates = step - state.scaler.map_or(0, |scaler| scaler.skipped_steps);
+        let settings = AdamW {
+            step: updates,
+            lr,
+            betas: *betas,
+            eps: *eps,
+            weight_decay: *weight_decay,
+            clip,
+        };
         let optimizer = self.seams.optimizer(settings);
         for (index, gradient) in gradients.iter().enumerate() {
             let Some(audit) = audit.as_deref_mut() else {
                 apply(&optimizer, &mut state.shards, index, gradient);
                 continue;
             };
-            let due = update_audit(training.adamw(step), clip);
+            let due = update_audit(training.adamw_after_skips(step, updates), clip);
             let shards = &mut state.shards;
             audit.updates.extend(self.apply_audited(&optimizer, &due, shards, index, gradient)?);
         }
@@ -98,6 +122,7 @@ impl Rank<'_> {
         &self,
         state: &mut State,
         expert_tokens: &BTreeMap<usize, Vec<i64>>,
+        is_skipped: bool,
     ) -> Result<(), Failure> {
         let rate = self.job.training.load_balance_rate as f32;
         if rate == 0.0 || self.buffers.is_empty() {
@@ -111,6 +136,9 @@ impl Rank<'_> {
         let axes = [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp];
         let all =
             self.reduce_integers(Phase::Optimizer, Label::ExpertLoads, &axes, Reduce::Sum, &own)?;
+        if is_skipped {
+            return Ok(());
+        }
         let experts = state.buffers[0].len();
         for (bias, counts) in state.buffers.iter_mut().zip(all.chunks(experts)) {
             let total: i64 = counts.iter().sum();

@@ -20,7 +20,7 @@ pub(super) fn run(ranks: usize, context: &RankContext) -> Result<(), Failure> {
     let same_parity = (context.rank % 2..ranks).step_by(2).collect();
     for members in [(0..ranks).collect::<Vec<_>>(), same_parity] {
         let group = Group { run: members.len(), members };
-        for dtype in [DType::F32, DType::Bf16, DType::I64] {
+        for dtype in [DType::F32, DType::Bf16, DType::F16, DType::I64] {
             if group.run > 1 {
                 exercise(&group, dtype, context)?;
             }

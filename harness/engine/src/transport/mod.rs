@@ -1,8 +1,10 @@
 //! How ranks communicate. `local` runs them as threads. `pool` runs a `worker` process for each,
 //! whose tensors travel over NCCL. Either way a `matcher` first checks that they all want the same
-//! call.
+//! call, and a rank goes through its `endpoint`.
 
+pub(crate) mod any_order;
 mod conformance;
+mod endpoint;
 mod launcher;
 pub(crate) mod local;
 mod matcher;
@@ -18,6 +20,7 @@ use parity_kernels::{Device, DeviceError, Tensor};
 use parity_nn::{Collective, Failure};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::endpoint::Endpoint;
 pub use self::launcher::Launcher;
 pub use self::spawn::WORKER_COMMAND;
 pub(crate) use self::spawn::{NCCL_SETTINGS, WorkerCommand};

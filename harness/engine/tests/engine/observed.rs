@@ -1,16 +1,16 @@
 //! What the engine records beside whole tensors does not depend on the layout.
 
-use parity_engine::{Job, Perturbation};
+use parity_engine::Perturbation;
 use parity_schema::arm::Precision;
 use parity_schema::record::ArmRecord;
 use parity_spec::{TensorSet, digest, write_perturbed};
 
-use crate::case::{Case, record, strategy};
+use crate::case::{Case, cut, record};
 
 const LAYOUTS: [&str; 3] = ["single", "ddp2+fsdp2+tp2 sp lp", "cp2+pp2 mb2"];
 
 fn two_steps(case: &Case, layout: &str) -> ArmRecord {
-    record(&Job { steps: 1..=2, ..case.job(strategy(layout, Precision::Fp32)) })
+    record(&cut(case.arm(layout, Precision::Fp32), 2))
 }
 
 #[test]
@@ -57,12 +57,13 @@ fn shards_are_loaded_perturbed_and_digested_as_whole_tensors_are() {
         [("llama", "single"), ("llama", "fsdp4+tp2+pp2"), ("deepseek", "fsdp2+tp2+ep2")]
     {
         let case = Case::open(name);
-        let job = case.job(strategy(layout, Precision::Fp32));
+        let mut job = cut(case.arm(layout, Precision::Fp32), 1);
         let whole = job.folder.join("perturbed.safetensors");
         write_perturbed(&job.weights, &whole, by.seed, by.relative).unwrap();
         let due = TensorSet::open(&[whole]).unwrap().digests().unwrap();
 
-        let arm = record(&Job { steps: 1..=1, perturbation: Some(by), ..job });
+        job.perturbation = Some(by);
+        let arm = record(&job);
         let due = due.into_iter().map(|(name, sum)| (name, digest::hex(sum)));
         assert_eq!(arm.measured.digests.weights, due.collect(), "{layout}");
     }

@@ -1,17 +1,17 @@
 //! Every layout against what transformers and PyTorch compute.
 
-use parity_engine::{Job, check_fit};
-use parity_schema::arm::{Precision, Schedule, Strategy};
+use parity_engine::{ArmJob, check_fit};
+use parity_schema::arm::{Precision, Schedule, Strategy, Zero};
 use parity_schema::layout::Layout;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::case::{Case, strategy};
+use crate::case::{Case, case_names, cut, record};
 
 fn assert_all_match(name: &str, precision: Precision, arms: &[&str]) {
     let case = Case::open(name);
-    arms.iter().for_each(|arm| case.assert_matches(&case.job(strategy(arm, precision))));
+    arms.iter().for_each(|arm| case.assert_matches(&case.arm(arm, precision)));
 }
 
 const LLAMA_LAYOUTS: [&str; 9] =
@@ -36,10 +36,10 @@ fn deepseek_matches_in_fp32() {
 }
 
 #[test]
-fn both_models_match_under_every_axis_and_pair_of_axes() {
-    for (name, mixed) in [("llama", "fsdp2+tp2+cp2+pp2"), ("deepseek", "fsdp2+tp2+cp2+pp2+ep2")] {
-        let case = Case::open(name);
-        case.assert_matches(&case.job(strategy(mixed, Precision::Fp32)));
+fn every_fixture_matches_under_every_axis_and_pair_of_axes() {
+    for name in case_names() {
+        let case = Case::open(&name);
+        case.assert_matches(&case.arm("single", Precision::Fp32));
         for axes in (1..64u32).filter(|axes| axes.count_ones() <= 2) {
             let layout =
                 Layout::from_degrees(std::array::from_fn(|axis| 1 + (axes >> axis & 1) as usize));
@@ -47,8 +47,38 @@ fn both_models_match_under_every_axis_and_pair_of_axes() {
             let fits =
                 check_fit(&case.checkpoint.config.table(), &case.training, &strategy).is_ok();
             if fits && layout.to_string().parse() == Ok(layout) {
-                case.assert_matches(&case.job(strategy));
+                case.assert_matches(&cut(case.job(strategy), 2));
             }
+        }
+    }
+}
+
+#[test]
+fn all_the_axes_together_match() {
+    for name in ["llama", "qwen3-packed"] {
+        assert_all_match(name, Precision::Fp32, &["fsdp2+tp2+cp2+pp2", "ddp2+tp2+cp2+pp2 zero2"]);
+    }
+    for name in ["deepseek", "qwen3-moe-aux"] {
+        assert_all_match(name, Precision::Fp32, &["fsdp2+tp2+cp2+pp2+ep2"]);
+    }
+}
+
+#[test]
+fn fp16_skips_the_steps_that_pytorchs_scaler_does() {
+    let case = Case::open("llama-fp16");
+    let skipped: Vec<i64> = serde_json::from_value(case.facts["skipped_steps"].clone()).unwrap();
+    let scales: Vec<f64> = serde_json::from_value(case.facts["loss_scales"].clone()).unwrap();
+    for text in ["single", "fsdp2", "tp2 sp lp", "cp2+pp2", "ddp2 mb2 zero2", "ddp3 zero1"] {
+        let arm = record(&case.arm(text, Precision::Fp16));
+        let steps = &arm.observed.scaled_steps;
+        assert_eq!(Vec::from_iter(steps.values().map(|it| it.scale)), scales, "{text}");
+        assert!(steps.values().all(|it| it.updated_ranks.is_empty()));
+        for row in case.expected() {
+            let step = row[0] as i64;
+            let (loss, norm) = arm.measured.curve.at(step).unwrap();
+            assert!((loss - row[1]).abs() < 2e-3, "{text}, step {step}: {loss}");
+            assert_eq!(arm.overflowed_at(step), skipped.contains(&step), "{text}, step {step}");
+            assert_eq!(norm.unwrap().is_infinite(), skipped.contains(&step));
         }
     }
 }
@@ -89,14 +119,23 @@ pub(crate) fn draw_strategy(
     }
 }
 
+/// With a stage of ZeRO drawn too, where there are ddp ranks.
+pub(crate) fn draw_job(case: &Case, strategy: Strategy, random: &mut ChaCha8Rng) -> ArmJob {
+    let mut job = cut(case.job(strategy), 3);
+    if strategy.layout.ddp > 1 {
+        job.zero = Zero::try_from(random.random_range(0..=2)).unwrap();
+    }
+    job
+}
+
 #[test]
 fn random_layouts_and_options_match() {
     let mut random = ChaCha8Rng::seed_from_u64(0);
-    for name in ["llama", "deepseek", "llama-tied-odd", "deepseek-yarn", "deepseek-balanced"] {
-        let case = Case::open(name);
+    for name in case_names() {
+        let case = Case::open(&name);
         for _ in 0..12 {
-            let job = case.job(draw_strategy(&case, Precision::Fp32, &mut random));
-            case.assert_matches(&Job { steps: 1..=3, ..job });
+            let strategy = draw_strategy(&case, Precision::Fp32, &mut random);
+            case.assert_matches(&draw_job(&case, strategy, &mut random));
         }
     }
 }

@@ -65,7 +65,8 @@ fn full(folder: &Path) -> ArmRecord {
     let strategy = Strategy::new("ddp2".parse().unwrap(), Precision::Bf16);
     arm.declared = Some(Declared { strategy, resume: None, states_precision: true });
     let training = Training { clip_norm: f64::INFINITY, ..Training::new(8, 4, 2, 1e-3) };
-    arm.observed.setup = Some(Setup { model: serde_json::json!({"a": 1}), training });
+    arm.observed.setup =
+        Some(Setup { model: serde_json::json!({"a": 1}), training, recipe: Default::default() });
     arm.observed.optimizer = Some(Optimizer::AdamW);
     arm.observed.exact_norm = true;
     arm.observed.itemised_traces = true;

@@ -18,7 +18,7 @@ mod update;
 
 use parity_schema::result::Check;
 
-pub use self::collectives::collectives_due;
+pub use self::collectives::{collectives_due, collectives_due_with};
 pub(crate) use self::curves::printed_share;
 pub(crate) use self::update::norm_error;
 use crate::case::Case;
@@ -53,7 +53,25 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     }
     steps::check_enough(case)?;
     attached::check_trains(case.candidate)?;
+    check_updates(case)?;
     check_sight(case, findings)
+}
+
+/// Fails if an arm's loss scaler skipped every step, so that it never trained.
+fn check_updates(case: &Case) -> Result<(), JudgeError> {
+    for (side, arm) in case.arms() {
+        let steps = &arm.observed.scaled_steps;
+        if let Some(last) = steps.values().next_back()
+            && steps.values().all(|step| step.overflowed)
+        {
+            return Err(JudgeError::NothingToCompare(format!(
+                "every step of the {side} overflowed fp16, the last at a loss scale of {}; set a \
+                 lower `initial_loss_scale` under [train], or run more steps",
+                last.scale
+            )));
+        }
+    }
+    Ok(())
 }
 
 /// Fails if the bounds were so wide that a pass would say next to nothing.

@@ -111,6 +111,20 @@ impl Band {
         self
     }
 
+    /// Unbounded from the norm of a step that only one arm has `skipped`.
+    pub(super) fn ended_by(mut self, skipped: Option<i64>) -> Self {
+        let Some(skipped) = skipped else { return self };
+        for (&step, width) in self.steps.iter().zip(&mut self.widths) {
+            if step >= skipped {
+                width.grad_norm = Some(f64::INFINITY);
+            }
+            if step > skipped {
+                width.loss = f64::INFINITY;
+            }
+        }
+        self
+    }
+
     /// With the loss allowed this `width`, but at most `most` times what it was.
     pub(super) fn with_loss_width(mut self, width: f64, most: f64) -> Self {
         for own in &mut self.widths {

@@ -106,6 +106,11 @@ pub trait Reference {
     fn look(&self, _run: Look, _step: i64) -> Result<Option<Probe>, RerunError> {
         Ok(None)
     }
+
+    /// Whether its gradients in fp16 overflow at `step` under this loss scale. `None` if it cannot say.
+    fn overflows(&self, _step: i64, _scale: f64) -> Result<Option<bool>, RerunError> {
+        Ok(None)
+    }
 }
 
 /// A run that is made again, to see one of its steps.
@@ -136,11 +141,14 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         sampled: BTreeMap::new(),
         honest: Vec::new(),
         drifts_like: pair.coarsest,
+        lone_skip: None,
     };
+    measurement.allow_for_overflow()?;
     let band = measurement.band()?;
 
     let mut probes = Vec::new();
     let mut drifted = ProbeNoise::direct(pair.baseline, pair.candidate);
+    drifted.retain(|direct| measurement.is_one_run_at(direct.step));
     for (&step, probe) in &pair.candidate.probes {
         if !measurement.can_isolate(step, probe)? {
             continue;
@@ -188,9 +196,26 @@ struct Measurement<'a> {
     honest: Vec<Compared>,
     /// The precision whose rounding moves a run as far as the arms may honestly drift.
     drifts_like: Precision,
+    /// The step that one arm skipped and the other did not, if both were right.
+    lone_skip: Option<i64>,
 }
 
 impl Measurement<'_> {
+    fn allow_for_overflow(&mut self) -> Result<(), NoiseError> {
+        if let Some(overflow) = self.pair.overflow
+            && overflow.is_honest(self.reference)?
+        {
+            self.lone_skip = Some(overflow.skip.step);
+            self.notes.push(overflow.note());
+        }
+        Ok(())
+    }
+
+    /// Whether the arms have made the same updates before this step.
+    fn is_one_run_at(&self, step: i64) -> bool {
+        self.lone_skip.is_none_or(|skipped| step <= skipped)
+    }
+
     fn train(&self, moved: Option<Perturbation>, probes: &[i64]) -> Result<Record, NoiseError> {
         self.reference.train(self.pair.precision, moved, probes).map_err(NoiseError::Rerun)
     }
@@ -235,7 +260,7 @@ impl Measurement<'_> {
             Ok(Band::measure(&plain, &curves, precision))
         };
         let from_runs = |runs| {
-            let band = band_like(self.pair.coarsest, runs)?;
+            let band = band_like(self.pair.coarsest, runs)?.ended_by(self.lone_skip);
             let Some(step) = flipped else { return Ok(band) };
             Ok(band.widened_from(step, &band_like(FLIP_PRECISION, runs)?))
         };
@@ -251,6 +276,7 @@ impl Measurement<'_> {
                 self.drifts_like = FLIP_PRECISION;
                 Ok(Some(step))
             }
+            Some(Flip::Unexplained { step, .. }) if !self.is_one_run_at(step) => Ok(None),
             Some(Flip::Unexplained { step, why }) => {
                 self.notes.push(format!(
                     "the arms choose different experts from step {step}, and that widens no band: \
@@ -282,7 +308,7 @@ impl Measurement<'_> {
                 is_shadow: false,
                 widening: 1.0,
             };
-            Ok(drift.bound(baseline_norms, |step| !is_probed(step)))
+            Ok(drift.bound(baseline_norms, |step| !is_probed(step) && self.is_one_run_at(step)))
         };
         self.sample_drift(from_runs, |noise| {
             noise.as_ref().map_or(0.0, |it| it.used(candidate_norms))

@@ -8,6 +8,7 @@ mod from_reference;
 mod from_shadow;
 mod from_variants;
 mod norms;
+mod overflow;
 mod own;
 mod patterns;
 mod rounding;
@@ -30,6 +31,7 @@ pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
 pub(crate) use self::norms::{HeldNorm, NormNoise};
+use self::overflow::Overflow;
 pub use self::own::{is_near_miss, needs_own_rounding};
 pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
@@ -223,6 +225,8 @@ struct Trained<'a> {
     candidate: &'a Record,
     candidate_norms: &'a GradientNorms,
     plan: &'a PairPlan,
+    /// Present if the arms' loss scalers did not skip the same steps.
+    overflow: Option<Overflow>,
     /// The coarser of the two that the arms compute in.
     precision: Precision,
     /// As `precision`, counting those of their reductions too.
@@ -252,6 +256,7 @@ pub fn measure_noise(
         candidate: &evidence.candidate.measured,
         candidate_norms: &evidence.candidate.gradient_norms,
         plan,
+        overflow: Overflow::between(baseline, evidence.candidate),
         precision,
         coarsest: precision::coarser(precision, reductions),
     };

@@ -80,6 +80,7 @@ fn noise_that_has_been_stored_gives_the_same_result() {
 fn error(precision: Precision) -> f32 {
     match precision {
         Bf16 => 1e-2,
+        Precision::Fp16 => 1e-3,
         Fp32 => 1e-6,
         Fp64 => 0.0,
     }

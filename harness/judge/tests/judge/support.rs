@@ -26,6 +26,7 @@ pub(crate) fn setup(preset: &str) -> Setup {
     Setup {
         model: ModelConfig::preset(preset).unwrap().json,
         training: Training::new(1, 2, 3, 0.1),
+        recipe: Default::default(),
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
-use parity_engine::{Fault, Job};
-use parity_judge::{AskedSteps, Code, collectives_due};
+use parity_engine::{ArmJob, Fault};
+use parity_judge::{AskedSteps, Code, collectives_due_with};
 use parity_render::{chrome_trace, file_stem};
+use parity_schema::record::ArmRecord;
 use parity_schema::result::{ArmResult, Platform};
+use parity_schema::words::named_steps;
 use serde_json::json;
 
 use super::{ArmRunner, ArmWork, Attempt, CheckedArm, Origin, Run, Variation};
@@ -35,12 +37,22 @@ impl BuiltInRunner<'_> {
         self.scenario.steps.map(|steps| steps.min(REPEATED_STEPS.max(steps / 4)))
     }
 
-    fn job(&self, variation: Variation) -> Result<Job> {
-        let mut job = self.inputs()?.job(self.arm.strategy);
+    fn skips_note(&self, record: &ArmRecord) -> Option<String> {
+        let scaled = &record.observed.scaled_steps;
+        let skipped = Vec::from_iter(scaled.keys().copied().filter(|&it| record.overflowed_at(it)));
+        if !skipped.is_empty() {
+            return Some(format!("{} overflowed fp16 at {}", self.arm.name, named_steps(&skipped)));
+        }
+        (self.fault == Some(Fault::OverflowNotSkipped) && !scaled.is_empty()).then(|| {
+            "no step overflowed, so the fault did nothing; raise `initial_loss_scale`".into()
+        })
+    }
+
+    fn job(&self, variation: Variation) -> Result<ArmJob> {
+        let mut job = self.inputs()?.job_of(self.arm);
         let last = variation.steps.unwrap_or(*job.steps.end());
         job.steps = 1..=last;
         job.resume = self.arm.resume;
-        job.fault = self.fault;
         job.watched = true;
         job.attempt = variation.attempt as usize;
         job.perturbation = variation.perturbation;
@@ -120,8 +132,8 @@ impl ArmRunner for BuiltInRunner<'_> {
         Some(Variation { steps: Some(step), ..Variation::default() })
     }
 
-    fn replayable_job(&self) -> Option<Job> {
-        Some(Job { fault: self.fault, ..self.inputs().ok()?.job(self.arm.strategy) })
+    fn replayable_job(&self) -> Option<ArmJob> {
+        Some(self.inputs().ok()?.job_of(self.arm))
     }
 
     fn scratch_key(&self) -> Option<RunKey> {
@@ -131,6 +143,9 @@ impl ArmRunner for BuiltInRunner<'_> {
     }
 
     fn platform(&self, session: &Session) -> Option<Platform> {
+        if self.fault.is_some_and(Fault::is_race) {
+            return None;
+        }
         let precision = self.arm.strategy.precision;
         if runs_on_cpu(precision) {
             return Some(session.engine_for(precision).platform());
@@ -151,9 +166,10 @@ impl ArmRunner for BuiltInRunner<'_> {
         run: &Run,
         result: &mut ArmResult,
     ) -> Result<Vec<String>> {
-        let Arm { strategy, name, .. } = self.arm;
+        let Arm { strategy, zero, name, .. } = self.arm;
         let inputs = self.inputs()?;
-        result.collectives_due = collectives_due(&inputs.table, &inputs.training, *strategy);
+        result.collectives_due =
+            collectives_due_with(&inputs.table, &inputs.training, inputs.recipe, *strategy, *zero);
         if self.arm.ranks() > 1 {
             let scenario = file_stem(&self.scenario.scenario.name);
             let file = format!("traces/{scenario}/{}.{}.json", file_stem(name), strategy.precision);
@@ -166,6 +182,7 @@ impl ArmRunner for BuiltInRunner<'_> {
                 "the fault `{fault}` is inert in this precision, so the arm ran honestly"
             ));
         }
+        notes.extend(self.skips_note(&run.record));
         if self.machine.shares_gpus(self.arm) {
             notes.push("there are fewer GPUs than ranks, so NCCL's ranks share them".into());
         }

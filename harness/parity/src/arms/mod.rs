@@ -10,7 +10,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use parity_engine::Job;
+use parity_engine::ArmJob;
 use parity_import::recorded::Imported;
 use parity_judge::{ArmPlan, AskedSteps, Code, Perturbation};
 use parity_schema::arm::Declared;
@@ -58,7 +58,7 @@ pub(crate) trait ArmRunner {
 
     /// What the judge may know of it beforehand.
     fn plan(&self) -> ArmPlan {
-        ArmPlan::new(self.arm().strategy, self.arm().resume)
+        plan_of(self.arm())
     }
 
     /// How its code adds up, where that is known.
@@ -111,7 +111,7 @@ pub(crate) trait ArmRunner {
     }
 
     /// A job from which the engine can run any step as this arm would.
-    fn replayable_job(&self) -> Option<Job> {
+    fn replayable_job(&self) -> Option<ArmJob> {
         None
     }
 
@@ -134,6 +134,12 @@ pub(crate) trait ArmRunner {
     fn annotate(&self, _: &Session, _: &Run, _: &mut ArmResult) -> Result<Vec<String>> {
         Ok(Vec::new())
     }
+}
+
+fn plan_of(arm: &Arm) -> ArmPlan {
+    let mut plan = ArmPlan::new(arm.strategy, arm.resume);
+    plan.zero = arm.zero;
+    plan
 }
 
 pub(crate) fn runner<'a>(
@@ -243,6 +249,9 @@ impl Run {
             record.declared = Some(stated);
             record.observed.layout_is_assumed = !arm.states_layout;
         }
+        if !arm.zero.is_off() {
+            record.observed.zero = arm.zero;
+        }
         Self { record, source: Some(source), warnings, ..Self::default() }
     }
 }
@@ -267,6 +276,6 @@ fn outside_key(
     settings: Value,
     variation: Variation,
 ) -> RunKey {
-    let work = json!([settings, arm.strategy, arm.resume, variation]).to_string();
+    let work = json!([settings, arm.strategy, arm.zero, arm.resume, variation]).to_string();
     RunKey::Outside { scenario: scenario.scenario.name.clone(), work }
 }

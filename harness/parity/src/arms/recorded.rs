@@ -9,7 +9,9 @@ use parity_schema::arm::Declared;
 use parity_schema::record::ArmRecord;
 use serde_json::{Value, json};
 
-use super::{ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, kept_steps, outside_key};
+use super::{
+    ArmRunner, ArmWork, CheckedArm, Origin, Run, Variation, kept_steps, outside_key, plan_of,
+};
 use crate::plan::PlannedScenario;
 use crate::records::StoredArm;
 use crate::run::Session;
@@ -41,7 +43,8 @@ impl RecordedRunner<'_> {
         let states_nothing =
             !states_layout && !states_precision && strategy.changed_options().is_empty();
         let is_as_stored = |own: Declared| own.strategy == *strategy && own.resume == *resume;
-        states_nothing || record.declared.is_some_and(is_as_stored)
+        let is_zero_as_stored = self.arm.zero.is_off() || self.arm.zero == record.observed.zero;
+        states_nothing || (record.declared.is_some_and(is_as_stored) && is_zero_as_stored)
     }
 
     fn settings(&self) -> Value {
@@ -96,7 +99,7 @@ impl ArmRunner for RecordedRunner<'_> {
     }
 
     fn plan(&self) -> ArmPlan {
-        let mut plan = ArmPlan::new(self.arm.strategy, self.arm.resume);
+        let mut plan = plan_of(self.arm);
         plan.declared = self.arm.declared();
         plan.is_recorded = true;
         plan

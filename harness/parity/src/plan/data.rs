@@ -54,6 +54,7 @@ impl Stream {
         let Some(Sourced { tokens, description, note }) = sourced else { return Ok(None) };
         check_length(data, &tokens, needed)?;
         check_targets(data, &tokens, steps)?;
+        check_document_end(data, seed)?;
 
         let path = scratch.join("tokens.npy");
         tokens.write_npy(&path).map_err(Error::machine)?;
@@ -63,6 +64,9 @@ impl Stream {
             let sequences = tokens.sequences(seq_len);
             let step = sequences / global_batch + 1;
             notes.push(format!("the data has {sequences} sequences, so it wraps at step {step}"));
+        }
+        if let Some(end) = data.document_end.filter(|end| !tokens.0.contains(end)) {
+            notes.push(format!("the data never has the document_end {end}, so nothing is packed"));
         }
         let digest_of_first = |count: usize| digest::hex(digest::of_ids(0, &tokens.0[..count]));
         Ok(Some(Self {
@@ -132,6 +136,16 @@ fn check_length(data: &Data, tokens: &Tokens, needed: usize) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+fn check_document_end(data: &Data, seed: Option<&Path>) -> Result<()> {
+    match data.document_end.zip(vocabulary(data, seed)) {
+        Some((end, vocab)) if end as usize >= vocab => Err(data.location.refuse(format!(
+            "document_end = {end} is not among the model's {vocab} tokens; give the id that ends \
+             your documents"
+        ))),
+        _ => Ok(()),
+    }
 }
 
 /// Every step must have a target that counts.

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use parity_schema::judged::JudgedPair;
+use parity_schema::judged::{JudgedPair, JudgedRun};
+use parity_schema::recipe::Recipe;
 use parity_schema::result::{ScenarioInfo, Verdict};
 
 use crate::out_folder::OutFolder;
@@ -19,12 +20,14 @@ pub(crate) struct Earlier {
     pub(crate) carried: Vec<JudgedPair>,
     /// Their scenarios.
     pub(crate) carried_scenarios: Vec<ScenarioInfo>,
+    /// As in its result.
+    pub(crate) recipes: BTreeMap<String, Recipe>,
 }
 
 impl Earlier {
     pub(super) fn read(out: &OutFolder, suite: &Suite) -> Result<Self> {
         let Some(earlier) = out.earlier_result()? else { return Ok(Self::default()) };
-        let result = earlier.run;
+        let JudgedRun { run: result, recipes, .. } = earlier;
         let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
         // A scenario's name changes when a namesake joins or leaves the suite.
         let by_path: BTreeMap<_, _> =
@@ -36,7 +39,7 @@ impl Earlier {
             .flat_map(|scenario| scenario.pairs.iter().map(|pair| (&scenario.name, &pair.name)))
             .collect();
 
-        let mut earlier = Self { is_unfinished: !result.complete, ..Self::default() };
+        let mut earlier = Self { is_unfinished: !result.complete, recipes, ..Self::default() };
         for pair in result.pairs {
             if matches!(pair.verdict, Verdict::Error | Verdict::Skipped) {
                 continue;

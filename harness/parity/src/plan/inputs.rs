@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use parity_engine::{Job, choose_pieces};
+use parity_engine::{ArmJob, Job, choose_pieces};
 use parity_schema::arm::Strategy;
+use parity_schema::recipe::Recipe;
 use parity_schema::record::Setup;
 use parity_schema::settings::Training;
 use parity_spec::{
@@ -48,6 +49,7 @@ pub(crate) struct EngineInputs {
     pub(crate) table: Table,
     pub(crate) tokens: PathBuf,
     pub(crate) training: Training,
+    pub(crate) recipe: Recipe,
     /// The last step to run.
     steps: usize,
 }
@@ -81,6 +83,7 @@ impl Inputs {
                 checkpoint,
                 tokens: stream.path.clone(),
                 training: training.clone(),
+                recipe: scenario.recipe(),
                 steps: steps.unwrap_or(training.steps),
             });
             scenario.arms().try_for_each(|arm| inputs.check_fault(arm))?;
@@ -103,22 +106,36 @@ impl EngineInputs {
     }
 
     /// An honest, unwatched run of all the steps.
-    pub(crate) fn job(&self, strategy: Strategy) -> Job {
+    pub(crate) fn job(&self, strategy: Strategy) -> ArmJob {
         let tokens = self.tokens.clone();
         let job =
             Job::new(&self.checkpoint, tokens, self.training.clone(), strategy, PathBuf::new());
-        Job { steps: 1..=self.steps, ..job }
+        let mut job = ArmJob::from(Job { steps: 1..=self.steps, ..job });
+        job.recipe = self.recipe;
+        job
+    }
+
+    /// The same under an arm's layout, with its fault if it has one.
+    pub(crate) fn job_of(&self, arm: &Arm) -> ArmJob {
+        let mut job = self.job(arm.strategy);
+        job.zero = arm.zero;
+        if let Kind::BuiltIn { fault } = arm.kind {
+            job.fault = fault;
+        }
+        job
     }
 
     pub(crate) fn setup(&self) -> Setup {
-        Setup { model: self.checkpoint.config.json.clone(), training: self.training.clone() }
+        let model = self.checkpoint.config.json.clone();
+        Setup { model, training: self.training.clone(), recipe: self.recipe }
     }
 
     /// Refuses a fault that the arm has no place for.
     fn check_fault(&self, arm: &Arm) -> Result<()> {
         let Kind::BuiltIn { fault: Some(fault) } = arm.kind else { return Ok(()) };
-        let job = Job { resume: arm.resume, ..self.job(arm.strategy) };
-        fault.check_host(&job).map_err(|problem| arm.location.refuse(problem))
+        let mut job = self.job_of(arm);
+        job.resume = arm.resume;
+        fault.check_arm(&job).map_err(|problem| arm.location.refuse(problem))
     }
 }
 

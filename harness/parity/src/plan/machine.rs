@@ -28,7 +28,7 @@ pub(crate) struct Machine {
 pub(crate) fn runs_on_cpu(precision: Precision) -> bool {
     match precision {
         Precision::Fp64 => true,
-        Precision::Bf16 | Precision::Fp32 => false,
+        Precision::Bf16 | Precision::Fp16 | Precision::Fp32 => false,
     }
 }
 
@@ -98,7 +98,9 @@ impl Machine {
         training: &Training,
     ) -> f64 {
         let estimate = |strategy| match self.is_on_gpu(arm) {
-            true => estimate_device_bytes(config, training, &strategy, true),
+            true => {
+                estimate_device_bytes(config, training, &strategy, arm.zero_under(strategy), true)
+            }
             false => estimate_process_bytes(config, training, &strategy),
         };
         arm.strategies().map(estimate).fold(0.0, f64::max)

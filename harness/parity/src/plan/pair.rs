@@ -125,7 +125,8 @@ fn replay_transport(
         return Ok(TransportKind::Local);
     };
     let config = &inputs.checkpoint.config;
-    let bytes = estimate_device_bytes(config, &inputs.training, &baseline.strategy, true);
+    let bytes =
+        estimate_device_bytes(config, &inputs.training, &baseline.strategy, baseline.zero, true);
     let fits = machine.device_memory().is_none_or(|memory| bytes <= memory);
     if fits { Ok(TransportKind::Local) } else { machine.transport(baseline) }
 }

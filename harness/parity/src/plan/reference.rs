@@ -3,7 +3,7 @@
 
 use parity_engine::{TransportKind, estimate_device_bytes, find_misfit};
 use parity_judge::ReferenceRuns;
-use parity_schema::arm::{Precision, Strategy};
+use parity_schema::arm::{Precision, Strategy, Zero};
 use parity_schema::layout::Layout;
 use parity_schema::settings::Training;
 use parity_spec::ModelConfig;
@@ -60,7 +60,13 @@ impl NoiseLayout {
     fn estimated(self, config: &ModelConfig, training: &Training) -> Self {
         let training = &native(training);
         let of = |precision, has_moments| {
-            estimate_device_bytes(config, training, &self.strategy(precision), has_moments)
+            estimate_device_bytes(
+                config,
+                training,
+                &self.strategy(precision),
+                Zero::Off,
+                has_moments,
+            )
         };
         Self { bytes: of(self.runs.precision, true).max(of(self.runs.finer, false)), ..self }
     }

@@ -37,6 +37,9 @@ pub(super) fn check(
     let plain = scenario.training();
     let plain = plain.ok_or_else(|| needs("[data], and [train] with `steps` and `lr`"))?;
     let table = config.table();
+    if scenario.recipe().aux_loss_coef > 0.0 && table.routing().is_none() {
+        return Err(needs("a model with experts for `aux_loss_coef`; remove that key"));
+    }
     // Pieces can be chosen only for layouts that fit.
     check_layouts(scenario, &table, &plain)?;
     let training = aligned_training(scenario).unwrap_or(plain);

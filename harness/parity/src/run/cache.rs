@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use parity_engine::{Job, TransportKind};
+use parity_engine::{ArmJob, TransportKind};
 use serde_json::json;
 
 use crate::Result;
@@ -38,7 +38,11 @@ pub(crate) enum Weights {
 }
 
 impl RunKey {
-    pub(crate) fn of_job(scenario: &PlannedScenario, job: &Job, transport: TransportKind) -> Self {
+    pub(crate) fn of_job(
+        scenario: &PlannedScenario,
+        job: &ArmJob,
+        transport: TransportKind,
+    ) -> Self {
         let inputs = scenario.inputs();
         let weights = match inputs.and_then(|inputs| inputs.seed.as_ref()) {
             Some(seed) if seed.files == job.weights => {
@@ -48,7 +52,9 @@ impl RunKey {
         };
         let stream = inputs.and_then(|inputs| inputs.stream.as_ref());
         let tokens_digest = stream.map(|stream| stream.digest.clone()).unwrap_or_default();
-        let rest = Job { weights: Vec::new(), tokens: PathBuf::new(), ..job.clone() };
+        let mut rest = job.clone();
+        rest.weights.clear();
+        rest.tokens.clear();
         let uses_cublas = scenario.kernels.cublas.is_some();
         Self::Engine {
             transport,

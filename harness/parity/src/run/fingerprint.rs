@@ -36,6 +36,7 @@ impl PairRun<'_> {
         let all = json!({
             "steps": self.scenario.steps,
             "train": scenario.train.as_ref().map(Train::to_json),
+            "recipe": scenario.recipe(),
             "data": data,
             "command": self.rerun_command(),
             "has_baseline": self.pair.baseline.is_some(),

@@ -5,7 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use parity_schema::judged::{JudgedPair, JudgedRun};
-use parity_schema::result::{Expected, PairResult, Verdict};
+use parity_schema::recipe::Recipe;
+use parity_schema::result::{Expected, PairResult, ScenarioInfo, Verdict};
 
 use crate::out_folder::Journal;
 use crate::outcome::begin_result;
@@ -94,10 +95,22 @@ fn result_of(plan: &Plan, head: &JudgedRun, pairs: &BTreeMap<usize, JudgedPair>)
     result.timings = plan.timings.seconds();
     result.scenarios = plan.scenarios.iter().map(PlannedScenario::info).collect();
     result.scenarios.extend_from_slice(&plan.earlier.carried_scenarios);
+    result.recipes = recipes(plan);
     result.pairs = pairs.values().cloned().collect();
     result.pairs.extend_from_slice(&plan.earlier.carried);
     result.pairs.extend(plan.unsearched.iter().map(skipped));
     result
+}
+
+fn recipes(plan: &Plan) -> BTreeMap<String, Recipe> {
+    let carried = |info: &ScenarioInfo| plan.earlier.recipes.get_key_value(&info.name);
+    let carried = plan.earlier.carried_scenarios.iter().filter_map(carried);
+    let mut recipes = BTreeMap::from_iter(carried.map(|(name, recipe)| (name.clone(), *recipe)));
+    for PlannedScenario { scenario, .. } in &plan.scenarios {
+        recipes.insert(scenario.name.clone(), scenario.recipe());
+    }
+    recipes.retain(|_, recipe| !recipe.is_default());
+    recipes
 }
 
 /// Stands for the pairs of a folder that was not searched.

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use parity_engine::{Job, TransportKind};
+use parity_engine::{ArmJob, PinnedScale, TransportKind};
 use parity_judge::{Look, Perturbation, Reference, Replayer, RerunError};
 use parity_schema::arm::Precision;
 use parity_schema::gradient_norms::GradientNorms;
-use parity_schema::record::{Probe, Record};
+use parity_schema::record::{ArmRecord, Probe, Record};
 use parity_spec::Table;
 
 use super::RunKey;
 use super::pair::PairRun;
-use crate::Result;
 use crate::arms::{ArmRunner, Run, Variation};
 use crate::plan::{EngineInputs, NoiseLayout};
+use crate::{Error, Result};
 
 /// What events and errors call these runs.
 const PURPOSE: &str = "measuring noise";
@@ -25,6 +25,8 @@ pub(super) struct EngineReference<'a> {
     pair: &'a PairRun<'a>,
     inputs: &'a EngineInputs,
     baseline: &'a dyn ArmRunner,
+    /// The candidate's record and the baseline's.
+    records: [&'a ArmRecord; 2],
     layout: NoiseLayout,
     /// All that it has handed out, whose tensors must last.
     runs: RefCell<Vec<Arc<Run>>>,
@@ -37,12 +39,14 @@ impl<'a> EngineReference<'a> {
         pair: &'a PairRun<'a>,
         inputs: &'a EngineInputs,
         baseline: &'a dyn ArmRunner,
+        records: [&'a ArmRecord; 2],
         layout: NoiseLayout,
     ) -> Self {
         Self {
             pair,
             inputs,
             baseline,
+            records,
             layout,
             runs: RefCell::default(),
             replays: RefCell::default(),
@@ -53,20 +57,20 @@ impl<'a> EngineReference<'a> {
         self.runs.into_inner()
     }
 
-    fn job(&self, precision: Precision) -> Job {
+    fn job(&self, precision: Precision) -> ArmJob {
         let mut job = self.inputs.job(self.layout.strategy(precision));
         job.training.pieces = None;
         job
     }
 
-    fn train_alone(&self, job: &Job, transport: TransportKind) -> Result<Run> {
+    fn train_alone(&self, job: &ArmJob, transport: TransportKind) -> Result<Run> {
         let PairRun { session, scenario, .. } = self.pair;
         let run = session.train(scenario, session.engine, job, transport, PURPOSE);
         run.map_err(|error| error.in_run(PURPOSE))
     }
 
     /// For a job that does not depend on the candidate, and so serves other pairs too.
-    fn train_shared(&self, job: &Job, transport: TransportKind) -> Result<Arc<Run>> {
+    fn train_shared(&self, job: &ArmJob, transport: TransportKind) -> Result<Arc<Run>> {
         let key = RunKey::of_job(self.pair.scenario, job, transport);
         self.pair.session.runs.get(key, || self.train_alone(job, transport))
     }
@@ -79,15 +83,14 @@ impl<'a> EngineReference<'a> {
         perturbation: Option<Perturbation>,
     ) -> Result<Arc<Run>> {
         let keeps_first = perturbation.is_none() && self.inputs.table.routing().is_none();
-        let probes = if keeps_first { vec![1] } else { Vec::new() };
-        self.train_shared(
-            &Job { perturbation, probes, ..self.job(precision) },
-            self.layout.transport,
-        )
+        let mut job = self.job(precision);
+        job.perturbation = perturbation;
+        job.probes.extend(keeps_first.then_some(1));
+        self.train_shared(&job, self.layout.transport)
     }
 
     /// A whole run that is made anyway, and whose first step is that of `job`.
-    fn run_beginning_with(&self, job: &Job) -> Result<Option<Arc<Run>>> {
+    fn run_beginning_with(&self, job: &ArmJob) -> Result<Option<Arc<Run>>> {
         let precision = self.layout.runs.precision;
         if *job != self.job(precision) || self.inputs.table.routing().is_some() {
             return Ok(None);
@@ -99,34 +102,59 @@ impl<'a> EngineReference<'a> {
         Ok(Some(run))
     }
 
-    /// One step of `job`, from the weights and with the routing of `start`.
+    /// One step of `job`, from the weights and with the routing of `start`. In fp16 it takes the
+    /// arms' loss scale, or the largest below that at which it does not overflow.
     fn train_step(
         &self,
-        job: Job,
+        mut job: ArmJob,
         transport: TransportKind,
         step: i64,
         start: &Probe,
     ) -> Result<Probe> {
-        let replay = Job {
-            steps: step as usize..=step as usize,
-            probes: vec![step as usize],
-            pinned_routing: start.routing.clone(),
-            weights: if step > 1 { start.weights.clone() } else { job.weights.clone() },
-            ..job.clone()
-        };
-        let run = if step > 1 || !start.routing.is_empty() {
-            self.replay_once(&replay, transport)?
-        } else if let Some(whole) = self.run_beginning_with(&job)? {
-            whole
-        } else {
-            self.train_shared(&replay, transport)?
-        };
-        let probe = run.record.measured.probes[&step].clone();
-        self.runs.borrow_mut().push(run);
-        Ok(probe)
+        if let Some(scaled) = self.records.iter().find_map(|it| it.observed.scaled_steps.get(&step))
+        {
+            job.recipe.initial_loss_scale = scaled.scale;
+        }
+        loop {
+            let run = self.run_step(&job, transport, step, start)?;
+            if !run.record.overflowed_at(step) {
+                let probe = run.record.measured.probes[&step].clone();
+                self.runs.borrow_mut().push(run);
+                return Ok(probe);
+            }
+            if job.recipe.initial_loss_scale <= 1.0 {
+                return Err(Error::BadInput(format!(
+                    "step {step} overflows fp16 at any loss scale; compare in bf16"
+                )));
+            }
+            job.recipe.initial_loss_scale /= 2.0;
+        }
     }
 
-    fn replay_once(&self, job: &Job, transport: TransportKind) -> Result<Arc<Run>> {
+    fn run_step(
+        &self,
+        job: &ArmJob,
+        transport: TransportKind,
+        step: i64,
+        start: &Probe,
+    ) -> Result<Arc<Run>> {
+        let mut replay = job.clone();
+        replay.steps = step as usize..=step as usize;
+        replay.probes = vec![step as usize];
+        replay.pinned_routing = start.routing.clone();
+        if step > 1 {
+            replay.weights = start.weights.clone();
+        }
+        if step > 1 || !start.routing.is_empty() {
+            return self.replay_once(&replay, transport);
+        }
+        match self.run_beginning_with(job)? {
+            Some(whole) => Ok(whole),
+            None => self.train_shared(&replay, transport),
+        }
+    }
+
+    fn replay_once(&self, job: &ArmJob, transport: TransportKind) -> Result<Arc<Run>> {
         let key = RunKey::of_job(self.pair.scenario, job, transport);
         if let Some(run) = self.replays.borrow().get(&key) {
             return Ok(run.clone());
@@ -164,9 +192,11 @@ impl Reference for EngineReference<'_> {
         let run = if probes.is_empty() {
             self.train_whole(precision, perturbation)?
         } else {
-            let probes = probes.iter().map(|&step| step as usize).collect();
+            let mut job = self.job(precision);
+            job.perturbation = perturbation;
+            job.probes = probes.iter().map(|&step| step as usize).collect();
             // Only a watched run keeps its weights.
-            let job = Job { perturbation, probes, watched: true, ..self.job(precision) };
+            job.watched = true;
             self.train_shared(&job, self.layout.transport)?
         };
         self.runs.borrow_mut().push(run.clone());
@@ -201,7 +231,8 @@ impl Reference for EngineReference<'_> {
         step: i64,
         start: &Probe,
     ) -> Result<Option<Probe>, RerunError> {
-        let job = Job { perturbation: Some(perturbation), ..self.job(precision) };
+        let mut job = self.job(precision);
+        job.perturbation = Some(perturbation);
         Ok(Some(self.train_step(job, self.layout.transport, step, start)?))
     }
 
@@ -220,12 +251,10 @@ impl Reference for EngineReference<'_> {
             Look::Baseline => of_arm(self.baseline)?,
             Look::Candidate => of_arm(&*self.pair.runner(&self.pair.pair.candidate))?,
             Look::Reference(precision, perturbation) => {
-                let job = Job {
-                    steps: 1..=last,
-                    probes: vec![last],
-                    perturbation,
-                    ..self.job(precision)
-                };
+                let mut job = self.job(precision);
+                job.steps = 1..=last;
+                job.probes = vec![last];
+                job.perturbation = perturbation;
                 // Most pairs in bf16 flip at step 1. Other steps seldom serve twice.
                 Some(if step == 1 {
                     self.train_shared(&job, self.layout.transport)?
@@ -237,5 +266,12 @@ impl Reference for EngineReference<'_> {
         let probe = run.as_ref().and_then(|run| run.record.measured.probes.get(&step).cloned());
         self.runs.borrow_mut().extend(run);
         Ok(probe)
+    }
+
+    fn overflows(&self, step: i64, scale: f64) -> Result<Option<bool>, RerunError> {
+        let mut job = self.job(Precision::Fp16);
+        job.steps = 1..=step as usize;
+        job.pinned_scale = Some(PinnedScale { step: step as usize, scale });
+        Ok(Some(self.train_shared(&job, self.layout.transport)?.record.overflowed_at(step)))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
-use parity_engine::{Engine, Hardware, Job, Means, TransportKind};
+use parity_engine::{ArmJob, Engine, Hardware, Means, TransportKind};
 use parity_schema::arm::Precision;
 use parity_spec::Room;
 
@@ -119,12 +119,13 @@ impl<'a> Session<'a> {
         &self,
         scenario: &PlannedScenario,
         engine: &Engine,
-        job: &Job,
+        job: &ArmJob,
         transport: TransportKind,
         name: &str,
     ) -> Result<Run> {
         let scratch = Scratch::new_in(self.out.scratch())?;
-        let job = Job { folder: scratch.path().to_owned(), ..job.clone() };
+        let mut job = job.clone();
+        job.folder = scratch.path().to_owned();
         let precision = job.strategy.precision;
         let last_step = *job.steps.end();
         let is_replay = !job.watched && *job.steps.start() == last_step;

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use parity_engine::Fault;
 use parity_import::logs::LogOptions;
 use parity_import::recorded::Files;
-use parity_schema::arm::{Declared, Precision, Resume, Strategy};
+use parity_schema::arm::{Declared, Precision, Resume, Strategy, Zero};
 use parity_schema::layout::Layout;
 
 use super::file::{ArmEntry, ArmTable};
 use super::reader::{Reader, key};
 use super::shapes::{Located, Table, TextOrTable};
-use super::values::{Name, Text};
+use super::values::{Name, Stage, Text};
 use super::{Location, Trainer};
 use crate::{Result, shell};
 
@@ -26,6 +26,7 @@ pub(crate) enum Kind {
 pub(crate) struct Arm {
     pub(crate) kind: Kind,
     pub(crate) strategy: Strategy,
+    pub(crate) zero: Zero,
     pub(crate) resume: Option<Resume>,
     /// Whether the scenario gives its layout, which is otherwise taken for `single`.
     pub(crate) states_layout: bool,
@@ -45,6 +46,7 @@ impl Arm {
     pub(crate) fn trains_like(&self, other: &Self) -> bool {
         self.kind == other.kind
             && self.strategy == other.strategy
+            && self.zero == other.zero
             && self.resume == other.resume
             && self.declared() == other.declared()
     }
@@ -63,6 +65,11 @@ impl Arm {
     /// The strategy before a resume, if there is one, and the arm's own.
     pub(crate) fn strategies(&self) -> impl Iterator<Item = Strategy> {
         self.resume.map(|resume| resume.strategy(self.strategy)).into_iter().chain([self.strategy])
+    }
+
+    /// The stage of ZeRO under one of its [`Self::strategies`].
+    pub(crate) fn zero_under(&self, strategy: Strategy) -> Zero {
+        if strategy.layout == self.strategy.layout { self.zero } else { Zero::Off }
     }
 
     pub(crate) fn ranks(&self) -> usize {
@@ -119,6 +126,7 @@ impl Reader<'_> {
         let resume = table.resume.as_ref();
         let resume = resume.map(|Table(it)| Resume { step: it.step.size(), layout: it.layout.0 });
         let strategy = strategy(table, pair.shared_precision());
+        let zero = self.zero(table, strategy.layout)?;
         let states_layout = table.layout.is_some();
         let states_precision = pair.precision.is_some() || table.precision.is_some();
         let is_attached =
@@ -127,6 +135,7 @@ impl Reader<'_> {
         let mut arm = Arm {
             kind,
             strategy,
+            zero,
             resume,
             states_layout,
             is_attached,
@@ -136,6 +145,16 @@ impl Reader<'_> {
         };
         arm.name = self.name(&arm, pair.shared_precision());
         Ok(arm)
+    }
+
+    fn zero(&self, table: &ArmTable, layout: Layout) -> Result<Zero> {
+        let Some(Located { value: Stage(zero), offset }) = table.zero else { return Ok(Zero::Off) };
+        if !zero.is_off() && layout.ddp == 1 {
+            let problem =
+                format!("`zero` shards over ddp ranks, and `{layout}` has none; add `ddp2` to it");
+            return Err(self.source.refuse(offset, problem));
+        }
+        Ok(zero)
     }
 
     fn kind(&self, table: &ArmTable, pair: Inherited) -> Result<Kind> {
@@ -189,6 +208,9 @@ impl Reader<'_> {
     fn name(&self, arm: &Arm, shared: Precision) -> String {
         let Strategy { layout, precision, .. } = arm.strategy;
         let mut options = arm.strategy.changed_options();
+        if !arm.zero.is_off() {
+            options.push(("zero", u8::from(arm.zero).to_string()));
+        }
         if precision != shared {
             options.push(("precision", precision.to_string()));
         }

@@ -13,8 +13,8 @@ use serde::Deserialize;
 
 use super::shapes::{Located, OneOrMany, Table, TextOrTable, Textual};
 use super::values::{
-    Betas, ClipNorm, Count, Gpu, Name, Positive, Preset, Rate, Seconds, Seed, Text, TokenId,
-    Tolerance, Whole, Words,
+    Betas, ClipNorm, Count, Gpu, LossScale, Name, Positive, Preset, Rate, Seconds, Seed, Stage,
+    Text, TokenId, Tolerance, Whole, Words,
 };
 
 const MAX_STEPS: i64 = 10_000_000;
@@ -71,6 +71,8 @@ pub(super) struct DataTable {
     pub(super) global_batch: Count<MAX_BATCH>,
     /// Targets with this id do not count.
     pub(super) ignore_id: Option<TokenId>,
+    /// Packed documents: attention and positions start afresh after each token with this id.
+    pub(super) document_end: Option<Whole<0, { u32::MAX as i64 }>>,
     /// For the built-in stream, where no config gives the vocabulary.
     pub(super) vocab: Option<Count<MAX_VOCAB>>,
 }
@@ -101,6 +103,12 @@ pub(super) struct TrainTable {
     pub(super) kernels: Option<Located<Name<Kernels>>>,
     /// How far a routing bias moves towards an even load in a step. Default 0.
     pub(super) load_balance_rate: Option<Rate>,
+    /// The weight of the experts' load-balancing loss, taken over the global batch. Default 0.
+    pub(super) aux_loss_coef: Option<Rate>,
+    /// What fp16 multiplies the loss by at first: a power of two. Default 65536.
+    pub(super) initial_loss_scale: Option<LossScale>,
+    /// After so many steps with no overflow, fp16's loss scale doubles. Default 2000.
+    pub(super) loss_scale_window: Option<Count<MAX_STEPS>>,
 }
 
 /// A command that trains. Its strings may hold placeholders, such as {out}.
@@ -218,6 +226,8 @@ pub(super) struct ArmTable {
     pub(super) recompute: Option<bool>,
     /// Of the pipeline. Default "1f1b".
     pub(super) schedule: Option<Name<Schedule>>,
+    /// Under ddp, 1 shards the optimizer's state, and 2 the gradients too. Default 0.
+    pub(super) zero: Option<Located<Stage>>,
     pub(super) resume: Option<Table<ResumeTable>>,
     /// A log to read, in place of training.
     pub(super) log: Option<Located<Text>>,

@@ -18,6 +18,7 @@ mod values;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use parity_schema::recipe::Recipe;
 use parity_schema::settings::Training;
 
 pub(crate) use self::arm::{Arm, Kind, spell_name};
@@ -98,6 +99,12 @@ impl Scenario {
     /// The contract's settings, if the scenario gives all that have no default.
     pub(crate) fn training(&self) -> Option<Training> {
         self.train.as_ref()?.training(self.data.as_ref()?)
+    }
+
+    pub(crate) fn recipe(&self) -> Recipe {
+        let mut recipe = self.train.as_ref().map(|train| train.recipe).unwrap_or_default();
+        recipe.document_end = self.data.as_ref().and_then(|data| data.document_end);
+        recipe
     }
 
     pub(crate) fn is_exact(&self) -> bool {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use parity_schema::recipe::Recipe;
 use parity_schema::settings::{Arithmetic, Kernels, Training};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -46,6 +47,7 @@ pub(crate) struct Data {
     pub(crate) seq_len: usize,
     pub(crate) global_batch: usize,
     pub(crate) ignore_id: Option<i64>,
+    pub(crate) document_end: Option<u32>,
     /// For a model whose config is not at hand.
     pub(crate) vocab: Option<usize>,
     pub(crate) location: Location,
@@ -62,6 +64,8 @@ pub(crate) struct Train {
     lr: Option<f64>,
     /// All but the rate and the data's sizes.
     rest: Training,
+    /// But for what `[data]` says.
+    pub(super) recipe: Recipe,
     pub(crate) is_exact: bool,
     pub(crate) kernels: Kernels,
 }
@@ -145,7 +149,7 @@ impl Reader<'_> {
     }
 
     pub(super) fn data(&self, located: Located<Table<DataTable>>) -> Result<Data> {
-        let DataTable { tokens, text, seed, seq_len, global_batch, ignore_id, vocab } =
+        let DataTable { tokens, text, seed, seq_len, global_batch, ignore_id, document_end, vocab } =
             located.value.0;
         let given =
             self.at_most_one(&[key("tokens", &tokens), key("text", &text), key("seed", &seed)])?;
@@ -159,6 +163,7 @@ impl Reader<'_> {
             seq_len: seq_len.size(),
             global_batch: global_batch.size(),
             ignore_id: ignore_id.map(|id| id.0),
+            document_end: document_end.map(|id| id.0 as u32),
             vocab: vocab.map(|vocab| vocab.size()),
             location: self.source.locate(given.map_or(located.offset, |key| key.offset)),
         })
@@ -256,9 +261,15 @@ impl Train {
                 .map_or(defaults.load_balance_rate, |it| it.0),
             ..defaults
         };
+        let mut recipe = Recipe::default();
+        recipe.aux_loss_coef = table.aux_loss_coef.map_or(recipe.aux_loss_coef, |it| it.0);
+        recipe.initial_loss_scale =
+            table.initial_loss_scale.map_or(recipe.initial_loss_scale, |it| it.0);
+        recipe.loss_scale_window =
+            table.loss_scale_window.map_or(recipe.loss_scale_window, |it| it.size());
         let is_exact = table.arithmetic.is_some_and(|name| name.0 == Arithmetic::Exact);
         let kernels = table.kernels.map_or(Kernels::Auto, |name| name.value.0);
-        Self { lr: table.lr.map(|lr| lr.0), rest, is_exact, kernels }
+        Self { lr: table.lr.map(|lr| lr.0), rest, recipe, is_exact, kernels }
     }
 
     /// The contract's defaults, for a trainer whose scenario has no `[train]`.
@@ -266,6 +277,7 @@ impl Train {
         Self {
             lr: None,
             rest: Training::new(0, 0, 0, 0.0),
+            recipe: Recipe::default(),
             is_exact: false,
             kernels: Kernels::Auto,
         }

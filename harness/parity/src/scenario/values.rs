@@ -8,7 +8,7 @@ use std::ops::RangeBounds;
 use std::str::FromStr;
 
 use parity_engine::Fault;
-use parity_schema::arm::{Precision, Schedule};
+use parity_schema::arm::{Precision, Schedule, Zero};
 use parity_schema::layout::Layout;
 use parity_schema::result::Check;
 use parity_schema::settings::{Arithmetic, Decay, Kernels};
@@ -192,3 +192,35 @@ impl<'de> Deserialize<'de> for Betas {
 }
 
 inline_schema!([] Betas, |generator| generator.subschema_for::<[Beta; 2]>());
+
+/// A power of two, so that scaling rounds nothing.
+pub(super) struct LossScale(pub(super) f64);
+
+/// The loss times this is still far inside fp32's range.
+const MOST_LOSS_SCALE: f64 = (1u64 << 60) as f64;
+
+impl<'de> Deserialize<'de> for LossScale {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        let holds = |&scale: &f64| {
+            (1.0..=MOST_LOSS_SCALE).contains(&scale)
+                && scale.fract() == 0.0
+                && (scale as u64).is_power_of_two()
+        };
+        checked(from, holds, "a power of two from 1 to 2^60, such as 65536").map(Self)
+    }
+}
+
+inline_schema!([] LossScale, |_| {
+    json_schema!({ "type": "number", "minimum": 1, "maximum": MOST_LOSS_SCALE })
+});
+
+/// Of ZeRO.
+pub(super) struct Stage(pub(super) Zero);
+
+impl<'de> Deserialize<'de> for Stage {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        checked(from, |_| true, "0, 1 or 2; stage 3 is the layout `fsdpN`").map(Self)
+    }
+}
+
+inline_schema!([] Stage, |_| json_schema!({ "enum": [0, 1, 2] }));

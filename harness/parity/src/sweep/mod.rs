@@ -184,7 +184,7 @@ fn faulty_layouts(
         engine.training.pieces = Some(choose_pieces(engine.training.seq_len, []));
     }
     let has_place = |&layout: &Layout| {
-        fault.check_host(&engine.job(Strategy::new(layout, Precision::Fp32))).is_ok()
+        fault.check_arm(&engine.job(Strategy::new(layout, Precision::Fp32))).is_ok()
     };
     let faulty: BTreeSet<Layout> = layouts.iter().copied().filter(has_place).collect();
     if faulty.is_empty() {

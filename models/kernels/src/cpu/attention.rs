@@ -11,7 +11,7 @@ use super::accumulator::{Accumulator, Rounder};
 use super::real::{Real, dot, read, slice, slice_mut, write};
 use super::simd::{LANES, Lanes, padded, tasks_for, tile_of_columns, tile_of_rows, vectorised};
 use crate::backend::Heads;
-use crate::{Attention, Out, Tensor};
+use crate::{Attention, MaskedAttention, Out, Tensor};
 
 /// One sequence's columns of one head, inside a `[sequences * length, heads * width]` matrix.
 #[derive(Clone, Copy)]
@@ -67,12 +67,13 @@ struct Problem<'a, R: Real> {
     sizes: Heads,
     qkv: [Cow<'a, [R]>; 3],
     positions: &'a [i64],
+    first_keys: Option<&'a [i64]>,
     scale: R,
     group: usize,
 }
 
 impl<'a, R: Real> Problem<'a, R> {
-    fn new(qkv: [&'a Tensor; 3], spec: &'a Attention) -> Self {
+    fn new(qkv: [&'a Tensor; 3], spec: &'a MaskedAttention) -> Self {
         let positions = slice(&spec.positions);
         let group = spec.heads / spec.kv_heads;
         Self {
@@ -80,6 +81,7 @@ impl<'a, R: Real> Problem<'a, R> {
             sizes: spec.sizes(qkv),
             qkv: qkv.map(read),
             positions,
+            first_keys: spec.first_keys.as_ref().map(slice),
             scale: R::of(spec.scale),
             group,
         }
@@ -135,9 +137,16 @@ impl<'a, R: Real> Problem<'a, R> {
         self.positions[queries.end - 1] as usize + 1
     }
 
-    /// Sets each query's lane to `value` for the keys that come after it.
+    /// Sets each query's lane to minus infinity for the keys that it does not see.
     #[inline(always)]
-    fn mask(&self, queries: Range<usize>, by_key: &mut [Lanes<R>], value: R) {
+    fn mask(&self, sequence: usize, queries: Range<usize>, by_key: &mut [Lanes<R>]) {
+        let value = R::of(f64::NEG_INFINITY);
+        if let Some(first_keys) = self.first_keys {
+            let own = &first_keys[sequence * self.sizes.queries..][queries.clone()];
+            for (lane, &first) in own.iter().enumerate() {
+                by_key[..first as usize].iter_mut().for_each(|lanes| lanes[lane % LANES] = value);
+            }
+        }
         let mut last = [i32::MAX; LANES];
         for (last, &position) in last.iter_mut().zip(&self.positions[queries]) {
             *last = position as i32;
@@ -196,7 +205,7 @@ fn tiles(length: usize, size: usize) -> impl Iterator<Item = Range<usize>> {
 pub(super) fn forward<R: Real, const M: usize>(
     outs: [Out; 2],
     qkv: [&Tensor; 3],
-    spec: &Attention,
+    spec: &MaskedAttention,
 ) {
     let problem = Problem::<R>::new(qkv, spec);
     let Heads { queries: length, keys, key_dim, value_dim } = problem.sizes;
@@ -227,7 +236,7 @@ pub(super) fn forward<R: Real, const M: usize>(
                     query_head.in_lanes(queries.clone(), &mut query);
                     dots(&key_blocks, &query, &mut scores[..visible.next_multiple_of(M)]);
                     let scores = &mut scores[..visible];
-                    problem.mask(queries.clone(), scores, R::of(f64::NEG_INFINITY));
+                    problem.mask(sequence, queries.clone(), scores);
 
                     let mut peak = scores[0];
                     for lanes in &*scores {
@@ -300,7 +309,7 @@ pub(super) fn backward<R: Real, A: Accumulator<R>, const M: usize>(
     [query_out, key_out, value_out]: [Out; 3],
     qkv: [&Tensor; 3],
     saved: [&Tensor; 3],
-    spec: &Attention,
+    spec: &MaskedAttention,
     piece: usize,
     overflow: &AtomicBool,
 ) {
@@ -353,7 +362,7 @@ pub(super) fn backward<R: Real, A: Accumulator<R>, const M: usize>(
                     grad_head.in_lanes(queries.clone(), &mut upstream);
                     dots(&key_blocks, &query, chances);
                     dots(&value_blocks, &upstream, slopes);
-                    problem.mask(queries.clone(), chances, R::of(f64::NEG_INFINITY));
+                    problem.mask(sequence, queries.clone(), chances);
 
                     let mut log_sum = [R::ZERO; LANES];
                     let mut mean_slope = [R::ZERO; LANES];

@@ -1,6 +1,6 @@
 //! Digests, perturbations and the audits of an update.
 
-use half::bf16;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::real::{Real, slice, slice_mut};
@@ -72,6 +72,10 @@ pub(super) fn is_cast<R: Real>(cast: &Tensor, master: &Tensor) -> bool {
                 for (due, seen) in master.zip(&slice::<bf16>(cast)[piece]) {
                     let due = bf16::from_f32(due as f32);
                     are_equal &= is_equal(due.to_f32().into(), seen.to_f32().into());
+                }
+            } else if cast.dtype() == DType::F16 {
+                for (due, seen) in master.zip(&slice::<f16>(cast)[piece]) {
+                    are_equal &= is_equal(f16::from_f32(due as f32).to_f64(), seen.to_f64());
                 }
             } else {
                 for (due, seen) in master.zip(&slice::<R>(cast)[piece]) {

@@ -1,8 +1,8 @@
 //! RMS norm, RoPE and SwiGLU.
 
-use super::real::{Real, dot, narrow, read, slice, widen, write};
+use super::real::{Real, dot, read, rounded, slice, write};
 use super::simd::{ELEMENT_WORK, over_rows};
-use crate::{DType, Out, Rotation, Tensor};
+use crate::{Out, Rotation, Tensor};
 
 #[inline(always)]
 fn inverse_rms<R: Real>(row: &[R], eps: f64) -> R {
@@ -11,7 +11,7 @@ fn inverse_rms<R: Real>(row: &[R], eps: f64) -> R {
 
 pub(super) fn rms_norm<R: Real>(out: Out, x: &Tensor, weight: &Tensor, eps: f64) {
     let width = x.cols();
-    let rounds = x.dtype() == DType::Bf16;
+    let dtype = x.dtype();
     let [values, weight] = [x, weight].map(read::<R>);
     write([out], |outs: [&mut [R]; 1]| {
         over_rows(
@@ -23,13 +23,7 @@ pub(super) fn rms_norm<R: Real>(out: Out, x: &Tensor, weight: &Tensor, eps: f64)
                 for (out, row) in out.chunks_mut(width).zip(values[first * width..].chunks(width)) {
                     let inverse = inverse_rms(row, eps);
                     for ((out, &value), &weight) in out.iter_mut().zip(row).zip(&*weight) {
-                        let unit = value * inverse;
-                        *out = weight
-                            * if rounds {
-                                R::of(widen(narrow(unit.wide() as f32)).into())
-                            } else {
-                                unit
-                            };
+                        *out = weight * rounded(value * inverse, dtype);
                     }
                 }
             },

@@ -10,7 +10,7 @@ use super::accumulator::{Accumulator, Rounder};
 use super::real::{Real, read, slice_mut, write};
 use super::simd::{padded, tasks_for, tile_of_columns, tile_of_rows, vectorised};
 use super::wide;
-use crate::{DType, Operand, Out};
+use crate::{Operand, Out};
 
 /// A block of `b` this long and this wide stays in the second-level cache.
 const BLOCK: usize = 256;
@@ -47,7 +47,7 @@ pub(super) fn matmul<R: Real, A: Accumulator<R>, const M: usize, const W: usize>
         parts if parts.len() == 1 => parts.into_iter().for_each(add_part),
         parts => parts.into_par_iter().for_each(add_part),
     };
-    if out.dtype == DType::Bf16 {
+    if out.dtype.is_half() {
         write::<R, 1>([out], |[sums]| add_to(bytemuck::cast_slice_mut(sums)));
     } else {
         add_to(slice_mut(out));

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use burn_flex::FlexTensor;
 use burn_tensor::TensorData;
-use half::bf16;
+use half::{bf16, f16};
 use rayon::prelude::*;
 
 use self::accumulator::{Units, in_accumulator};
@@ -23,8 +23,8 @@ use self::real::in_compute_type;
 use crate::backend::{Fill, Fineness, Kernels, PIECE, RowGroups, Visit};
 use crate::tensor::Storage;
 use crate::{
-    AdamW, Attention, DType, DeviceError, Operand, Out, Positions, Reduce, Residuals, Rotation,
-    Tensor, UpdateAudit,
+    AdamW, DType, DeviceError, MaskedAttention, Operand, Out, Positions, Reduce, Residuals,
+    Rotation, Tensor, UpdateAudit,
 };
 
 const WIDE_COLUMNS: usize = 48;
@@ -43,6 +43,7 @@ impl Kernels for Cpu {
     fn zeros(&self, len: usize, dtype: DType) -> Storage {
         let data = match dtype {
             DType::Bf16 => TensorData::new(simd::zeros::<bf16>(len), [len]),
+            DType::F16 => TensorData::new(simd::zeros::<f16>(len), [len]),
             DType::F32 => TensorData::new(simd::zeros::<f32>(len), [len]),
             DType::F64 => TensorData::new(simd::zeros::<f64>(len), [len]),
             DType::I64 | DType::Grid { .. } => TensorData::new(simd::zeros::<i64>(len), [len]),
@@ -155,7 +156,7 @@ impl Kernels for Cpu {
         in_compute_type!(up.dtype(), layers::swiglu_backward(outs, grad, gate, up));
     }
 
-    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention) {
+    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &MaskedAttention) {
         match qkv[0].dtype() {
             DType::F64 => attention::forward::<f64, 2>(outs, qkv, spec),
             _ if wide::is_available() => attention::forward::<f32, 8>(outs, qkv, spec),
@@ -168,7 +169,7 @@ impl Kernels for Cpu {
         outs: [Out; 3],
         qkv: [&Tensor; 3],
         saved: [&Tensor; 3],
-        spec: &Attention,
+        spec: &MaskedAttention,
         piece: usize,
     ) {
         let dtype = outs[1].dtype;

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use half::f16;
+
 use super::accumulator::{Accumulator, Rounder};
 use super::real::{Real, bytes, dot, narrow, read, slice, slice_mut, widen, write};
 use super::simd::{ELEMENT_WORK, over_rows};
@@ -33,6 +35,7 @@ pub(super) fn convert(out: Out, x: &Tensor, scale: f64) {
     fn to<I: bytemuck::Pod + Sync>(out: Out, x: &Tensor, value: impl Fn(I) -> f64 + Sync) {
         match out.dtype {
             DType::Bf16 => zip_map(out, [x, x], |x, _| narrow(value(x) as f32)),
+            DType::F16 => zip_map(out, [x, x], |x, _| f16::from_f32(value(x) as f32)),
             DType::F32 => zip_map(out, [x, x], |x, _| value(x) as f32),
             DType::F64 => zip_map(out, [x, x], |x, _| value(x)),
             DType::I64 | DType::Grid { .. } => zip_map(out, [x, x], |x, _| value(x) as i64),
@@ -41,6 +44,7 @@ pub(super) fn convert(out: Out, x: &Tensor, scale: f64) {
     let scale = scale * x.dtype().unit() / out.dtype.unit();
     match x.dtype() {
         DType::Bf16 => to(out, x, |bits| f64::from(widen(bits)) * scale),
+        DType::F16 => to(out, x, |half: f16| f64::from(half.to_f32()) * scale),
         DType::F32 => to(out, x, |value: f32| f64::from(value) * scale),
         DType::F64 => to(out, x, |value: f64| value * scale),
         DType::I64 | DType::Grid { .. } => to(out, x, |units: i64| units as f64 * scale),
@@ -62,6 +66,7 @@ pub(super) fn combine(out: Out, parts: [&Tensor; 2], reduce: Reduce) {
     match (out.dtype, reduce) {
         (_, Reduce::Max) => zip_map(out, parts, i64::max),
         (DType::Bf16, _) => zip_map(out, parts, |a, b| narrow(widen(a) + widen(b))),
+        (DType::F16, _) => zip_map(out, parts, |a: f16, b| a + b),
         (DType::F32, _) => zip_map(out, parts, |a: f32, b| a + b),
         (DType::F64, _) => zip_map(out, parts, |a: f64, b| a + b),
         (DType::I64 | DType::Grid { .. }, _) => zip_map(out, parts, i64::wrapping_add),

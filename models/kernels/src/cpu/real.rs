@@ -5,7 +5,7 @@ use std::ops::{Add, AddAssign, Div, Mul, Neg, Sub};
 
 use burn_flex::FlexTensor;
 use burn_tensor::Element;
-use half::bf16;
+use half::{bf16, f16};
 
 use super::simd::{LANES, vectorised};
 use crate::tensor::Storage;
@@ -127,6 +127,7 @@ pub(super) fn slice_mut<'a, E: bytemuck::Pod>(out: Out<'a>) -> &'a mut [E] {
     };
     match out.dtype {
         DType::Bf16 => bytemuck::cast_slice_mut(&mut tensor.storage_mut::<bf16>()[range]),
+        DType::F16 => bytemuck::cast_slice_mut(&mut tensor.storage_mut::<f16>()[range]),
         DType::F32 => bytemuck::cast_slice_mut(&mut tensor.storage_mut::<f32>()[range]),
         DType::F64 => bytemuck::cast_slice_mut(&mut tensor.storage_mut::<f64>()[range]),
         DType::I64 | DType::Grid { .. } => {
@@ -137,6 +138,9 @@ pub(super) fn slice_mut<'a, E: bytemuck::Pod>(out: Out<'a>) -> &'a mut [E] {
 
 /// The elements in their compute type.
 pub(super) fn read<R: Real>(tensor: &Tensor) -> Cow<'_, [R]> {
+    if tensor.dtype() == DType::F16 {
+        return slice::<f16>(tensor).iter().map(|half| R::of(half.to_f32().into())).collect();
+    }
     if tensor.dtype() != DType::Bf16 {
         return Cow::Borrowed(slice(tensor));
     }
@@ -152,26 +156,41 @@ pub(super) fn read<R: Real>(tensor: &Tensor) -> Cow<'_, [R]> {
     Cow::Owned(wide)
 }
 
-/// Lets `fill` compute the outputs in the compute type, and rounds those that are bf16.
+/// Lets `fill` compute the outputs in the compute type, and rounds those that have 16 bits.
 pub(super) fn write<R: Real, const N: usize>(outs: [Out; N], fill: impl FnOnce([&mut [R]; N])) {
-    let mut targets = outs.map(|out| match out.dtype {
-        DType::Bf16 => (Some(vec![R::ZERO; out.len()]), slice_mut::<u8>(out)),
-        _ => (None, slice_mut(out)),
+    let mut targets = outs.map(|out| {
+        let staged = out.dtype.is_half().then(|| vec![R::ZERO; out.len()]);
+        (staged, out.dtype, slice_mut::<u8>(out))
     });
-    fill(targets.each_mut().map(|(staged, target)| match staged {
+    fill(targets.each_mut().map(|(staged, _, target)| match staged {
         Some(staged) => &mut staged[..],
         None => bytemuck::cast_slice_mut(target),
     }));
-    for (staged, target) in targets {
+    for (staged, dtype, target) in targets {
         let Some(staged) = staged else { continue };
+        let halves = bytemuck::cast_slice_mut::<u8, u16>(target).iter_mut().zip(&staged);
+        if dtype == DType::F16 {
+            halves.for_each(|(bits, value)| *bits = f16::from_f32(value.wide() as f32).to_bits());
+            continue;
+        }
         vectorised(
             #[inline(always)]
             || {
-                for (bits, value) in bytemuck::cast_slice_mut(target).iter_mut().zip(&staged) {
+                for (bits, value) in halves {
                     *bits = narrow(value.wide() as f32);
                 }
             },
         );
+    }
+}
+
+/// The nearest value that `dtype` has.
+#[inline(always)]
+pub(super) fn rounded<R: Real>(value: R, dtype: DType) -> R {
+    match dtype {
+        DType::Bf16 => R::of(widen(narrow(value.wide() as f32)).into()),
+        DType::F16 => R::of(f16::from_f32(value.wide() as f32).to_f32().into()),
+        _ => value,
     }
 }
 

@@ -18,6 +18,25 @@ pub(super) struct Sizes {
     pub(super) heads: usize,
     pub(super) kv_heads: usize,
     pub(super) scale: f64,
+    /// Whether `positions` goes on with the first key that each query of each sequence sees.
+    #[cube(comptime)]
+    pub(super) has_first_keys: bool,
+}
+
+/// The first key that a query sees. A query past the end stands for the last.
+#[cube]
+pub(super) fn first_seen(
+    positions: &Array<i64>,
+    sizes: &Sizes,
+    sequence: usize,
+    query: usize,
+) -> usize {
+    let mut first = 0usize;
+    if sizes.has_first_keys {
+        let own = usize::min(query, sizes.queries - 1);
+        first = usize::cast_from(positions[(sequence + 1) * sizes.queries + own]);
+    }
+    first
 }
 
 /// One head of one sequence, in a matrix with a row for each token and head.
@@ -123,7 +142,8 @@ struct Query {
     owned: bool,
     /// Its row in a `[sequences * queries * heads, width]` matrix.
     row: usize,
-    /// The number of keys that it sees, and that its block's last query sees.
+    first_seen: usize,
+    /// One past the last key that it sees, and that its block's last query sees.
     visible: usize,
     block_visible: usize,
     /// The row of its first key, counted likewise.
@@ -140,6 +160,7 @@ fn own_query(positions: &Array<i64>, sizes: &Sizes) -> Query {
     Query {
         owned: first + (UNIT_POS as usize) < sizes.queries,
         row: (sequence * sizes.queries + query) * sizes.heads + head,
+        first_seen: first_seen(positions, sizes, sequence, query),
         visible: usize::cast_from(positions[query]) + 1,
         block_visible: usize::cast_from(positions[usize::min(first + THREADS, sizes.queries) - 1])
             + 1,
@@ -176,7 +197,7 @@ pub(super) fn forward<E: Float, C: Float>(
         stage::<E, C>(&mut staged_values, values, row, sizes.kv_heads, count, value_dim);
         sync_cube();
         for key in 0..count {
-            if first + key < own.visible {
+            if first + key >= own.first_seen && first + key < own.visible {
                 let score = dot::<C>(&query, &staged_keys, key, key_dim) * scale;
                 if score > peak {
                     let shrink = C::exp(peak - score);
@@ -233,7 +254,7 @@ pub(super) fn backward_queries<E: Float, C: Float>(
         stage::<E, C>(&mut staged_values, values, row, sizes.kv_heads, count, value_dim);
         sync_cube();
         for key in 0..count {
-            if first + key < own.visible {
+            if first + key >= own.first_seen && first + key < own.visible {
                 let chance = C::exp(dot::<C>(&query, &staged_keys, key, key_dim) * scale - log_sum);
                 let slope = chance
                     * (dot::<C>(&upstream, &staged_values, key, value_dim) - mean_slope)
@@ -325,7 +346,8 @@ pub(super) fn backward_keys<E: Float, C: Float, A: Numeric>(
                     );
                     sync_cube();
                     for query in 0..count {
-                        if key <= usize::cast_from(positions[first + query]) {
+                        let earliest = first_seen(positions, sizes, sequence, first + query);
+                        if key >= earliest && key <= usize::cast_from(positions[first + query]) {
                             let at = first_row + query * sizes.heads;
                             let chance = C::exp(
                                 dot::<C>(&own_key, &staged_queries, query, key_dim) * scale

@@ -87,6 +87,8 @@ pub(super) fn uncast<E: Float, C: Float>(
         if is_bf16 {
             let rounded = (bits + 0x7fffu32 + ((bits >> 16u32) & 1u32)) >> 16u32;
             due = C::cast_from(f32::reinterpret(rounded << 16u32));
+        } else {
+            due = C::cast_from(E::cast_from(due));
         }
         if C::cast_from(cast[at]) != due && (bits & MAGNITUDE) <= INFINITY {
             differs = 1u32;

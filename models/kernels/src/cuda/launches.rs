@@ -8,8 +8,8 @@ use super::{Cuda, Runtime, audit, layers, movement, training, window};
 use crate::backend::{Fill, Fineness, Kernels, RowGroups, Visit};
 use crate::tensor::Storage;
 use crate::{
-    AdamW, Attention, DType, DeviceError, Operand, Out, Positions, Reduce, Residuals, Rotation,
-    Tensor, UpdateAudit,
+    AdamW, DType, DeviceError, MaskedAttention, Operand, Out, Positions, Reduce, Residuals,
+    Rotation, Tensor, UpdateAudit,
 };
 
 const BLOCK: usize = 256;
@@ -311,7 +311,7 @@ impl Kernels for Cuda {
         );
     }
 
-    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &Attention) {
+    fn attention(&self, outs: [Out; 2], qkv: [&Tensor; 3], spec: &MaskedAttention) {
         self.launch_attention(&outs, qkv, spec);
     }
 
@@ -320,7 +320,7 @@ impl Kernels for Cuda {
         outs: [Out; 3],
         qkv: [&Tensor; 3],
         saved: [&Tensor; 3],
-        spec: &Attention,
+        spec: &MaskedAttention,
         piece: usize,
     ) {
         self.launch_attention_backward(&outs, qkv, saved, spec, piece);

@@ -6,7 +6,7 @@
 
 use cubecl::prelude::*;
 
-use super::attention::{Head, Sizes, head, row_of, zeros};
+use super::attention::{Head, Sizes, first_seen, head, row_of, zeros};
 use super::matmul::FLOAT_PIECE;
 
 /// A block owns so many tokens, and meets the other side so many at a time.
@@ -202,6 +202,7 @@ pub(super) fn backward_queries(
         #[unroll]
         for row in 0..ROWS {
             let query = usize::min(block + patch_row(row), sizes.queries - 1);
+            let earliest = first_seen(positions, sizes, sequence, query);
             let last = usize::cast_from(positions[query]);
             let log_sum = log_sums[row_of(&own, query)];
             let mean_slope = mean_slopes[row_of(&own, query)];
@@ -210,7 +211,8 @@ pub(super) fn backward_queries(
                 let at = comptime!(row * QUAD + col);
                 let chance = f32::exp(scores[at] * scale - log_sum);
                 let slope = chance * (slopes[at] - mean_slope) * scale;
-                slopes[at] = select(first + patch_col(col) <= last, slope, 0.0f32);
+                let key = first + patch_col(col);
+                slopes[at] = select(key >= earliest && key <= last, slope, 0.0f32);
             }
         }
         mix(&mut sums, &slopes, &mut weights, &staged_keys, key_dim);
@@ -262,13 +264,15 @@ pub(super) fn backward_keys(
                 #[unroll]
                 for col in 0..QUAD {
                     let query = first + patch_col(col);
+                    let earliest = first_seen(positions, sizes, sequence, query);
                     let last = usize::cast_from(positions[usize::min(query, end - 1)]);
                     let log_sum = log_sums[row_of(&other, query)];
                     let mean_slope = mean_slopes[row_of(&other, query)];
                     #[unroll]
                     for row in 0..ROWS {
                         let at = comptime!(row * QUAD + col);
-                        let is_seen = query < end && block + patch_row(row) <= last;
+                        let key = block + patch_row(row);
+                        let is_seen = query < end && key >= earliest && key <= last;
                         let chance = f32::exp(chances[at] * scale - log_sum);
                         let slope = chance * (slopes[at] - mean_slope) * scale;
                         chances[at] = select(is_seen, chance, 0.0f32);

@@ -1,6 +1,6 @@
 //! The arithmetic of a transformer's layers.
 
-use crate::{Attention, DType, Out, Rotation, Tensor};
+use crate::{Attention, DType, MaskedAttention, Out, Rotation, Tensor};
 
 /// A matrix, or its transpose.
 #[derive(Clone, Copy)]
@@ -98,6 +98,33 @@ impl Tensor {
 }
 
 impl Attention {
+    /// With `first_keys`, each query of each sequence sees no key before its entry there, as in a
+    /// sliding window or a packed document. None may lie past its query.
+    pub fn within(self, first_keys: Option<Tensor>) -> MaskedAttention {
+        let queries = self.sequences * self.positions.len();
+        assert!(first_keys.as_ref().is_none_or(|it| it.shape() == [queries, 1]));
+        MaskedAttention { causal: self, first_keys }
+    }
+
+    /// As [`MaskedAttention::forward`].
+    pub fn forward(&self, qkv: [&Tensor; 3]) -> [Tensor; 2] {
+        self.clone().within(None).forward(qkv)
+    }
+
+    /// As [`MaskedAttention::backward`].
+    pub fn backward(
+        &self,
+        qkv: [&Tensor; 3],
+        saved: [&Tensor; 2],
+        grad: &Tensor,
+        accumulator: DType,
+        piece: usize,
+    ) -> [Tensor; 3] {
+        self.clone().within(None).backward(qkv, saved, grad, accumulator, piece)
+    }
+}
+
+impl MaskedAttention {
     /// The output and each head's log-sum-exp. The matrix of scores is never built.
     pub fn forward(&self, qkv: [&Tensor; 3]) -> [Tensor; 2] {
         let [queries, keys, values] = qkv;

@@ -1,7 +1,8 @@
 //! Causal attention, over keys and values that context-parallel ranks gather.
 
-use parity_kernels::{Attention, Tensor};
+use parity_kernels::Attention;
 
+use super::Positions;
 use super::rows::inverse;
 use crate::graph::{Graph, Var};
 use crate::{Across, ActivationLabel, Exchange, Failure, Place, Rows, context_positions};
@@ -29,12 +30,11 @@ impl Graph<'_> {
     /// Each input is `[tokens, heads * width]`, for this rank's heads and positions.
     pub(crate) fn attention(
         &mut self,
-        queries: &Var,
-        keys: &Var,
-        values: &Var,
+        [queries, keys, values]: [&Var; 3],
         key_dim: usize,
         scale: f64,
-        positions: &Tensor,
+        positions: &Positions,
+        window: Option<usize>,
     ) -> Result<Var, Failure> {
         let sequences = self.pass.batch.sequences;
         let attention = Attention {
@@ -42,8 +42,10 @@ impl Graph<'_> {
             heads: queries.value.cols() / key_dim,
             kv_heads: keys.value.cols() / key_dim,
             scale,
-            positions: positions.row_range(0..positions.rows() / sequences),
+            positions: positions.in_sequence.row_range(0..queries.value.rows() / sequences),
         };
+        let first_keys = positions.first_keys(self.pass.observer.attention_starts(), window);
+        let attention = attention.within(first_keys);
         let inputs = [
             queries.clone(),
             self.whole_sequences(keys, ActivationLabel::Keys)?,

@@ -1,7 +1,6 @@
 //! Routed experts: dispatch, each expert's feed-forward layer, and combine.
 
-use parity_spec::Routing;
-
+use super::Router;
 use super::linear::Runs;
 use super::rows::inverse;
 use crate::graph::{Graph, Var};
@@ -20,9 +19,9 @@ impl Graph<'_> {
         &mut self,
         module: &str,
         x: &Var,
-        routing: Routing,
-        layer: usize,
+        router: Router,
     ) -> Result<Var, Failure> {
+        let routing = router.routing;
         // Under ep, tp peers dispatch disjoint tokens. Without it they split every expert, and
         // so each needs every token.
         let disjoint = self.pass.peers.place(Across::Expert).size > 1;
@@ -34,8 +33,7 @@ impl Graph<'_> {
         let x =
             self.exchange(x, to_router.clone(), Across::Tensor, ActivationLabel::RoutedTokens)?;
         let tokens = self.pass.tokens(disjoint);
-        let (choices, weights) =
-            self.route(&format!("{module}.gate"), &x, routing, layer, tokens)?;
+        let (choices, weights) = self.route(&format!("{module}.gate"), &x, router, tokens)?;
 
         let by_expert = sorting(&choices);
         let source_tokens = by_expert.iter().map(|at| at / routing.per_token as i64).collect();

@@ -58,9 +58,22 @@ impl Graph<'_> {
         self.project(x, runs, dtype, self.pass.numerics.granule())
     }
 
+    /// Adds the module's bias, if it has one.
+    fn add_bias(&mut self, module: &str, x: Var) -> Var {
+        let Some(slot) = self.bias_slot(module) else { return x };
+        let node = x.node;
+        let for_each_token = self.pass.weight(slot).gather_rows(&vec![0; x.value.rows()]);
+        self.record(x.value.plus(&for_each_token), move |back, grad| {
+            back.add_over_tokens(slot, &grad);
+            back.add(node, grad);
+            Ok(())
+        })
+    }
+
     /// A replicated layer, or a colwise one if `x` has been shared.
     pub(crate) fn linear(&mut self, module: &str, x: &Var) -> Result<Var, Failure> {
         let y = self.project_all(module, x, self.pass.numerics.activations);
+        let y = self.add_bias(module, y);
         self.tap(module, &y, x.node.shared.then(|| self.slot(module).first))?;
         Ok(y)
     }
@@ -69,6 +82,7 @@ impl Graph<'_> {
     pub(crate) fn rowwise(&mut self, module: &str, x: &Var) -> Result<Var, Failure> {
         let partial = Partial(self.project_all(module, x, self.pass.numerics.partial()));
         let y = self.sum(partial)?;
+        let y = self.add_bias(module, y);
         self.tap(module, &y, None)?;
         Ok(y)
     }

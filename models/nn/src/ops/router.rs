@@ -3,13 +3,62 @@
 
 use std::ops::Range;
 
-use parity_spec::Routing;
+use parity_spec::{Routing, Scoring};
 
 use crate::Failure;
 use crate::graph::{Graph, Var};
 
 /// Keeps the sum of a token's weights above zero, as transformers does.
 const WEIGHT_SUM_EPS: f64 = 1e-20;
+
+/// How one layer's tokens choose their experts.
+#[derive(Clone, Copy)]
+pub(crate) struct Router {
+    pub(crate) routing: Routing,
+    pub(crate) scoring: Scoring,
+    pub(crate) layer: usize,
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+/// Each value as a share of their sum.
+fn shares(values: &[f64]) -> Vec<f64> {
+    let total: f64 = values.iter().sum();
+    values.iter().map(|value| value / total).collect()
+}
+
+impl Router {
+    /// One token's, for every expert.
+    fn affinities(self, logits: &[f64]) -> Vec<f64> {
+        if self.scoring == Scoring::Sigmoid {
+            return logits.iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect();
+        }
+        let largest = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
+        shares(&Vec::from_iter(logits.iter().map(|logit| (logit - largest).exp())))
+    }
+
+    /// Turns the gradient of one token's affinities into that of its logits.
+    fn affinities_backward(self, affinities: &[f64], grads: &mut [f64]) {
+        let through_total = dot(affinities, grads);
+        for (grad, affinity) in grads.iter_mut().zip(affinities) {
+            *grad = match self.scoring {
+                Scoring::Sigmoid => *grad * affinity * (1.0 - affinity),
+                _ => (*grad - through_total) * affinity,
+            };
+        }
+    }
+}
+
+/// Adds to the gradient of one token's affinities what comes through their [`shares`].
+fn add_share_grads(affinities: &[f64], share_grads: &[f64], grads: &mut [f64]) {
+    let total: f64 = affinities.iter().sum();
+    let through_total = dot(affinities, share_grads) / total;
+    for (grad, share_grad) in grads.iter_mut().zip(share_grads) {
+        *grad += (share_grad - through_total) / total;
+    }
+}
 
 /// The experts that were chosen, `per_token` for each token in turn.
 struct Chosen {
@@ -45,23 +94,20 @@ impl Chosen {
         weights
     }
 
-    /// The gradient of the `[tokens, experts]` logits, from that of the weights.
-    fn logit_grads(&self, weight_grads: &[f64], tokens: usize) -> Vec<f64> {
+    /// The gradient of the `[tokens, experts]` affinities, from that of the weights.
+    fn affinity_grads(&self, weight_grads: &[f64], tokens: usize) -> Vec<f64> {
         let Routing { experts, per_token, normalise, scale, .. } = self.routing;
-        let mut logit_grads = vec![0.0; tokens * experts];
+        let mut affinity_grads = vec![0.0; tokens * experts];
         for (token, grads) in weight_grads.chunks(per_token).enumerate() {
             let own = token * per_token..(token + 1) * per_token;
             let affinities = &self.affinities[own.clone()];
-            let offsets = &self.offsets[own];
             let total = self.divisor(affinities);
-            let weighted = grads.iter().zip(affinities).map(|(grad, affinity)| grad * affinity);
-            let through_total = if normalise { weighted.sum::<f64>() / total } else { 0.0 };
-            for ((grad, affinity), &offset) in grads.iter().zip(affinities).zip(offsets) {
-                let affinity_grad = scale * (grad - through_total) / total;
-                logit_grads[offset] = affinity_grad * affinity * (1.0 - affinity);
+            let through_total = if normalise { dot(grads, affinities) / total } else { 0.0 };
+            for (grad, &offset) in grads.iter().zip(&self.offsets[own]) {
+                affinity_grads[offset] = scale * (grad - through_total) / total;
             }
         }
-        logit_grads
+        affinity_grads
     }
 }
 
@@ -71,32 +117,42 @@ impl Graph<'_> {
         &mut self,
         module: &str,
         x: &Var,
-        routing: Routing,
-        layer: usize,
+        router: Router,
         tokens: Range<usize>,
     ) -> Result<(Vec<usize>, Var), Failure> {
         let slot = self.slot(module);
         let compute = x.value.dtype().compute();
+        let Router { routing, scoring, layer } = router;
         let experts = routing.experts;
+        let observer = self.pass.observer;
         let logits =
             x.value.plain().times(self.pass.weight(slot).transposed(), compute).to_f64()?;
         let affinities: Vec<f64> =
-            logits.into_iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect();
-        let bias_name = self.full_name(&format!("{module}.e_score_correction_bias"));
-        let bias = self.pass.observer.buffer(&bias_name);
-        let with_bias = affinities.iter().zip(bias.iter().cycle());
-        let scores: Vec<f32> = with_bias.map(|(&affinity, bias)| affinity as f32 + bias).collect();
+            logits.chunks(experts).flat_map(|logits| router.affinities(logits)).collect();
+        let mut scores: Vec<f32> = affinities.iter().map(|&affinity| affinity as f32).collect();
+        if scoring == Scoring::Sigmoid {
+            let bias =
+                observer.buffer(&self.full_name(&format!("{module}.e_score_correction_bias")));
+            scores.iter_mut().zip(bias.iter().cycle()).for_each(|(score, bias)| *score += bias);
+        }
         let mut choices: Vec<usize> =
             scores.chunks(experts).flat_map(|scores| routing.choose(scores)).collect();
-        self.pass.observer.routed(layer, tokens, scores, &mut choices);
+        observer.routed(layer, tokens, scores, &mut choices);
+        observer.loaded(&Vec::from_iter(affinities.chunks(experts).flat_map(shares)), &choices);
 
         let chosen = Chosen::new(routing, &choices, &affinities);
         let weights = chosen.weights();
         let Var { node, value: x } = x.clone();
         let weights = x.device().from_f64(&weights, [weights.len(), 1], compute);
         let weights = self.record(weights, move |back, grad| {
-            let logit_grads = chosen.logit_grads(&grad.to_f64()?, x.rows());
-            let logit_grads = x.device().from_f64(&logit_grads, [x.rows(), experts], compute);
+            let mut grads = chosen.affinity_grads(&grad.to_f64()?, x.rows());
+            for (affinities, grads) in affinities.chunks(experts).zip(grads.chunks_mut(experts)) {
+                if let Some(share_grads) = back.pass.observer.share_grads() {
+                    add_share_grads(affinities, share_grads, grads);
+                }
+                router.affinities_backward(affinities, grads);
+            }
+            let logit_grads = x.device().from_f64(&grads, [x.rows(), experts], compute);
             let piece = back.pass.numerics.granule();
             let input = x.cast(compute);
             logit_grads.transposed().add_product_to(input.plain(), back.gradient(slot), piece);

@@ -16,7 +16,27 @@ pub(super) fn inverse(order: &[i64]) -> Vec<i64> {
 }
 
 impl Graph<'_> {
-    pub(crate) fn reshape(&mut self, x: &Var, shape: [usize; 2]) -> Var {
+    /// These columns of each head.
+    pub(crate) fn head_columns(&mut self, x: &Var, head_dim: usize, columns: Range<usize>) -> Var {
+        let tokens = x.value.rows();
+        let heads = x.value.cols() / head_dim;
+        let by_head = self.reshape(x, [tokens * heads, head_dim]);
+        let kept = self.columns(&by_head, columns);
+        self.reshape(&kept, [tokens, heads * kept.value.cols()])
+    }
+
+    /// Each head of `x`, followed by its token's row of `common`.
+    pub(crate) fn join_heads(&mut self, x: &Var, head_dim: usize, common: &Var) -> Var {
+        let tokens = x.value.rows();
+        let heads = x.value.cols() / head_dim;
+        let token_of_row = (0..tokens * heads).map(|row| (row / heads) as i64).collect();
+        let repeated = self.gather_rows(common, token_of_row);
+        let by_head = self.reshape(x, [tokens * heads, head_dim]);
+        let joined = self.join_columns(&by_head, &repeated);
+        self.reshape(&joined, [tokens, heads * joined.value.cols()])
+    }
+
+    fn reshape(&mut self, x: &Var, shape: [usize; 2]) -> Var {
         let node = x.node;
         self.record(x.value.reshape(shape), move |back, grad| {
             back.add(node, grad.reshape(node.shape));
@@ -24,7 +44,7 @@ impl Graph<'_> {
         })
     }
 
-    pub(crate) fn columns(&mut self, x: &Var, columns: Range<usize>) -> Var {
+    fn columns(&mut self, x: &Var, columns: Range<usize>) -> Var {
         let node = x.node;
         self.record(x.value.columns(columns.clone()), move |back, grad| {
             let zeros = |width| grad.device().zeros([grad.rows(), width], grad.dtype());
@@ -35,7 +55,7 @@ impl Graph<'_> {
         })
     }
 
-    pub(crate) fn join_columns(&mut self, left: &Var, right: &Var) -> Var {
+    fn join_columns(&mut self, left: &Var, right: &Var) -> Var {
         let joined = Tensor::join_columns(&[left.value.clone(), right.value.clone()]);
         let left = left.node;
         let right = right.node;
@@ -47,7 +67,7 @@ impl Graph<'_> {
     }
 
     /// Row `i` is row `rows[i]` of `x`. A row may be taken many times.
-    pub(crate) fn gather_rows(&mut self, x: &Var, rows: Vec<i64>) -> Var {
+    pub(super) fn gather_rows(&mut self, x: &Var, rows: Vec<i64>) -> Var {
         let node = x.node;
         self.record(x.value.gather_rows(&rows), move |back, grad| {
             let dtype = back.grad_type(node);

@@ -7,26 +7,26 @@ use super::error::ConfigError;
 /// Keeps every product of three sizes within 64 bits.
 const MAX_SIZE: i64 = 1 << 20;
 
-pub(super) struct Fields<'a>(&'a Map<String, Value>);
+pub(crate) struct Fields<'a>(&'a Map<String, Value>);
 
 impl<'a> Fields<'a> {
-    pub(super) fn of(value: &'a Value, name: &str) -> Result<Self, ConfigError> {
+    pub(crate) fn of(value: &'a Value, name: &str) -> Result<Self, ConfigError> {
         value
             .as_object()
             .map(Self)
             .ok_or_else(|| ConfigError::NotAnObject { name: name.to_owned() })
     }
 
-    pub(super) fn keys(&self) -> impl Iterator<Item = &'a str> {
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &'a str> {
         self.0.keys().map(String::as_str)
     }
 
     /// A null counts as absent.
-    pub(super) fn get(&self, key: &str) -> Option<&'a Value> {
+    pub(crate) fn get(&self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
-    pub(super) fn is_null(&self, key: &str) -> bool {
+    pub(crate) fn is_null(&self, key: &str) -> bool {
         self.0.get(key).is_some_and(Value::is_null)
     }
 
@@ -47,29 +47,52 @@ impl<'a> Fields<'a> {
         }
     }
 
-    pub(super) fn text(&self, key: &str) -> Result<Option<&'a str>, ConfigError> {
+    pub(crate) fn text(&self, key: &str) -> Result<Option<&'a str>, ConfigError> {
         self.typed(key, "a string", Value::as_str)
     }
 
-    pub(super) fn integer(&self, key: &str) -> Result<Option<i64>, ConfigError> {
+    pub(crate) fn integer(&self, key: &str) -> Result<Option<i64>, ConfigError> {
         self.typed(key, "a whole number", Value::as_i64)
     }
 
-    pub(super) fn number(&self, key: &str) -> Result<Option<f64>, ConfigError> {
+    pub(crate) fn number(&self, key: &str) -> Result<Option<f64>, ConfigError> {
         self.typed(key, "a number", Value::as_f64)
     }
 
+    /// `read` gives `None` for an item that is not one of those `expected`.
+    pub(crate) fn list<T>(
+        &self,
+        key: &str,
+        expected: &str,
+        read: impl Fn(&'a Value) -> Option<T>,
+    ) -> Result<Option<Vec<T>>, ConfigError> {
+        let expected = format!("a list of {expected}");
+        self.typed(key, &expected, |value| value.as_array()?.iter().map(&read).collect())
+    }
+
     /// As in Python, a null is false.
-    pub(super) fn flag(&self, key: &str, default: bool) -> Result<bool, ConfigError> {
+    pub(crate) fn flag(&self, key: &str, default: bool) -> Result<bool, ConfigError> {
         let value = self.typed(key, "true or false", Value::as_bool)?;
         Ok(value.unwrap_or(default && !self.is_null(key)))
     }
 
-    pub(super) fn size(&self, key: &str, default: Option<usize>) -> Result<usize, ConfigError> {
+    pub(crate) fn size(&self, key: &str, default: Option<usize>) -> Result<usize, ConfigError> {
         self.at_least(1, key, default)
     }
 
-    pub(super) fn at_least(
+    /// `None` for a null, which unlike an absent key does not take the default.
+    pub(crate) fn nullable_size(
+        &self,
+        key: &str,
+        default: Option<usize>,
+    ) -> Result<Option<usize>, ConfigError> {
+        match self.get(key) {
+            Some(_) => self.size(key, None).map(Some),
+            None => Ok(default.filter(|_| !self.is_null(key))),
+        }
+    }
+
+    pub(crate) fn at_least(
         &self,
         least: i64,
         key: &str,
@@ -81,13 +104,13 @@ impl<'a> Fields<'a> {
         value.or(default).ok_or_else(|| ConfigError::Missing { key: key.to_owned() })
     }
 
-    pub(super) fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, ConfigError> {
+    pub(crate) fn positive(&self, key: &str, default: Option<f64>) -> Result<f64, ConfigError> {
         let value = self.typed(key, "above 0", |value| value.as_f64().filter(|&n| n > 0.0))?;
         value.or(default).ok_or_else(|| ConfigError::Missing { key: key.to_owned() })
     }
 
     /// Refuses a setting unless it is absent or has one of the implemented values.
-    pub(super) fn require(&self, key: &str, implemented: &[Value]) -> Result<(), ConfigError> {
+    pub(crate) fn require(&self, key: &str, implemented: &[Value]) -> Result<(), ConfigError> {
         let Some(value) = self.get(key) else { return Ok(()) };
         let same = |other: &Value| {
             other == value || (other.is_number() && other.as_f64() == value.as_f64())

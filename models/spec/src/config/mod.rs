@@ -1,9 +1,7 @@
 //! A Hugging Face `config.json`, read as transformers reads it.
 
-mod deepseek;
 mod error;
 mod fields;
-mod llama;
 mod rope;
 mod routing;
 
@@ -11,36 +9,16 @@ use std::path::Path;
 
 use serde_json::Value;
 
-pub use self::deepseek::DeepSeek;
-use self::error::ConfigError;
-use self::fields::Fields;
-pub use self::llama::Llama;
+pub(crate) use self::error::ConfigError;
+pub(crate) use self::fields::Fields;
 pub use self::rope::Rope;
 pub use self::routing::Routing;
+use crate::block::BlockBuilder;
 use crate::table::TableBuilder;
-use crate::{Placement, Site, SpecError, Table, read_text};
+use crate::{Architecture, Block, Op, Param, Placement, Site, SpecError, Table, read_text};
 
 const MAX_CONFIG_BYTES: u64 = 16 << 20;
 const MAX_LAYERS: usize = 1024;
-
-/// The model's family, with the settings that only it has.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Architecture {
-    /// Grouped-query attention and a dense MLP: `model_type` is `llama`.
-    Llama(Llama),
-    /// Latent attention and a mixture of experts: `model_type` is `deepseek_v3`.
-    DeepSeek(DeepSeek),
-}
-
-impl Architecture {
-    /// How many columns of a head RoPE turns.
-    fn rotary_width(&self) -> usize {
-        match self {
-            Self::Llama(llama) => llama.head_dim,
-            Self::DeepSeek(deepseek) => deepseek.rope_dim,
-        }
-    }
-}
 
 /// A `config.json` that the built-in engine implements in full.
 #[derive(Clone, Debug, PartialEq)]
@@ -87,22 +65,12 @@ impl ModelConfig {
 
     fn parse(json: Value) -> Result<Self, ConfigError> {
         let fields = Fields::of(&json, "the config")?;
-        let hidden = fields.size("hidden_size", None)?;
-        let architecture = match fields.text("model_type")? {
-            Some("llama") => Architecture::Llama(Llama::read(&fields, hidden)?),
-            Some("deepseek_v3") => Architecture::DeepSeek(DeepSeek::read(&fields)?),
-            other => {
-                return Err(ConfigError::ModelType {
-                    found: other.unwrap_or("missing").to_owned(),
-                });
-            }
-        };
+        let architecture = Architecture::read(&fields)?;
         fields.require("hidden_act", &["silu".into(), "swish".into()])?;
-        fields.require("attention_bias", &[false.into()])?;
         fields.require("attention_dropout", &[0.into()])?;
         fields.require("partial_rotary_factor", &[1.into()])?;
         fields.require("is_causal", &[true.into()])?;
-        for unimplemented in ["quantization_config", "sliding_window", "per_layer_config"] {
+        for unimplemented in ["quantization_config", "per_layer_config"] {
             fields.require(unimplemented, &[])?;
         }
 
@@ -123,13 +91,13 @@ impl ModelConfig {
         };
         Ok(Self {
             vocab,
-            hidden,
+            hidden: fields.size("hidden_size", None)?,
             layers,
             norm_eps: fields.positive("rms_norm_eps", Some(1e-6))?,
             tied: fields.flag("tie_word_embeddings", false)?,
             pad_token,
             init_std: fields.positive("initializer_range", Some(0.02))?,
-            rope: Rope::read(&fields, architecture.rotary_width())?,
+            rope: Rope::read(&fields, architecture.family().rotary_width())?,
             architecture,
             json,
         })
@@ -143,25 +111,28 @@ impl ModelConfig {
         let mut builder = TableBuilder { params: &mut params, prefix: String::new(), site };
         builder.add("model.embed_tokens.weight", &[self.vocab, self.hidden], by_vocabulary);
 
-        let mut blocks = Vec::new();
-        for layer in 0..self.layers {
-            builder.prefix = format!("model.layers.{layer}.");
-            builder.site = Site::Block(layer);
-            blocks.push(match &self.architecture {
-                Architecture::Llama(llama) => llama.block(&mut builder, self.hidden),
-                Architecture::DeepSeek(deepseek) => {
-                    deepseek.block(&mut builder, self.hidden, layer)
-                }
-            });
-        }
+        let blocks = (0..self.layers).map(|layer| self.build_block(layer, &mut params).0).collect();
 
-        builder.prefix = String::new();
-        builder.site = Site::Head;
+        let mut builder =
+            TableBuilder { params: &mut params, prefix: String::new(), site: Site::Head };
         builder.add("model.norm.weight", &[self.hidden], Placement::Replicated);
         if !self.tied {
             builder.add("lm_head.weight", &[self.vocab, self.hidden], by_vocabulary);
         }
         Table { params, blocks }
+    }
+
+    /// What the block with this index computes. The last op's output is the block's.
+    pub fn ops(&self, layer: usize) -> Vec<Op> {
+        self.build_block(layer, &mut Vec::new()).1
+    }
+
+    fn build_block(&self, layer: usize, params: &mut Vec<Param>) -> (Block, Vec<Op>) {
+        let prefix = format!("model.layers.{layer}.");
+        let table = TableBuilder { params, prefix, site: Site::Block(layer) };
+        let mut builder = BlockBuilder::new(self, layer, table);
+        self.architecture.family().block(&mut builder);
+        builder.finish()
     }
 }
 
@@ -186,7 +157,12 @@ mod tests {
             ("llama-tiny", "hidden_act", json!("gelu")),
             ("llama-tiny", "quantization_config", json!({"bits": 4})),
             ("llama-tiny", "rope_scaling", json!({"type": "dynamic", "factor": 2.0})),
-            ("llama-tiny", "model_type", json!("qwen3")),
+            ("llama-tiny", "sliding_window", json!(8)),
+            ("qwen2-tiny", "layer_types", json!(["full_attention"])),
+            ("qwen3-tiny", "layer_types", json!(vec!["linear_attention"; 4])),
+            ("qwen3-tiny", "layer_types", json!(vec!["sliding_attention"; 4])),
+            ("qwen3-moe-tiny", "num_experts_per_tok", json!(9)),
+            ("qwen3-moe-tiny", "mlp_only_layers", json!("0")),
             ("llama-tiny", "num_key_value_heads", json!(3)),
             ("llama-tiny", "head_dim", json!(7)),
             ("llama-tiny", "hidden_size", json!(0)),
@@ -197,6 +173,20 @@ mod tests {
         ] {
             let problem = changed(preset, json!({ key: value })).unwrap_err();
             assert!(problem.contains(key), "{problem}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_model_type_is_refused_as_that_whatever_else_is_missing() {
+        for (config, words) in [
+            (json!({"model_type": "gpt2", "n_embd": 8}), "is `gpt2`"),
+            (json!({"model_type": "llava", "text_config": {"model_type": "llama"}}), "is `llava`"),
+            (json!({"text_config": {"model_type": "gemma3_text"}}), "`gemma3_text` inside `text_"),
+            (json!({"hidden_size": 8}), "is missing"),
+        ] {
+            let problem = ModelConfig::from_json(config).unwrap_err();
+            assert!(problem.starts_with("`model_type` ") && problem.contains(words), "{problem}");
+            assert!(problem.contains("`parity compare`"), "{problem}");
         }
     }
 

@@ -1,7 +1,6 @@
 //! The rule by which a token's scores choose its experts.
 
 use super::error::ConfigError;
-use super::fields::Fields;
 
 const MAX_EXPERTS: usize = 1024;
 
@@ -23,22 +22,11 @@ pub struct Routing {
 }
 
 impl Routing {
-    pub(super) fn read(fields: &Fields) -> Result<Self, ConfigError> {
-        fields.require("scoring_func", &["sigmoid".into()])?;
-        fields.require("topk_method", &["noaux_tc".into()])?;
-        let experts = fields.size("n_routed_experts", None)?;
-        let per_token = fields.size("num_experts_per_tok", Some(8))?;
-        let groups = fields.size("n_group", Some(8))?;
-        let groups_per_token = fields.size("topk_group", Some(4))?;
+    /// Refuses a rule that no token could follow. `key` is what the config calls its experts.
+    pub(crate) fn checked(self, key: &'static str) -> Result<Self, ConfigError> {
+        let Self { experts, per_token, groups, groups_per_token, .. } = self;
         if experts > MAX_EXPERTS {
-            return Err(ConfigError::OverLimit {
-                key: "n_routed_experts",
-                value: experts,
-                limit: MAX_EXPERTS,
-            });
-        }
-        if !experts.is_multiple_of(groups) || experts / groups < 2 {
-            return Err(ConfigError::ExpertGroups { groups, experts });
+            return Err(ConfigError::OverLimit { key, value: experts, limit: MAX_EXPERTS });
         }
         if groups_per_token > groups {
             return Err(ConfigError::GroupsPerToken { groups_per_token, groups });
@@ -47,9 +35,7 @@ impl Routing {
         if per_token > reachable {
             return Err(ConfigError::ExpertsPerToken { per_token, reachable });
         }
-        let normalise = fields.flag("norm_topk_prob", true)?;
-        let scale = fields.positive("routed_scaling_factor", Some(2.5))?;
-        Ok(Self { experts, per_token, groups, groups_per_token, normalise, scale })
+        Ok(self)
     }
 
     /// The experts, in rising order, for one token's biased scores. Ties go to the lower index.

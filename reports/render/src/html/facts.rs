@@ -1,6 +1,7 @@
 //! What is needed to run it again: settings, digests, platform and commits.
 
 use parity_schema::judged::{JudgedPair, JudgedRun, ObservedRun};
+use parity_schema::recipe::Recipe;
 use parity_schema::result::{ArmResult, ScenarioInfo};
 use parity_schema::settings::Training;
 
@@ -20,7 +21,8 @@ pub(super) fn of_run(result: &JudgedRun) -> Vec<Section> {
         let headings = vec![Cell::new("reason"), Cell::new("layouts")];
         sections.push(section("Layouts left out", Table::new("facts", headings, rows.collect())));
     }
-    sections.extend(result.scenarios.iter().map(of_scenario));
+    sections
+        .extend(result.scenarios.iter().map(|it| of_scenario(it, result.recipes.get(&it.name))));
 
     let platform = &result.platform;
     let mut facts = vec![
@@ -82,23 +84,27 @@ fn arm_facts(arm: &ArmResult, run: &ObservedRun) -> Vec<(&'static str, Option<St
     ]
 }
 
-fn of_scenario(scenario: &ScenarioInfo) -> Section {
+fn of_scenario(scenario: &ScenarioInfo, recipe: Option<&Recipe>) -> Section {
     let facts = vec![
         ("file", Some(scenario.path.clone())),
         ("model", scenario.model.clone()),
         ("checkpoint digest", scenario.checkpoint_digest.clone()),
         ("data", scenario.data.clone()),
         ("data digest", scenario.data_digest.clone()),
-        ("settings", scenario.settings.as_ref().map(settings)),
+        ("settings", scenario.settings.as_ref().map(|training| settings(training, recipe))),
     ];
     section(&format!("Scenario {}", scenario.name), list(facts))
 }
 
 /// From the stored form, so that a new setting shows up here unasked.
-fn settings(training: &Training) -> String {
+fn settings(training: &Training, recipe: Option<&Recipe>) -> String {
     let stored = serde_json::to_value(training).unwrap_or_default();
     let set = stored.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-    set.map(|(name, value)| format!("{name} = {value}")).collect::<Vec<_>>().join(", ")
+    let changed = recipe.map(Recipe::changed).unwrap_or_default();
+    set.chain(&changed)
+        .map(|(name, value)| format!("{name} = {value}"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// A table of the facts that are known.

@@ -118,6 +118,13 @@ impl<'a> Clues<'a> {
     }
 
     fn scale_words(&self, scale: PureScale) -> String {
+        let scaled = self.case.candidate.observed.scaled_steps.get(&self.step);
+        if let Some(scaled) = scaled.filter(|it| it.scale > 1.0 && scale.is_near(it.scale)) {
+            return format!(
+                "is {} times too large: that is the loss scale, so it was never unscaled",
+                scaled.scale
+            );
+        }
         // No divisor is one tensor's alone.
         let is_shared = self.outliers.len() > 1;
         let Some(whole) = scale.whole_number().filter(|_| self.may_guess && is_shared) else {

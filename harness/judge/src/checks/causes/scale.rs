@@ -56,6 +56,10 @@ impl PureScale {
         self.nearest_whole(self.factor).or(self.nearest_whole(self.factor.recip()))
     }
 
+    pub(super) fn is_near(self, factor: f64) -> bool {
+        (self.factor / factor - 1.0).abs() <= self.slack.min(MOST_SLACK)
+    }
+
     pub(super) fn words(self) -> String {
         match (self.nearest_whole(self.factor), self.nearest_whole(self.factor.recip())) {
             (Some(times), _) => format!("is exactly {times} times too large"),

@@ -6,14 +6,15 @@ mod owed;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use parity_schema::arm::{Declared, Strategy};
+use parity_schema::arm::{Declared, Strategy, Zero};
 use parity_schema::collective::{Count, Trace};
+use parity_schema::recipe::Recipe;
 use parity_schema::record::ArmRecord;
 use parity_schema::result::Check;
 use parity_schema::settings::Training;
 use parity_spec::{SpecError, Table, TensorSet};
 
-use self::owed::{Key, owed};
+use self::owed::{Contract, Key};
 use crate::case::{Case, Side};
 use crate::coverage::Seen;
 use crate::evidence::table_of;
@@ -25,8 +26,20 @@ const MOST_FINDINGS: usize = 32;
 
 /// What one step owes on rank 0, as a collectives table without sizes.
 pub fn collectives_due(table: &Table, training: &Training, strategy: Strategy) -> Vec<Count> {
+    collectives_due_with(table, training, Recipe::default(), strategy, Zero::Off)
+}
+
+/// As [`collectives_due`], for a run that has a recipe or a stage of ZeRO.
+pub fn collectives_due_with(
+    table: &Table,
+    training: &Training,
+    recipe: Recipe,
+    strategy: Strategy,
+    zero: Zero,
+) -> Vec<Count> {
+    let contract = Contract { table, training, recipe, strategy, zero };
     let mut rows = BTreeMap::new();
-    for (Key { phase, kind, axis, .. }, dtype) in owed(table, training, strategy, 0) {
+    for (Key { phase, kind, axis, .. }, dtype) in contract.owed(0) {
         let empty = Count { phase, kind, axis, dtype, count: 0, elements: 0 };
         rows.entry((phase, kind, axis, dtype)).or_insert(empty).count += 1;
     }
@@ -54,6 +67,7 @@ pub(super) fn check(case: &Case, findings: &mut Findings) -> Result<(), SpecErro
     let is_compared = !has_itemised
         && !is_own_trace(case.baseline)
         && case.baseline.declared == case.candidate.declared
+        && case.baseline.observed.zero == case.candidate.observed.zero
         && hold_to_each_other(case, findings);
     claim(case, is_compared, findings)
 }
@@ -128,19 +142,23 @@ fn hold_to_declaration(
     let own_table = own_setup.and_then(table_of);
     let table = own_table.as_ref().or(case.table);
     let training = own_setup.map(|setup| &setup.training).or(case.training);
+    let recipe = own_setup.map(|setup| setup.recipe).unwrap_or_default();
 
     // The same fault on many ranks is one finding.
     let mut told = BTreeSet::new();
     for trace in &arm.measured.traces {
         let strategy = declared.at(trace.step.unwrap_or(i64::MAX));
+        let is_own_layout = strategy.layout == declared.strategy.layout;
+        let zero = if is_own_layout { arm.observed.zero } else { Zero::Off };
         let problems = match (table, training) {
             (Some(table), Some(training)) if arm.observed.itemised_traces => {
-                itemised::problems(&owed(table, training, strategy, trace.rank), trace)
+                let contract = Contract { table, training, recipe, strategy, zero };
+                itemised::problems(&contract.owed(trace.rank), trace)
             }
             _ => {
                 let gradients = gradient_elements(case, arm)?;
                 let trace = &attached::for_layout(arm, trace);
-                profiled_problems(trace, &strategy, declared.states_precision, gradients)
+                profiled_problems(trace, &strategy, zero, declared.states_precision, gradients)
             }
         };
         for problem in problems {
@@ -156,12 +174,15 @@ fn hold_to_declaration(
 fn profiled_problems(
     trace: &Trace,
     strategy: &Strategy,
+    zero: Zero,
     states_precision: bool,
     gradient_elements: Option<u64>,
 ) -> Vec<String> {
-    let mut problems = traces::hold_to_layout(trace, strategy, states_precision);
+    let plain = traces::without_zero(trace, strategy, zero);
+    let mut problems = traces::hold_to_layout(&plain, strategy, states_precision);
+    problems.extend(traces::hold_to_zero(trace, zero));
     if let Some(elements) = gradient_elements {
-        problems.extend(traces::hold_to_gradient_size(trace, strategy.layout, elements));
+        problems.extend(traces::hold_to_gradient_size(&plain, strategy.layout, elements));
     }
     problems.extend(traces::wait_findings(trace));
     problems.into_iter().map(|finding| finding.message).collect()

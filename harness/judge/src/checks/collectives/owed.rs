@@ -1,15 +1,18 @@
 //! The calls that one step owes on one rank, worked out from the layout and the model's table of
 //! placements alone. It shares no code with the engine, so neither can hide the other's mistake.
 
-use parity_schema::arm::{Precision, Strategy};
+use parity_schema::arm::{Strategy, Zero};
 use parity_schema::collective::Kind::{
     AllGather, AllReduce, AllToAll, Broadcast, Recv, ReduceScatter, Send,
 };
 use parity_schema::collective::Phase::{Backward, Clip, Forward, Metrics, Optimizer};
 use parity_schema::collective::{Axis, Dtype, Kind, Payload, Phase};
 use parity_schema::layout::Layout;
+use parity_schema::recipe::Recipe;
 use parity_schema::settings::Training;
-use parity_spec::{Placement, Site, Table};
+use parity_spec::{Param, Placement, Site, Table};
+
+use crate::precision::dtype_of;
 
 /// The gradient norm reduces the largest magnitude, and then the squares on the scale that it sets.
 const NORM_ALL_REDUCES: usize = 2;
@@ -35,37 +38,50 @@ pub(super) struct Key {
     pub(super) payload: Payload,
 }
 
-/// Within a unit, the calls for weights and gradients are in the order that they are due.
-pub(super) fn owed(
-    table: &Table,
-    training: &Training,
-    strategy: Strategy,
-    rank: usize,
-) -> Vec<(Key, Dtype)> {
-    let layout = strategy.layout;
-    // pp is the outermost axis of the mesh.
-    let pipeline_rank = rank / (layout.ranks() / layout.pp);
-    let has_embedding = pipeline_rank == 0;
-    let has_head = pipeline_rank + 1 == layout.pp;
+/// All that decides what a step owes.
+pub(super) struct Contract<'a> {
+    pub(super) table: &'a Table,
+    pub(super) training: &'a Training,
+    pub(super) recipe: Recipe,
+    pub(super) strategy: Strategy,
+    pub(super) zero: Zero,
+}
 
-    let dtypes = Dtypes::new(training, strategy);
-    let mut due = OwedCalls { table, strategy, dtypes, calls: Vec::new() };
-    due.root(has_embedding, has_head);
-    let mut has_experts = false;
-    for stage in (pipeline_rank..strategy.stages()).step_by(layout.pp) {
-        for layer in strategy.stage_layers(stage, table.blocks.len()) {
-            due.block(layer);
-            has_experts |= table.blocks[layer].routing.is_some();
+impl Contract<'_> {
+    /// Within a unit, the calls for weights and gradients are in the order that they are due.
+    pub(super) fn owed(&self, rank: usize) -> Vec<(Key, Dtype)> {
+        let Self { table, training, recipe, strategy, zero } = *self;
+        let layout = strategy.layout;
+        // pp is the outermost axis of the mesh.
+        let pipeline_rank = rank / (layout.ranks() / layout.pp);
+        let has_embedding = pipeline_rank == 0;
+        let has_head = pipeline_rank + 1 == layout.pp;
+        let has_aux_loss = recipe.aux_loss_coef > 0.0 && table.routing().is_some();
+        // Its gradient needs the loads of every microbatch, so a forward first counts them.
+        let body_forwards = if has_aux_loss && strategy.microbatches > 1 { 2 } else { 1 };
+
+        let dtypes = Dtypes::new(training, strategy);
+        let mut due = OwedCalls { table, strategy, zero, body_forwards, dtypes, calls: Vec::new() };
+        due.root(has_embedding, has_head);
+        let mut has_routing_bias = false;
+        for stage in (pipeline_rank..strategy.stages()).step_by(layout.pp) {
+            for layer in strategy.stage_layers(stage, table.blocks.len()) {
+                due.block(layer);
+                has_routing_bias |= due.is_placed(Site::Block(layer), Placement::Buffer);
+            }
+            due.stage_boundaries(stage);
         }
-        due.stage_boundaries(stage);
+        due.gradient_norm();
+        due.loss(training);
+        if has_aux_loss {
+            due.aux_loss();
+        }
+        // Routing biases are fp32, so a rate that rounds to 0 there moves none.
+        if has_routing_bias && training.load_balance_rate as f32 != 0.0 {
+            due.expert_loads();
+        }
+        due.calls
     }
-    due.gradient_norm();
-    due.loss(training);
-    // Routing biases are fp32, so a rate that rounds to 0 there moves none.
-    if has_experts && training.load_balance_rate as f32 != 0.0 {
-        due.expert_loads();
-    }
-    due.calls
 }
 
 /// The types that tensors travel in.
@@ -88,14 +104,6 @@ impl Dtypes {
         } else {
             Self { compute, partial: compute, reduce: dtype_of(strategy.reduce_precision) }
         }
-    }
-}
-
-fn dtype_of(precision: Precision) -> Dtype {
-    match precision {
-        Precision::Bf16 => Dtype::Bf16,
-        Precision::Fp32 => Dtype::Fp32,
-        Precision::Fp64 => Dtype::Fp64,
     }
 }
 
@@ -140,7 +148,7 @@ struct FsdpUnit<'a> {
     name: &'a str,
     sharded_over: Axis,
     reshard_after_forward: bool,
-    /// One for each kind of replicated parameter that tp ranks apply to different tokens.
+    /// One for each kind of whole parameter that tp ranks apply to different tokens or heads.
     tp_all_reduces: usize,
 }
 
@@ -148,6 +156,9 @@ struct FsdpUnit<'a> {
 struct OwedCalls<'a> {
     table: &'a Table,
     strategy: Strategy,
+    zero: Zero,
+    /// How often a microbatch goes forward through all but the head.
+    body_forwards: usize,
     dtypes: Dtypes,
     calls: Vec<(Key, Dtype)>,
 }
@@ -160,6 +171,22 @@ impl OwedCalls<'_> {
         }
     }
 
+    fn is_placed(&self, site: Site, placement: Placement) -> bool {
+        self.table.params.iter().any(|param| param.site == site && param.placement == placement)
+    }
+
+    /// The kinds of parameter at a site whose gradient each tp rank has only a part of.
+    fn tp_all_reduces(&self, site: Site) -> usize {
+        let Strategy { layout, sequence_parallel, .. } = self.strategy;
+        let is_partial = [
+            // Norms see only this rank's tokens under sequence parallelism, as a router does under ep.
+            (Placement::Replicated, sequence_parallel),
+            (Placement::Router, layout.ep > 1),
+            (Placement::PerHead, true),
+        ];
+        is_partial.iter().filter(|&&(placement, is)| is && self.is_placed(site, placement)).count()
+    }
+
     fn root(&mut self, has_embedding: bool, has_head: bool) {
         let is_tied = self.table.params[0].site == Site::Tied;
         let is_tied_across_stages = is_tied && has_embedding != has_head;
@@ -167,8 +194,7 @@ impl OwedCalls<'_> {
             self.tied_embedding();
         }
         if has_head || (has_embedding && !is_tied_across_stages) {
-            // Under sequence parallelism, the final norm sees only this rank's tokens.
-            let tp_all_reduces = usize::from(has_head && self.strategy.sequence_parallel);
+            let tp_all_reduces = if has_head { self.tp_all_reduces(Site::Head) } else { 0 };
             self.fsdp_unit(FsdpUnit {
                 name: ROOT,
                 sharded_over: Axis::Fsdp,
@@ -177,16 +203,15 @@ impl OwedCalls<'_> {
             });
         }
 
-        let mut exchanges = Vec::new();
         if has_embedding {
             // Only one rank holds each token's row, so this sum is exact in any type.
-            exchanges.push(self.rowwise_output(self.dtypes.compute));
+            let lookup = self.rowwise_output(self.dtypes.compute);
+            self.activations(ROOT, &[lookup], self.body_forwards, false);
         }
         if has_head {
-            exchanges.push(self.colwise_input());
-            exchanges.extend(self.logits());
+            let exchanges = [vec![self.colwise_input()], self.logits()].concat();
+            self.activations(ROOT, &exchanges, 1, false);
         }
-        self.activations(ROOT, &exchanges, false);
     }
 
     /// The two stages that hold a copy swap their gradients of it.
@@ -204,16 +229,13 @@ impl OwedCalls<'_> {
 
     fn block(&mut self, layer: usize) {
         let table = self.table;
-        let Strategy { layout, reshard_after_forward, sequence_parallel, recompute, .. } =
-            self.strategy;
+        let Strategy { layout, reshard_after_forward, recompute, .. } = self.strategy;
         let Dtypes { compute, partial, .. } = self.dtypes;
         let name = format!("layer {layer}");
         let block = &table.blocks[layer];
         let under_ep = block.routing.is_some() && layout.ep > 1;
 
-        // The norms see only this rank's tokens under sequence parallelism, as the router does
-        // under ep.
-        let tp_all_reduces = usize::from(sequence_parallel) + usize::from(under_ep);
+        let tp_all_reduces = self.tp_all_reduces(Site::Block(layer));
         self.fsdp_unit(FsdpUnit {
             name: &name,
             sharded_over: Axis::Fsdp,
@@ -229,13 +251,12 @@ impl OwedCalls<'_> {
             });
         }
 
-        let mut exchanges = Vec::new();
-        for param in &table.params {
+        let is_dense_rowwise = |param: &&Param| {
             let is_dense = param.site == Site::Block(layer) && param.expert.is_none();
-            if is_dense && matches!(param.placement, Placement::Rowwise { .. }) {
-                exchanges.push(self.rowwise_output(partial));
-            }
-        }
+            is_dense && matches!(param.placement, Placement::Rowwise { .. })
+        };
+        let rowwise = table.params.iter().filter(is_dense_rowwise).count();
+        let mut exchanges = vec![self.rowwise_output(partial); rowwise];
         exchanges.extend(std::iter::repeat_n(self.colwise_input(), block.colwise_inputs.len()));
         let whole_sequence =
             Exchange::over(Axis::Cp).forward(AllGather, compute).backward(ReduceScatter, partial);
@@ -243,7 +264,7 @@ impl OwedCalls<'_> {
         if block.routing.is_some() {
             exchanges.extend(self.routed_experts(under_ep));
         }
-        self.activations(&name, &exchanges, recompute);
+        self.activations(&name, &exchanges, self.body_forwards, recompute);
     }
 
     /// Megatron's `f`: the identity in forward, and an all-reduce in backward. Sequence
@@ -312,20 +333,27 @@ impl OwedCalls<'_> {
         if stage + 1 < self.strategy.stages() {
             exchanges.push(over_pp.forward(Send, compute).backward(Recv, compute));
         }
-        self.activations(NO_UNIT, &exchanges, false);
+        self.activations(NO_UNIT, &exchanges, self.body_forwards, false);
     }
 
-    /// Each exchange, once for each microbatch.
-    fn activations(&mut self, unit: &str, exchanges: &[Exchange], recompute: bool) {
+    /// Each exchange, for each microbatch's `forwards` and its one backward.
+    fn activations(
+        &mut self,
+        unit: &str,
+        exchanges: &[Exchange],
+        forwards: usize,
+        recompute: bool,
+    ) {
         let microbatches = self.strategy.microbatches;
         for &Exchange { axis, forward, backward } in exchanges {
             let payload = if axis == Axis::Ep { Payload::Tokens } else { Payload::Activations };
             let recomputed = if recompute { forward } else { None };
-            for (phase, call) in [(Forward, forward), (Backward, recomputed), (Backward, backward)]
-            {
+            let passes =
+                [(Forward, forward, forwards), (Backward, recomputed, 1), (Backward, backward, 1)];
+            for (phase, call, times) in passes {
                 let Some((kind, dtype)) = call else { continue };
                 let key = Key { unit: unit.into(), phase, kind, axis, payload };
-                self.owe(key, dtype, microbatches);
+                self.owe(key, dtype, times * microbatches);
             }
         }
     }
@@ -336,7 +364,7 @@ impl OwedCalls<'_> {
         let FsdpUnit { name, sharded_over, reshard_after_forward, tp_all_reduces } = unit;
         let microbatches = self.strategy.microbatches;
         if reshard_after_forward {
-            self.weights(name, Forward, sharded_over, microbatches);
+            self.weights(name, Forward, sharded_over, self.body_forwards * microbatches);
             self.weights(name, Backward, sharded_over, microbatches);
         } else {
             self.weights(name, Forward, sharded_over, 1);
@@ -344,10 +372,15 @@ impl OwedCalls<'_> {
 
         self.gradients(name, AllReduce, Axis::Tp, tp_all_reduces);
         self.gradients(name, ReduceScatter, sharded_over, 1);
-        self.gradients(name, AllReduce, Axis::Ddp, 1);
+        let over_ddp = if self.zero == Zero::Gradients { ReduceScatter } else { AllReduce };
+        self.gradients(name, over_ddp, Axis::Ddp, 1);
         // Under ep, the cp ranks are among those that split or shard the experts.
         if sharded_over == Axis::Fsdp {
             self.gradients(name, AllReduce, Axis::Cp, 1);
+        }
+        // Under ZeRO, each ddp rank has updated only its own part.
+        if !self.zero.is_off() {
+            self.weights(name, Optimizer, Axis::Ddp, 1);
         }
     }
 
@@ -364,7 +397,8 @@ impl OwedCalls<'_> {
     }
 
     fn gradient_norm(&mut self) {
-        for axis in [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp] {
+        let under_zero = (!self.zero.is_off()).then_some(Axis::Ddp);
+        for axis in [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Pp].into_iter().chain(under_zero) {
             self.statistics(Clip, AllReduce, axis, NORM_ALL_REDUCES);
         }
     }
@@ -377,6 +411,13 @@ impl OwedCalls<'_> {
         self.statistics(Metrics, AllReduce, Axis::Ddp, sums);
         self.statistics(Metrics, AllReduce, Axis::Cp, 1);
         self.statistics(Metrics, Broadcast, Axis::Pp, 1);
+    }
+
+    /// It pools the tokens of the global batch and the layers of every stage.
+    fn aux_loss(&mut self) {
+        for axis in [Axis::Tp, Axis::Cp, Axis::Fsdp, Axis::Ddp, Axis::Pp] {
+            self.statistics(Metrics, AllReduce, axis, 1);
+        }
     }
 
     /// Load balancing needs each expert's count of tokens over the global batch.

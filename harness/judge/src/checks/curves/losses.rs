@@ -150,7 +150,11 @@ fn end_where_too_wide<'a>(losses: &'a [Point], findings: &mut Findings) -> &'a [
     };
     findings.result.judged_through_step = losses[..index].last().map(|point| point.step);
     let Point { step, allowed, .. } = losses[index];
-    findings
-        .note(format!("from step {step} the loss may be off by {allowed:.1e}, so it says little"));
+    // A band ends at a step that only one arm skipped, which has a note of its own.
+    if allowed.is_finite() {
+        findings.note(format!(
+            "from step {step} the loss may be off by {allowed:.1e}, so it says little"
+        ));
+    }
     &losses[..index]
 }

@@ -9,6 +9,7 @@ use crate::Standard;
 use crate::case::Case;
 use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
+use crate::skips::LoneSkip;
 use crate::steps::Logged;
 
 pub(super) fn check(case: &Case, norms: &[Point], findings: &mut Findings) {
@@ -38,7 +39,9 @@ fn check_blown_up(case: &Case, findings: &mut Findings) -> bool {
     let mut has_blown_up = false;
     for (side, arm) in case.arms() {
         let curve = &arm.measured.curve;
-        let lost: Vec<(i64, f64)> = norms_of(curve).filter(|(_, it)| !it.is_finite()).collect();
+        // The engine's scaler may take many steps to find a scale, and says which.
+        let is_lost = |&(step, norm): &(i64, f64)| !norm.is_finite() && !arm.overflowed_at(step);
+        let lost = Vec::from_iter(norms_of(curve).filter(is_lost));
         let all = norms_of(curve).count();
         if 2 * lost.len() > all && curve.loss.iter().all(|loss| loss.is_finite()) {
             has_blown_up = true;
@@ -55,7 +58,9 @@ fn check_blown_up(case: &Case, findings: &mut Findings) -> bool {
 }
 
 fn check_gaps(case: &Case, norms: &[Point], findings: &mut Findings) {
-    let is_one_sided = |point: &Point| point.baseline.is_finite() != point.candidate.is_finite();
+    let is_one_sided = |point: &Point| {
+        point.gap != 0.0 && point.baseline.is_finite() != point.candidate.is_finite()
+    };
     let is_outside = |&(index, point): &(usize, &Point)| match case.standard {
         // An overflow that the next step recovers from is a loss scaler's, which one arm may have.
         Standard::Tolerance { .. } => {
@@ -71,6 +76,10 @@ fn check_gaps(case: &Case, norms: &[Point], findings: &mut Findings) {
         let gap = (candidate / baseline - 1.0).abs();
         let limit = if allowed == 0.0 { "no gap".into() } else { format!("{allowed:.1e}") };
         message += &format!(", {gap:.1e} of it apart, and {limit} is allowed");
+    }
+    if let Some(skip) = LoneSkip::first(case.baseline, case.candidate).filter(|it| it.step == step)
+    {
+        message += &format!(": only the {} overflowed, and skipped its update", skip.side);
     }
     findings.fail(Symptom::GradNorm, Some(step), None, message);
 }

@@ -5,6 +5,7 @@ use parity_schema::record::Record;
 use crate::Standard;
 use crate::case::Case;
 use crate::noise::{Width, norm_gap};
+use crate::skips::is_skipped;
 
 /// Past this, honest norms spike at different steps, and are not compared.
 const MEANINGFUL_NORM_BAND: f64 = 1.0;
@@ -69,7 +70,8 @@ impl Points {
             let bounds = Bounds::at(step, case.standard);
             points.losses.push(bounds.loss(loss(baseline, index), loss(candidate, other)));
             if let (Some(due), Some(seen)) = (norm(baseline, index), norm(candidate, other)) {
-                points.norms.push(bounds.norm(due, seen));
+                let is_skipped = case.arms().iter().any(|(_, arm)| is_skipped(arm, step));
+                points.norms.push(bounds.norm(due, seen, is_skipped));
             }
         }
         points
@@ -112,17 +114,25 @@ impl<'a> Bounds<'a> {
         }
     }
 
-    fn norm(&self, baseline: Reading, candidate: Reading) -> Point {
-        let size = baseline.value.abs().min(candidate.value.abs()).max(f64::MIN_POSITIVE);
+    fn norm(&self, baseline: Reading, candidate: Reading, is_skipped: bool) -> Point {
+        let least = baseline.value.abs().min(candidate.value.abs());
+        let size = if least.is_finite() { least.max(f64::MIN_POSITIVE) } else { 1.0 };
         let band = self.width.and_then(|width| width.grad_norm);
         let bound = band.filter(|&band| band <= MEANINGFUL_NORM_BAND).map(|band| band * size);
         // A scaler's skipped step logs a norm that is not finite, and two such logs agree.
+        let are_lost = !baseline.value.is_finite() && !candidate.value.is_finite();
         let are_nan = baseline.value.is_nan() && candidate.value.is_nan();
+        // The band has no end once the arms have honestly skipped different steps.
+        let is_excused = is_skipped && (are_lost || band.is_some_and(f64::is_infinite));
         Point {
             step: self.step,
             baseline: baseline.value,
             candidate: candidate.value,
-            gap: if are_nan { 0.0 } else { norm_gap(baseline.value, candidate.value) },
+            gap: if are_nan || is_excused {
+                0.0
+            } else {
+                norm_gap(baseline.value, candidate.value)
+            },
             allowed: self.as_printed(bound, baseline, candidate) / size,
             unit: baseline.unit.max(candidate.unit) / size,
             is_widened: false,

@@ -108,7 +108,8 @@ fn check_arm(
             }
         }
     }
-    check_mean(side, &arm.measured, findings);
+    check_mean(side, arm, findings);
+    check_skips(side, arm, findings);
     check_resume(side, arm, findings);
     let rebuilt = match adamw_settings(case) {
         Some(training) => rebuilt::check(case, side, arm, training, findings)?,
@@ -194,18 +195,22 @@ fn check_norm(
 }
 
 /// A wrong weighting of ranks' losses can move the gradients less than bf16 rounding does.
-fn check_mean(side: Side, record: &Record, findings: &mut Findings) {
-    let losses = record.curve.steps.iter().zip(&record.curve.loss);
-    for ((&step, loss), mean) in losses.zip(&record.token_means) {
+fn check_mean(side: Side, arm: &ArmRecord, findings: &mut Findings) {
+    let Record { curve, token_means, .. } = &arm.measured;
+    let aux_loss = |step| arm.observed.aux_losses.get(step).copied().unwrap_or(0.0);
+    let losses = curve.steps.iter().zip(&curve.loss).map(|(step, loss)| loss - aux_loss(step));
+    let beside_means = Vec::from_iter(losses.zip(token_means));
+    for (&step, &(loss, mean)) in curve.steps.iter().zip(&beside_means) {
         if (loss - mean).abs() > FP32_ROUNDOFF * mean.abs().max(1.0) {
-            let is_one_factor = |(other_loss, other_mean): (&f64, &f64)| {
+            let is_one_factor = |&(other_loss, other_mean): &(f64, &f64)| {
                 norm_gap(other_loss / other_mean, loss / mean) < FP32_ROUNDOFF
             };
-            let mut steps = record.curve.loss.iter().zip(&record.token_means);
-            let cause = match (steps.len(), steps.all(is_one_factor)) {
+            let cause = match (beside_means.len(), beside_means.iter().all(is_one_factor)) {
                 (1, _) => "",
                 (_, true) => ": every step has that factor, so the divisor is wrong",
-                (_, false) => ": tokens are weighted wrongly, as in a mean of ranks' means",
+                (_, false) => {
+                    ": tokens are weighted wrongly, as in a mean of ranks' means, or of microbatches'"
+                }
             };
             let message = format!(
                 "at step {step} the {side} trained on a loss of {loss:.7}, and its own tokens' \
@@ -215,6 +220,18 @@ fn check_mean(side: Side, record: &Record, findings: &mut Findings) {
             return;
         }
     }
+}
+
+/// A step that overflows on any rank is skipped on every rank.
+fn check_skips(side: Side, arm: &ArmRecord, findings: &mut Findings) {
+    let mut steps = arm.observed.scaled_steps.iter();
+    let Some((&step, scaled)) = steps.find(|(_, it)| !it.updated_ranks.is_empty()) else { return };
+    let ranks = Vec::from_iter(scaled.updated_ranks.iter().map(|rank| format!("rank {rank}")));
+    let message = format!(
+        "at step {step} the {side}'s gradients overflowed, and {} did not skip the update",
+        listed(&ranks)
+    );
+    findings.fail(Symptom::Update, Some(step), None, message);
 }
 
 fn check_resume(side: Side, arm: &ArmRecord, findings: &mut Findings) {

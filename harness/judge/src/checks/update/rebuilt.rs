@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use parity_schema::record::{ArmRecord, Record};
+use parity_schema::record::ArmRecord;
 use parity_schema::settings::Training;
 use parity_schema::words::{counted, listed};
 use parity_spec::{SpecError, TensorSet};
@@ -12,6 +12,7 @@ use super::settings;
 use crate::case::{Case, Side};
 use crate::coverage::widest;
 use crate::findings::{Findings, Symptom};
+use crate::skips::is_skipped;
 use crate::tensors::{global_norm, sort_backward, square_sum};
 
 /// The share of a step's change that it may be off by. Rebuilt moments lack the arm's roundings and
@@ -97,7 +98,7 @@ pub(super) fn check(
     training: &Training,
     findings: &mut Findings,
 ) -> Result<Rebuilt, SpecError> {
-    let history = History::open(&arm.measured, training)?;
+    let history = History::open(arm, training)?;
     let names = history.updates.iter().flat_map(|update| update.gradients.names());
     let mut trails = Vec::new();
     let mut misses = Vec::new();
@@ -137,7 +138,8 @@ pub(super) fn check(
 }
 
 impl<'a> History<'a> {
-    fn open(record: &Record, training: &'a Training) -> Result<Self, SpecError> {
+    fn open(arm: &ArmRecord, training: &'a Training) -> Result<Self, SpecError> {
+        let record = &arm.measured;
         let mut updates = Vec::new();
         for step in 1..training.steps as i64 {
             let Some(now) = record.probes.get(&step) else { break };
@@ -147,6 +149,9 @@ impl<'a> History<'a> {
             }
             let gradients = TensorSet::open(&now.gradients)?;
             let norm = global_norm(&gradients)?;
+            if !norm.is_finite() && is_skipped(arm, step) {
+                break;
+            }
             updates.push(Update {
                 gradients,
                 before: TensorSet::open(&now.weights)?,

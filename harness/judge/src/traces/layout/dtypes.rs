@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use parity_schema::arm::{Precision, Strategy};
 use parity_schema::collective::{Axis, Dtype, Event, Kind, Phase};
+use parity_schema::words::{call_name, counted};
 
 use super::traffic::Traffic;
-use parity_schema::words::{call_name, counted};
+use crate::precision::dtype_of;
 
 /// Calls that are alike in these share a message, and messages come in this order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -34,11 +35,7 @@ fn hold(
     setting: &str,
     precision: Precision,
 ) -> Vec<String> {
-    let due = match precision {
-        Precision::Bf16 => Dtype::Bf16,
-        Precision::Fp32 => Dtype::Fp32,
-        Precision::Fp64 => Dtype::Fp64,
-    };
+    let due = dtype_of(precision);
     let mut counts: BTreeMap<WrongDtype, usize> = BTreeMap::new();
     for &event in events {
         // FSDP gathers weights of mixed dtypes as bytes, which say nothing of their precision.

@@ -6,6 +6,7 @@ mod kinds;
 mod owed;
 mod sizes;
 mod traffic;
+mod zero;
 
 use parity_schema::arm::Strategy;
 use parity_schema::collective::Trace;
@@ -14,6 +15,7 @@ use parity_schema::result::Finding;
 pub use self::sizes::hold_to_gradient_size;
 pub(crate) use self::sizes::reduced_elements;
 use self::traffic::Traffic;
+pub(crate) use self::zero::{hold_to_zero, without_zero};
 use super::finding;
 
 /// Reports the calls that the layout owes and the trace lacks, the calls that it cannot explain

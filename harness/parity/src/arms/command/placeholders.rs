@@ -159,8 +159,10 @@ impl Placeholders {
             "cp": layout.cp,
             "pp": layout.pp,
             "ep": layout.ep,
+            "zero": arm.zero,
             "torch_dtype": match arm.strategy.precision {
                 Precision::Bf16 => "bfloat16",
+                Precision::Fp16 => "float16",
                 Precision::Fp32 => "float32",
                 Precision::Fp64 => "float64",
             },
@@ -171,7 +173,8 @@ impl Placeholders {
 
         // A later part's value takes the place of an earlier one's.
         let mut settings = Map::new();
-        for part in [training, json!(arm.strategy), run, json!(handover)] {
+        for part in [training, json!(scenario.recipe()), json!(arm.strategy), run, json!(handover)]
+        {
             if let Value::Object(fields) = part {
                 settings.extend(fields);
             }

@@ -9,10 +9,27 @@ use crate::backend::Heads;
 use crate::cuda::raw::launch;
 use crate::cuda::tensor_core::{self, SIDE};
 use crate::cuda::{Cuda, Runtime, attention, matmul, tiled_attention};
-use crate::{Attention, DType, Out, Tensor};
+use crate::{DType, MaskedAttention, Out, Tensor};
 
-fn sizes_of(spec: &Attention, sizes: Heads) -> attention::SizesLaunch<Runtime> {
-    attention::SizesLaunch::new(sizes.queries, sizes.keys, spec.heads, spec.kv_heads, spec.scale)
+fn sizes_of(spec: &MaskedAttention, sizes: Heads) -> attention::SizesLaunch<Runtime> {
+    let Heads { queries, keys, .. } = sizes;
+    let has_first_keys = spec.first_keys.is_some();
+    attention::SizesLaunch::new(
+        queries,
+        keys,
+        spec.heads,
+        spec.kv_heads,
+        spec.scale,
+        has_first_keys,
+    )
+}
+
+/// What the kernels take as `positions`: those of a sequence's queries, and then any first keys.
+fn positions_of(spec: &MaskedAttention) -> Tensor {
+    match &spec.first_keys {
+        Some(first_keys) => Tensor::join_rows(&[spec.positions.clone(), first_keys.clone()]),
+        None => spec.positions.clone(),
+    }
 }
 
 fn grid(across: usize, length: usize, each: usize) -> CubeCount {
@@ -43,12 +60,12 @@ impl Cuda {
         &self,
         [out, log_sums]: &[Out; 2],
         qkv: [&Tensor; 3],
-        spec: &Attention,
+        spec: &MaskedAttention,
     ) {
         let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
         let [queries, keys, values] = qkv.map(input);
         let heads = spec.sequences * spec.heads;
-        let positions = input(&spec.positions);
+        let positions = input(&positions_of(spec));
         if self.attends_on_cores(out.dtype, sizes) {
             assert!(qkv.into_iter().all(is_aligned));
             return launch!(tensor_core::attention::forward(
@@ -88,15 +105,16 @@ impl Cuda {
         [query_grad, key_grad, value_grad]: &[Out; 3],
         qkv: [&Tensor; 3],
         [out, log_sums, grad]: [&Tensor; 3],
-        spec: &Attention,
+        spec: &MaskedAttention,
         piece: usize,
     ) {
         let sizes @ Heads { key_dim, value_dim, .. } = spec.sizes(qkv);
         let by_head = [log_sums.len(), value_dim];
         let sum = key_grad.dtype;
         let mean_slopes = out.reshape(by_head).row_dots(&grad.reshape(by_head));
+        let positions = positions_of(spec);
         let arrays =
-            || [qkv[0], qkv[1], qkv[2], grad, log_sums, &mean_slopes, &spec.positions].map(input);
+            || [qkv[0], qkv[1], qkv[2], grad, log_sums, &mean_slopes, &positions].map(input);
         let heads = spec.heads * spec.sequences;
         let kv_heads = spec.kv_heads * spec.sequences;
         let on_cores = self.attends_on_cores(grad.dtype(), sizes);

@@ -189,6 +189,7 @@ fn data_type(dtype: DType) -> c_int {
     match dtype {
         DType::F32 => 0,
         DType::F64 => 1,
+        DType::F16 => 2,
         DType::Bf16 => 14,
         DType::I64 | DType::Grid { .. } => unreachable!("cuBLAS gets only floats"),
     }

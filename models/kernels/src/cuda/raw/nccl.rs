@@ -179,6 +179,7 @@ impl Communicator {
         cubecl::future::block_on(client.sync()).map_err(failed("a GPU kernel"))?;
         let dtype = match input.dtype() {
             DType::Bf16 => sys::ncclDataType_t::ncclBfloat16,
+            DType::F16 => sys::ncclDataType_t::ncclFloat16,
             DType::F32 => sys::ncclDataType_t::ncclFloat32,
             DType::F64 => sys::ncclDataType_t::ncclFloat64,
             DType::I64 | DType::Grid { .. } => sys::ncclDataType_t::ncclInt64,

@@ -10,7 +10,7 @@ use super::{
     CHUNK, Chunk, Pair, SIDE, SUMS, THREADS, multiply_add, pitch, square, sum_col, sum_row, warp,
     zeros,
 };
-use crate::cuda::attention::{Head, Sizes, head, row_of};
+use crate::cuda::attention::{Head, Sizes, first_seen, head, row_of};
 
 pub(in crate::cuda) const OWNED: usize = 128;
 /// Wider heads do not fit in registers.
@@ -157,9 +157,16 @@ struct Queries {
     own: Head,
     other: Head,
     first: usize,
-    /// The last key that each of the lane's two queries sees, and that any in the block sees.
+    /// The first and the last key that each of the lane's two queries sees.
+    earliest: Array<usize>,
     last: Array<usize>,
+    /// The last that any in the block sees.
     block_last: usize,
+}
+
+#[cube]
+fn sees(at: &Queries, #[comptime] half: usize, key: usize) -> bool {
+    key >= at.earliest[half] && key <= at.last[half]
 }
 
 #[cube]
@@ -169,17 +176,19 @@ fn own_queries(positions: &Array<i64>, sizes: &Sizes) -> Queries {
     // The blocks with the most keys start first.
     let block = (sizes.queries.div_ceil(OWNED) - 1 - CUBE_POS_Y as usize) * OWNED;
     let first = block + warp() * SIDE;
+    let mut earliest = Array::<usize>::new(2usize);
     let mut last = Array::<usize>::new(2usize);
     #[unroll]
     for half in 0..2usize {
-        last[half] = usize::cast_from(
-            positions[usize::min(first + sum_row(comptime!(2 * half)), sizes.queries - 1)],
-        );
+        let query = usize::min(first + sum_row(comptime!(2 * half)), sizes.queries - 1);
+        earliest[half] = first_seen(positions, sizes, sequence, query);
+        last[half] = usize::cast_from(positions[query]);
     }
     Queries {
         own: head(sequence, index, sizes.heads, sizes.queries),
         other: head(sequence, index / (sizes.heads / sizes.kv_heads), sizes.kv_heads, sizes.keys),
         first,
+        earliest,
         last,
         block_last: usize::cast_from(positions[usize::min(block + OWNED, sizes.queries) - 1]),
     }
@@ -212,6 +221,7 @@ pub(in crate::cuda) fn forward(
     let mut next_values = Array::<Chunk>::new(comptime!(carried(value_dim)));
     fetch(&mut next_keys, keys, &at.other, 0, key_dim);
     fetch(&mut next_values, values, &at.other, 0, value_dim);
+    // Stages before a query's first key add weights of 1, which its first real peak shrinks to 0.
     for first in range_stepped(0, at.block_last + 1, STAGE) {
         put(&mut staged_keys, &next_keys, key_dim);
         put(&mut staged_values, &next_values, value_dim);
@@ -225,8 +235,8 @@ pub(in crate::cuda) fn forward(
             #[unroll]
             for i in 0..SCORES {
                 if comptime!(half_of(i) == half) {
-                    scores[i] =
-                        select(first + column(i) <= at.last[half], scores[i] * scale, MASKED);
+                    let is_seen = sees(&at, half, first + column(i));
+                    scores[i] = select(is_seen, scores[i] * scale, MASKED);
                     peak = f32::max(peak, scores[i]);
                 }
             }
@@ -319,7 +329,7 @@ pub(in crate::cuda) fn backward_queries(
             let slope = f32::exp(scores[i] * scale - log_sum[half])
                 * (slopes[i] - mean_slope[half])
                 * scale;
-            slopes[i] = select(first + column(i) <= at.last[half], slope, 0.0f32);
+            slopes[i] = select(sees(&at, half, first + column(i)), slope, 0.0f32);
         }
         mix(&mut sums, &slopes, &staged_keys, key_dim);
         sync_cube();
@@ -346,6 +356,7 @@ pub(in crate::cuda) fn backward_keys(
     let mut staged_grads = shared(value_dim);
     let mut log_sum = SharedMemory::<f32>::new_aligned(STAGE, 16usize);
     let mut mean_slope = SharedMemory::<f32>::new_aligned(STAGE, 16usize);
+    let mut earliest = SharedMemory::<usize>::new_aligned(STAGE, 16usize);
     let mut visible = SharedMemory::<usize>::new_aligned(STAGE, 16usize);
     let sequence = CUBE_POS_X as usize / sizes.kv_heads;
     let index = CUBE_POS_X as usize % sizes.kv_heads;
@@ -385,6 +396,9 @@ pub(in crate::cuda) fn backward_keys(
                 mean_slope[slot] = next_mean_slope;
                 let seen = usize::cast_from(next_position) + 1;
                 visible[slot] = select(first + slot < sizes.queries, seen, 0usize);
+                if sizes.has_first_keys {
+                    earliest[slot] = first_seen(positions, sizes, sequence, first + slot);
+                }
             }
             sync_cube();
             let next = first + STAGE;
@@ -398,7 +412,11 @@ pub(in crate::cuda) fn backward_keys(
             let mut slopes = dots(&value, &staged_grads, value_dim);
             #[unroll]
             for i in 0..SCORES {
-                let is_seen = first_key + sum_row(comptime!(i % SUMS)) < visible[column(i)];
+                let own_key = first_key + sum_row(comptime!(i % SUMS));
+                let mut is_seen = own_key < visible[column(i)];
+                if sizes.has_first_keys {
+                    is_seen = is_seen && own_key >= earliest[column(i)];
+                }
                 chances[i] =
                     select(is_seen, f32::exp(chances[i] * scale - log_sum[column(i)]), 0.0f32);
                 slopes[i] = chances[i] * (slopes[i] - mean_slope[column(i)]) * scale;

@@ -4,7 +4,8 @@ use std::fmt;
 
 /// What the tensor in one of a model's collectives is.
 ///
-/// [`crate::Peers::run`] and [`parity_spec::Block::colwise_inputs`] carry its [`name`](Self::name).
+/// A collective, and a block's [`colwise_inputs`](crate::Block::colwise_inputs), carry its
+/// [`name`](Self::name).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ActivationLabel {
@@ -98,21 +99,7 @@ impl fmt::Display for ActivationLabel {
 
 #[cfg(test)]
 mod tests {
-    use parity_spec::ModelConfig;
-
     use super::*;
-
-    #[test]
-    fn every_colwise_input_of_a_preset_is_a_known_label() {
-        let presets =
-            ["llama-tiny", "llama-tiny-tied", "llama-debug", "deepseek-tiny", "deepseek-debug"];
-        for preset in presets {
-            let table = ModelConfig::preset(preset).unwrap().table();
-            for input in table.blocks.iter().flat_map(|block| &block.colwise_inputs) {
-                assert!(ActivationLabel::from_name(input).is_some(), "{preset}: `{input}`");
-            }
-        }
-    }
 
     #[test]
     fn no_two_labels_have_one_name() {

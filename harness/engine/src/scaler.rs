@@ -1,0 +1,55 @@
+//! fp16's dynamic loss scale, by the rule of PyTorch's `GradScaler`.
+
+use parity_schema::recipe::Recipe;
+use serde::{Deserialize, Serialize};
+
+/// Below this, a scale would only make gradients vanish sooner.
+const LEAST_SCALE: f64 = 1.0;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Scaler {
+    pub(crate) scale: f64,
+    /// Since the scale last changed.
+    clean_steps: usize,
+    /// In the whole run. The optimizer does not count them.
+    pub(crate) skipped_steps: usize,
+}
+
+impl Scaler {
+    pub(crate) fn new(recipe: &Recipe) -> Self {
+        Self { scale: recipe.initial_loss_scale, clean_steps: 0, skipped_steps: 0 }
+    }
+
+    pub(crate) fn end_step(&mut self, overflowed: bool, recipe: &Recipe) {
+        if overflowed {
+            self.scale = (self.scale / 2.0).max(LEAST_SCALE);
+            self.clean_steps = 0;
+            self.skipped_steps += 1;
+            return;
+        }
+        self.clean_steps += 1;
+        if self.clean_steps >= recipe.loss_scale_window {
+            self.scale *= 2.0;
+            self.clean_steps = 0;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scale_halves_at_an_overflow_and_doubles_after_a_whole_window_without_one() {
+        let mut recipe = Recipe::default();
+        recipe.initial_loss_scale = 2.0;
+        recipe.loss_scale_window = 2;
+        let mut scaler = Scaler::new(&recipe);
+        let scales = [false, true, true, false, false, false, false].map(|overflowed| {
+            scaler.end_step(overflowed, &recipe);
+            scaler.scale
+        });
+        assert_eq!(scales, [2.0, 1.0, 1.0, 1.0, 2.0, 2.0, 4.0]);
+        assert_eq!(scaler.skipped_steps, 2);
+    }
+}
