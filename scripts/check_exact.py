@@ -2,7 +2,7 @@
 """Requires the bits of `single` from every layout under exact arithmetic.
 
 `sweep` takes every layout for a few steps. `long` takes six for many steps, which between them
-cover every axis, 3 ranks, microbatches and a resume under another layout; between processes
+cover every axis, 3 ranks, ZeRO, microbatches and a resume under another layout; between processes
 it takes four small ones.
 """
 
@@ -12,9 +12,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import Json, Table, bit_differences, findings, run_parity, write_scenario
+from harness import ROOT, Json, Table, bit_differences, findings, run_parity, write_scenario
 
-MODELS = ["llama", "deepseek"]
+PRESETS = (ROOT / "models/spec/src/presets").glob("*-tiny.json")
+MODELS = sorted(path.name.removesuffix("-tiny.json") for path in PRESETS)
+WITH_EXPERTS = ["deepseek", "qwen3-moe"]
 PRECISIONS = ["fp32", "bf16"]
 PARTS = ["sweep", "long"]
 # Sizes that 3, 6 and 8 ranks can share. cp8 needs the longer sequence.
@@ -23,11 +25,12 @@ SEQ_LEN = {"sweep": 48, "long": 24}
 
 
 def long_arms(model: str, steps: int, transport: str) -> list[Table]:
-    ep2, ep4 = ("+ep2", "+ep4") if model == "deepseek" else ("", "")
+    ep2, ep4 = ("+ep2", "+ep4") if model in WITH_EXPERTS else ("", "")
     if transport != "local":
-        return [{"layout": it} for it in [f"fsdp2{ep2}", "tp2", "ddp3", "cp2+pp2"]]
+        plain: list[Table] = [{"layout": it} for it in [f"fsdp2{ep2}", "tp2", "cp2+pp2"]]
+        return [*plain, {"layout": "ddp3", "zero": 2}]
     return [
-        {"layout": "ddp3", "microbatches": 2},
+        {"layout": "ddp3", "microbatches": 2, "zero": 2},
         {"layout": f"ddp2+fsdp2{ep2}"},
         {"layout": f"fsdp2+tp2{ep4}", "sequence_parallel": True, "loss_parallel": True},
         {"layout": "cp3", "recompute": True},
@@ -43,6 +46,10 @@ def run(model: str, part: str, args: argparse.Namespace, folder: Path) -> list[J
         "data": {"seq_len": SEQ_LEN[part], "global_batch": BATCH},
         "train": {"steps": steps, "lr": 3e-3, "arithmetic": "exact"},
     }
+    if args.recipes:
+        sections["data"] = {**sections["data"], "document_end": 0}
+        if model in WITH_EXPERTS:
+            sections["train"] = {**sections["train"], "aux_loss_coef": 0.01}
     pair = {
         "baseline": "single",
         "candidate": "ddp2" if part == "sweep" else long_arms(model, steps, args.transport),
@@ -65,7 +72,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parity", default="target/release/parity", metavar="BIN")
     parser.add_argument("--part", choices=PARTS, help="default: both")
-    parser.add_argument("--model", choices=MODELS, help="default: both")
+    parser.add_argument("--model", choices=MODELS, help="default: all")
+    parser.add_argument("--recipes", action="store_true", help="packing and an auxiliary loss")
     parser.add_argument("--precision", choices=PRECISIONS, help="default: both")
     parser.add_argument("--ranks", type=int, default=8, help="of the sweep")
     parser.add_argument("--sweep-steps", type=int, default=5)

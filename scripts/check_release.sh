@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Accepts goldens with a released binary, and holds another binary to them, for every shipped
-# built-in scenario. Bits depend on the machine, so both must run on this one.
+# built-in scenario that it can read. Bits depend on the machine, so both must run on this one.
 #
 #   scripts/check_release.sh RELEASED_BINARY BINARY [FLAG...]
 #
@@ -14,7 +14,11 @@ fi
 released=$1
 parity=$2
 shift 2
-scenarios=("$(dirname "$0")"/../scenarios/*.toml)
+scenarios=()
+for scenario in "$(dirname "$0")"/../scenarios/*.toml; do
+    if "$released" check "$scenario" --device cpu >/dev/null 2>&1; then scenarios+=("$scenario"); fi
+done
+((${#scenarios[@]})) || { echo "$released reads none of the scenarios" >&2 && exit 2; }
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 

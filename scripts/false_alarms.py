@@ -1,6 +1,6 @@
 """Judges random honest pairs, none of which owes equal bits, and counts the false alarms.
 
-Each scenario draws a model's shape, its data and settings, and then a few pairs of layouts.
+Each scenario draws a family and its shape, its data and settings, and then a few pairs of layouts.
 """
 
 import argparse
@@ -12,16 +12,19 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-PAIRS_PER_SCENARIO = 5
+# Each scenario has a pair for each.
+PRECISIONS = ["bf16", "bf16", "fp32", "fp32", "fp16"]
 MAX_RANKS = 8
+FAMILIES = ["llama", "deepseek", "qwen2", "qwen3", "qwen3-moe", "mistral"]
+WITH_EXPERTS = ["deepseek", "qwen3-moe"]
 
 Table = dict[str, Any]
 
 
-def draw_config(draw: random.Random, with_experts: bool) -> Table:
+def draw_config(draw: random.Random, family: str) -> Table:
     kv_heads = draw.choice([2, 3, 4, 6])
     config: Table = {
-        "model_type": "llama",
+        "model_type": family.replace("-", "_"),
         "vocab_size": draw.choice([97, 256, 509]),
         "hidden_size": draw.choice([32, 48, 64, 96]),
         "intermediate_size": draw.choice([64, 100, 176]),
@@ -32,7 +35,18 @@ def draw_config(draw: random.Random, with_experts: bool) -> Table:
         "tie_word_embeddings": draw.random() < 0.3,
         "initializer_range": draw.choice([0.02, 0.02, 0.05]),
     }
-    if with_experts:
+    if family == "mistral" or (family in ("qwen2", "qwen3") and draw.random() < 0.3):
+        config["sliding_window"] = draw.choice([3, 8, 20])
+        config |= {"use_sliding_window": True, "max_window_layers": 1} if "qwen" in family else {}
+    if family == "qwen3-moe":
+        config |= {
+            "moe_intermediate_size": draw.choice([16, 32]),
+            "num_experts": draw.choice([4, 8, 12]),
+            "num_experts_per_tok": draw.choice([1, 2, 2]),
+            "norm_topk_prob": draw.random() < 0.5,
+            "mlp_only_layers": draw.choice([[], [0]]),
+        }
+    if family == "deepseek":
         config |= {
             "model_type": "deepseek_v3",
             "num_attention_heads": kv_heads,
@@ -56,7 +70,7 @@ def draw_config(draw: random.Random, with_experts: bool) -> Table:
 def draw_arm(draw: random.Random, config: Table, data: Table, needs_tp: bool) -> Table:
     while True:
         ddp, fsdp, tp, cp, pp, microbatches = (draw.choice([1, 1, 1, 2, 2, 3, 4]) for _ in range(6))
-        experts = config.get("n_routed_experts", 1)
+        experts = config.get("n_routed_experts", config.get("num_experts", 1))
         ep = draw.choice([n for n in range(1, 9) if experts % n == 0 and fsdp * cp * tp % n == 0])
         schedule = draw.choice(["1f1b", "gpipe", "interleaved"])
         if (
@@ -75,9 +89,24 @@ def draw_arm(draw: random.Random, config: Table, data: Table, needs_tp: bool) ->
     }
     if tp > 1:
         arm |= {"sequence_parallel": draw.random() < 0.5, "loss_parallel": draw.random() < 0.5}
+    if ddp > 1:
+        arm["zero"] = draw.choice([0, 1, 2])
     if pp > 1:
         arm["schedule"] = schedule
     return arm
+
+
+def draw_recipe(draw: random.Random, family: str, steps: int) -> Table:
+    recipe: Table = {}
+    if family == "deepseek" and draw.random() < 0.3:
+        recipe["load_balance_rate"] = 1e-3
+    if family in WITH_EXPERTS and draw.random() < 0.5:
+        recipe["aux_loss_coef"] = draw.choice([1e-3, 1e-2, 1e-1])
+    # fp16's scale then stays where gradients overflow, and arms may skip different steps.
+    if steps >= 10 and draw.random() < 0.5:
+        recipe["initial_loss_scale"] = 2 ** draw.choice([16, 18, 19])
+        recipe["loss_scale_window"] = draw.choice([1, 3, 10])
+    return recipe
 
 
 def inline(value: object) -> str:
@@ -87,7 +116,7 @@ def inline(value: object) -> str:
     return json.dumps(value)
 
 
-def write_scenario(folder: Path, seed: int, with_experts: bool, checkpoint: Path | None) -> None:
+def write_scenario(folder: Path, seed: int, family: str, checkpoint: Path | None) -> None:
     draw = random.Random(seed)
     data: Table = {
         "seq_len": draw.choice([16, 24, 32, 48]),
@@ -105,25 +134,25 @@ def write_scenario(folder: Path, seed: int, with_experts: bool, checkpoint: Path
         data |= {"global_batch": 4, "text": str(Path(__file__).resolve().parents[1] / "LICENSE")}
         train |= {"steps": 3, "lr": 1e-4}
     else:
-        config = draw_config(draw, with_experts)
+        config = draw_config(draw, family)
         (folder / f"{seed}.json").write_text(json.dumps(config), encoding="utf-8")
         model = {"config": f"{seed}.json", "seed": seed}
         data |= {"seed": seed} | ({"ignore_id": 0} if draw.random() < 0.2 else {})
-        train |= {"load_balance_rate": 1e-3} if with_experts and draw.random() < 0.3 else {}
+        data |= {"document_end": draw.choice([0, 1])} if draw.random() < 0.3 else {}
+        train |= draw_recipe(draw, family, train["steps"])
     lines = [f"model = {inline(model)}", f"data = {inline(data)}", f"train = {inline(train)}"]
-    for index in range(PAIRS_PER_SCENARIO):
+    for index, precision in enumerate(PRECISIONS):
         candidate = draw_arm(draw, config, data, needs_tp=index % 2 == 1)
         baseline: Table = {"layout": "single"}
         if draw.random() < 0.4:
             baseline = draw_arm(draw, config, data, needs_tp=False)
         if not checkpoint and draw.random() < 0.1:
             candidate["resume"] = {"step": 2, "layout": "fsdp2"}
-        is_bf16 = index in (0, 1) or (index == 4 and (seed % 2 == 0 or not with_experts))
         lines += [
             "[[pair]]",
             f"baseline = {inline(baseline)}",
             f"candidate = {inline(candidate)}",
-            f"precision = {inline('bf16' if is_bf16 else 'fp32')}",
+            f"precision = {inline(precision)}",
             'expect = "noise"',
         ]
     (folder / f"seed-{seed}.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
@@ -146,11 +175,15 @@ def summarise(pairs: list[Table]) -> bool:
         cause = pair["reason"] or pair["findings"][0]["message"]
         print(f"ALARM {pair['scenario']}: {pair['name']}: {cause}")
     bf16 = sum(pair["candidate"]["precision"] == "bf16" for pair in pairs)
+    fp16 = sum(pair["candidate"]["precision"] == "fp16" for pair in pairs)
+    notes = [" ".join(pair["notes"]) for pair in pairs]
+    skipping, parting = (sum(it in own for own in notes) for it in ("overflowed", "skipped step"))
     with_tp = sum("tp" in pair["candidate"]["layout"] for pair in pairs)
     unequal = sum(pair["verdict"] != "bitwise" for pair in pairs)
     longest = max(len(pair["candidate"]["steps"]) for pair in pairs)
     print(f"{len(alarms)} false alarms in {len(pairs)} pairs", end=": ")
     print(f"{bf16} in bf16, {with_tp} with tp, {unequal} with unequal bits, up to {longest} steps")
+    print(f"  {fp16} in fp16: {skipping} skipped steps, and in {parting} only one arm skipped one")
     for check in ("gradients", "loss", "grad_norm"):
         used = sorted(shares_used(pair)[check] for pair in pairs)
         median, high = used[len(used) // 2], used[len(used) * 99 // 100]
@@ -166,17 +199,23 @@ def main() -> int:
     parser.add_argument(
         "--first-seed", type=int, default=40_000, help="lower ones set the constants"
     )
-    parser.add_argument("--model", choices=["llama", "deepseek", "both"], default="both")
+    parser.add_argument(
+        "--model",
+        choices=[*FAMILIES, "both", "all"],
+        default="all",
+        help="both: llama and deepseek",
+    )
     parser.add_argument("--checkpoint", type=Path, help="a real model, in place of drawn shapes")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--keep", type=Path, help="a folder for the scenarios and the report")
     args = parser.parse_args()
+    families = {"all": FAMILIES, "both": FAMILIES[:2]}.get(args.model, [args.model])
     with tempfile.TemporaryDirectory() as scratch:
         folder = (args.keep or Path(scratch)) / "scenarios"
         folder.mkdir(parents=True)
-        for index in range(-(-args.pairs // PAIRS_PER_SCENARIO)):
-            with_experts = args.model == "deepseek" or (args.model == "both" and index % 3 == 2)
-            write_scenario(folder, args.first_seed + index, with_experts, args.checkpoint)
+        for index in range(-(-args.pairs // len(PRECISIONS))):
+            family = families[index % len(families)]
+            write_scenario(folder, args.first_seed + index, family, args.checkpoint)
         command = [args.parity, "run", str(folder), "--out", str(folder.parent / "out"), "--json"]
         command += ["--device", args.device, "--transport", "local"]
         run = subprocess.run(command, capture_output=True, text=True, check=False)

@@ -180,8 +180,9 @@ for section; do
         done
         ;;
     fixtures)
-        for case in llama deepseek; do
-            check "fixture $case, local" script check_fixtures --case $case "${on_threads[@]}"
+        for case in "$root"/fixtures/*/case.json; do
+            case=$(basename "$(dirname "$case")")
+            check "fixture $case, local" script check_fixtures --case "$case" "${on_threads[@]}"
         done
         ;;
     fixtures-nccl)
@@ -191,6 +192,9 @@ for section; do
         done
         check "fixture llama in bf16, $transport" script check_fixtures --case llama \
             --precision bf16 --layout fsdp2+tp2 "${on_processes[@]}"
+        # Far enough to skip a step.
+        check "fixture llama-fp16, $transport" script check_fixtures --case llama-fp16 \
+            --layout fsdp2 --device "$device" --transport "$transport" --steps 5
         ;;
     scenario)
         check "ddp_vs_fsdp, local" run_shipped threads "${on_threads[@]}"
@@ -208,6 +212,8 @@ for section; do
         for model in llama deepseek; do
             check "exact, $model, local" script check_exact --part long --model $model "${on_threads[@]}"
         done
+        check "exact, every family packed, local" script check_exact --part long --recipes \
+            --device "$device" --transport local --steps 4
         ;;
     exact-nccl)
         check "exact, deepseek, $transport" script check_exact --part long --model deepseek \

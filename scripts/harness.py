@@ -7,6 +7,11 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
+DATA_KEYS = "seq_len global_batch ignore_id document_end"
+TRAIN_KEYS = (
+    "steps lr warmup_steps decay betas eps weight_decay clip_norm load_balance_rate "
+    "aux_loss_coef initial_loss_scale loss_scale_window"
+)
 
 Table = Mapping[str, object]
 Json = dict[str, Any]
@@ -29,15 +34,15 @@ def write_scenario(path: Path, sections: Mapping[str, Table], pairs: Sequence[Ta
 def case_sections(case: Path) -> dict[str, Table]:
     """The model, data and settings of a fixture, or of a timing case, which has no weights."""
     settings = json.loads((case / "case.json").read_text())
-    has_weights = (case / "model.safetensors").exists()
+    has_weights = any(case.glob("model*.safetensors"))
+
+    def given(keys: str) -> Json:
+        return {key: settings[key] for key in keys.split() if key in settings}
+
     return {
         "model": {"checkpoint": case} if has_weights else {"config": case / "config.json"},
-        "data": {
-            "tokens": case / "tokens.npy",
-            "seq_len": settings["seq_len"],
-            "global_batch": settings["global_batch"],
-        },
-        "train": {"steps": settings["steps"], "lr": settings["lr"]},
+        "data": {"tokens": case / "tokens.npy"} | given(DATA_KEYS),
+        "train": given(TRAIN_KEYS),
     }
 
 

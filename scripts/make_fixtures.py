@@ -385,7 +385,7 @@ CASES = {
     "llama-fp16": Case(
         config={**LLAMA, **SMALL},
         # The scale grows until a step overflows.
-        settings=replace(PLAIN, lr=1e-2, initial_loss_scale=2**17, loss_scale_window=1),
+        settings=replace(PLAIN, initial_loss_scale=2**17, loss_scale_window=1),
         is_fp16=True,
     ),
 }

@@ -238,7 +238,11 @@ def _positions(inputs: Tensor, document_end: int | None) -> Tensor:
 
 
 def _loss(
-    model: Any, tokens: Tensor, settings: Settings, step: int, routed: Collection[_Routed] = ()
+    model: Any,  # noqa: ANN401
+    tokens: Tensor,
+    settings: Settings,
+    step: int,
+    routed: Collection[_Routed] = (),
 ) -> Tensor:
     inputs, targets = batch(tokens, settings, step)
     has_own_aux_loss = bool(settings.aux_loss_coef) and hasattr(model, "router_aux_loss_coef")

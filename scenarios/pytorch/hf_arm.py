@@ -27,6 +27,7 @@ class RecordLogs(TrainerCallback):
 def main() -> None:
     settings = Settings.load(sys.argv[1] if len(sys.argv) > 1 else None)
     settings.refuse("fsdp", "tp", "cp", "pp", "ep", "recompute")
+    settings.refuse("zero", "document_end", "aux_loss_coef")
     if {settings.precision, settings.reduce_precision} != {"fp32"}:
         raise SystemExit("this trainer does not implement a precision other than fp32")
     if sys.platform == "linux":

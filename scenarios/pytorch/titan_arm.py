@@ -165,9 +165,9 @@ def train(settings: Settings, arguments: list[str]) -> None:
 
 def main() -> None:
     settings = Settings.load(sys.argv[1] if len(sys.argv) > 1 else None)
-    settings.refuse("cp", "pp", "ep")
-    if settings.precision == "fp64":
-        raise SystemExit("torchtitan does not implement fp64")
+    settings.refuse("cp", "pp", "ep", "zero", "document_end", "aux_loss_coef")
+    if settings.precision in ("fp16", "fp64"):
+        raise SystemExit(f"torchtitan does not implement {settings.precision}")
     if settings.precision == "bf16" and settings.tp > 1 and settings.fsdp == 1:
         raise SystemExit("torchtitan does not implement bf16 under tp without fsdp")
     if settings.reduce_precision != "fp32":

@@ -23,8 +23,9 @@ pub(crate) fn is_skipped(arm: &ArmRecord, step: i64) -> bool {
 
 impl LoneSkip {
     pub(crate) fn first(baseline: &ArmRecord, candidate: &ArmRecord) -> Option<Self> {
-        let has_norm =
-            |arm: &ArmRecord, step| arm.measured.curve.at(step).is_some_and(|it| it.1.is_some());
+        let has_norm = |arm: &ArmRecord, step| {
+            arm.measured.curve.at(step).and_then(|(_, norm)| norm).is_some_and(f64::is_finite)
+        };
         let at = |&step: &i64| match [is_skipped(baseline, step), is_skipped(candidate, step)] {
             [true, false] if has_norm(candidate, step) => Some(Self { step, side: Side::Baseline }),
             [false, true] if has_norm(baseline, step) => Some(Self { step, side: Side::Candidate }),

@@ -23,6 +23,7 @@ from .settings import Settings
 from .shadow import Shadow
 from .slots import Slot
 from .tensor_files import GRADIENTS, OWN_FORM, ROUTING, UPDATED, WEIGHTS, save
+from .tokens import Tokens
 from .watch import SAMPLED_STEPS, Watch
 
 Tensors = dict[str, Tensor]
@@ -86,8 +87,7 @@ class Recorder:
 
     def saw(self, inputs: Tensor) -> None:
         """Call before forward, once a batch or microbatch, with whole sequences of input ids."""
-        self._step.batch.add_rows(inputs.cpu().reshape(-1, inputs.shape[-1]).long())
-        self._step.batch.count(inputs.numel())
+        self._add_documents(self._step.batch, inputs.cpu().reshape(-1, inputs.shape[-1]).long())
         self._watch = self._inside.current = self._watch or self._start_watch()
         self._start_trace()
 
@@ -189,9 +189,12 @@ class Recorder:
             return
         by_rank = _from_all_ranks((watch and watch.routers.decided) or [])
         if self._rank == 0 and any(by_rank):
-            batch = Batch().add_call([self._settings.batch(step)[0]], {})
+            batch = self._add_documents(Batch(), self._settings.batch(step)[0])
             if batch and (routing := routing_probe.tensors(by_rank, batch)):
                 save(routing, self._settings.out / ROUTING / f"step-{step}.safetensors")
+
+    def _add_documents(self, batch: Batch, rows: Tensor) -> Tokens | None:
+        return batch.add_call([rows], {"position_ids": self._settings.positions(rows)})
 
     def _see_optimizer(self, optimizer: Optimizer, *_: object) -> None:
         if self._copies is not None:

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -61,6 +61,11 @@ class Settings:
     probe_steps: list[int]
     # What `parity` asks of the recorder in this run. A trainer has no use for it.
     orders: Orders = field(default_factory=Orders)
+    zero: int = 0
+    document_end: int | None = None
+    aux_loss_coef: float = 0.0
+    initial_loss_scale: float = 65536.0
+    loss_scale_window: int = 2000
 
     @classmethod
     def load(cls, path: str | Path | None = None) -> "Settings":
@@ -71,6 +76,7 @@ class Settings:
         if raw.get("format") != 1:
             raise SystemExit(f"{path} has format {raw.get('format')}; parity_record.py reads 1")
         raw["orders"] = Orders.from_json(raw["orders"]) if raw.get("orders") else Orders()
+        raw = _defaults() | raw
         if missing := [key.name for key in fields(cls) if key.name not in raw]:
             raise SystemExit(f"{path} lacks {', '.join(missing)}")
         if raw.get("resume"):
@@ -84,7 +90,10 @@ class Settings:
         """Exits if one of these degrees is above 1, or one of these options is on."""
         for name in names:
             value = getattr(self, name)
-            if value is True or value > 1:
+            is_on = (
+                value != _defaults()[name] if name in _defaults() else value is True or value > 1
+            )
+            if is_on:
                 raise SystemExit(f"this trainer does not implement {name} = {json.dumps(value)}")
 
     def learning_rate(self, step: int) -> float:
@@ -110,6 +119,14 @@ class Settings:
             targets[targets == self.ignore_id] = IGNORED
         return inputs, targets
 
+    def positions(self, inputs: Tensor) -> Tensor:
+        """Each token's place in its document, as transformers takes them in `position_ids`."""
+        places = torch.arange(inputs.shape[-1], device=inputs.device).expand_as(inputs)
+        if self.document_end is None:
+            return places
+        follows_an_end = inputs.roll(1, dims=-1) == self.document_end
+        return places - (places * follows_an_end).cummax(dim=-1).values
+
     def counted_targets(self, step: int) -> int:
         """What the step's summed cross-entropy is divided by."""
         return int((self.batch(step)[1] != IGNORED).sum())
@@ -125,3 +142,8 @@ class Settings:
         if len(stream) <= self.seq_len:
             raise SystemExit(f"{len(stream)} tokens do not fill a sequence of {self.seq_len}")
         return stream
+
+
+def _defaults() -> dict[str, object]:
+    """Of the settings that a file may lack."""
+    return {key.name: key.default for key in fields(Settings) if key.default is not MISSING}

@@ -14,6 +14,7 @@ mod memory;
 mod noise_runs;
 mod own_files;
 mod processes;
+mod recipes;
 mod records;
 mod resume;
 mod scenarios;
