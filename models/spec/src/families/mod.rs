@@ -3,6 +3,7 @@
 
 mod deepseek;
 mod llama;
+mod mistral;
 mod qwen2;
 mod qwen3;
 mod qwen3_moe;
@@ -21,7 +22,7 @@ use crate::block::BlockBuilder;
 use crate::config::{ConfigError, Fields};
 
 const FAMILIES: &[Entry] =
-    &[llama::ENTRY, deepseek::ENTRY, qwen2::ENTRY, qwen3::ENTRY, qwen3_moe::ENTRY];
+    &[llama::ENTRY, deepseek::ENTRY, qwen2::ENTRY, qwen3::ENTRY, qwen3_moe::ENTRY, mistral::ENTRY];
 
 /// How a family is found.
 struct Entry {
