@@ -3,13 +3,13 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{RangedU64ValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use parity_harness::{
     Comparison, CountExpectation, DEFAULT_SCENARIO, Fault, KEEPER_COMMAND, Options, SweepOptions,
     WORKER_COMMAND, check_placeholder_name,
 };
-use parity_schema::arm::Precision;
+use parity_schema::arm::{Precision, Zero};
 use parity_schema::layout::Layout;
 use parity_schema::result::Check;
 
@@ -386,6 +386,9 @@ pub(crate) struct TraceArgs {
     /// The run keeps its weights gathered after forward
     #[arg(long, requires = "layout")]
     pub(crate) no_reshard_after_forward: bool,
+    /// The stage of ZeRO that its ddp ranks run: 0, 1 or 2
+    #[arg(long, requires = "layout", value_name = "STAGE", value_parser = clap::value_parser!(u8).try_map(Zero::try_from))]
+    pub(crate) zero: Option<Zero>,
     /// Hold the last trace to a count, such as backward.all_to_all=4
     #[arg(long, value_name = "PHASE.KIND=N")]
     pub(crate) expect: Vec<CountExpectation>,

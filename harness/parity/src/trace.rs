@@ -4,9 +4,9 @@ use std::path::Path;
 
 use parity_import::profile::{WholeProfile, read_profile, read_whole_profile};
 use parity_judge::traces::{
-    CountExpectation, compare, hold_to_gradient_size, hold_to_layout, hold_to_ranks, wait_findings,
+    CountExpectation, compare, hold_to_ranks, hold_to_strategy, wait_findings,
 };
-use parity_schema::arm::{Declared, Precision, Strategy};
+use parity_schema::arm::{Declared, Precision, Strategy, Zero};
 use parity_schema::collective::Count;
 use parity_schema::layout::Layout;
 use parity_schema::result::Finding;
@@ -26,6 +26,8 @@ pub struct TraceOptions {
     pub reduce_precision: Option<Precision>,
     /// Whether the run keeps its weights gathered after forward.
     pub keeps_weights_gathered: bool,
+    /// What its ddp ranks shard.
+    pub zero: Zero,
     /// Numbers of calls that it must show.
     pub counts: Vec<CountExpectation>,
 }
@@ -82,10 +84,8 @@ pub fn trace(
     }
     if let Some(Declared { strategy, states_precision, .. }) = options.declared() {
         findings.extend(seen.ranks.and_then(|ranks| hold_to_ranks(ranks, strategy.layout)));
-        findings.extend(hold_to_layout(&seen.trace, &strategy, states_precision));
-        if let Some(elements) = accumulated_elements {
-            findings.extend(hold_to_gradient_size(&seen.trace, strategy.layout, elements));
-        }
+        let (zero, elements) = (options.zero, accumulated_elements);
+        findings.extend(hold_to_strategy(&seen.trace, &strategy, zero, states_precision, elements));
     }
     findings.extend(options.counts.iter().filter_map(|count| count.check(&seen.trace)));
     findings.extend(wait_findings(&seen.trace));

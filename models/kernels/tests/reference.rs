@@ -60,7 +60,7 @@ proptest! {
         for (left, due_left) in [(a.plain(), plain(&a)), (a_turned.transposed(), plain(&a_turned).transpose())] {
             for (right, due_right) in [(b.plain(), plain(&b)), (b_turned.transposed(), plain(&b_turned).transpose())] {
                 let due = due_left.clone().matmul(due_right).into_data();
-let mut exact = Device::cpu().zeros([rows, cols], GRID);
+                let mut exact = Device::cpu().zeros([rows, cols], GRID);
                 left.add_product_to(right, exact.out(), 7);
                 assert_close(&left.times(right, DType::F32), due.clone());
                 assert_close(&exact, due);
@@ -71,7 +71,7 @@ let mut exact = Device::cpu().zeros([rows, cols], GRID);
     #[test]
     fn a_sum_on_a_grid_does_not_depend_on_where_it_is_cut(seed: u64, piece in 1..9usize, pieces in 2..40usize) {
         let depth = piece * pieces;
-let cut = piece * (1 + seed as usize % (pieces - 1));
+        let cut = piece * (1 + seed as usize % (pieces - 1));
         let [a, b] = draw(seed, [[depth, 5], [depth, 19]]);
         let sum = |rows: std::ops::Range<usize>| {
             let mut sum = Device::cpu().zeros([5, 19], GRID);
@@ -115,16 +115,20 @@ let [cos, sin] = halves(plain(&table));
     #[test]
     fn attention_matches(
         seed: u64, length in 1..45usize, kv_heads in 1..3usize, group in 1..4usize, key_dim in 1..22usize, value_dim in 1..22usize,
+        window in proptest::option::of(1..30usize),
     ) {
         let heads = kv_heads * group;
-let tokens = 2 * length;
+        let tokens = 2 * length;
         let widths = [heads * key_dim, kv_heads * key_dim, kv_heads * value_dim, heads * value_dim];
         let [queries, keys, values, grad] = draw(seed, widths.map(|width| [tokens, width]));
         let positions = Device::cpu().from_i64(&(0..length as i64).collect::<Vec<_>>());
-        let attention = Attention { sequences: 2, heads, kv_heads, scale: 0.3, positions };
-let qkv = [&queries, &keys, &values];
+        let first_key = |token: usize| window.map_or(0, |it| (token % length).saturating_sub(it + token / length));
+        let first_keys = window.map(|_| Device::cpu().from_i64(&Vec::from_iter((0..tokens).map(|it| first_key(it) as i64))));
+        let attention = Attention { sequences: 2, heads, kv_heads, scale: 0.3, positions }.within(first_keys);
+        let qkv = [&queries, &keys, &values];
         let saved = attention.forward(qkv);
-        let hidden = |at: usize| at % tokens > at / tokens || at % tokens / length != at / tokens / length;
+        let hidden = |at: usize| at % tokens > at / tokens || at % tokens / length != at / tokens / length
+            || at % tokens % length < first_key(at / tokens);
         let mask: Vec<f32> = (0..tokens * tokens).map(|at| if hidden(at) { -1e9 } else { 0.0 }).collect();
         let mask = plain(&Device::cpu().from_f32(&mask, [tokens, tokens]));
         for accumulator in [DType::F32, GRID] {
@@ -143,10 +147,10 @@ let qkv = [&queries, &keys, &values];
     #[test]
     fn cross_entropy_has_the_gradient_of_log_softmax(seed: u64, rows in 1..9usize, cols in 1..300usize) {
         let [logits] = draw(seed, [[rows, cols]]);
-let device = Device::cpu();
+        let device = Device::cpu();
         let ids: Vec<i64> = (0..rows).map(|row| (row * 7 % cols) as i64).collect();
         let targets = device.from_i64(&ids);
-let shifts = logits.logit_shifts();
+        let shifts = logits.logit_shifts();
         let seen = logits.cross_entropy_backward(&shifts, &logits.softmax_sums(&shifts, &targets), &targets, 0.5);
         let weights: Vec<f32> = (0..rows * cols).map(|at| if ids[at / cols] as usize == at % cols { -0.5 } else { 0.0 }).collect();
         let logits = plain(&logits).require_grad();
@@ -158,7 +162,7 @@ let shifts = logits.logit_shifts();
     fn the_norm_is_right_and_does_not_depend_on_the_split(seed: u64, rows in 2..500usize, exponent in -20..20i32) {
         let x = draw(seed, [[rows, 1]])[0].scaled(10f64.powi(exponent));
         let whole = [x.clone()];
-let parts = [x.row_range(rows / 2..rows), x.row_range(0..rows / 2)];
+        let parts = [x.row_range(rows / 2..rows), x.row_range(0..rows / 2)];
         let squares = SquareSum::below(Tensor::max_abs(&parts).unwrap());
         prop_assert_eq!(squares.limbs(&whole).unwrap(), squares.limbs(&parts).unwrap());
         let due = x.to_f64().unwrap().iter().map(|value| value * value).sum::<f64>().sqrt();

@@ -13,6 +13,7 @@ pub(super) fn trace(args: &TraceArgs) -> Result<Exit> {
     options.precision = args.precision;
     options.reduce_precision = args.reduce_precision;
     options.keeps_weights_gathered = args.no_reshard_after_forward;
+    options.zero = args.zero.unwrap_or_default();
     options.counts = args.expect.clone();
     let report = match &args.candidate {
         Some(candidate) => parity_harness::trace(Some(&args.file), candidate, &options)?,

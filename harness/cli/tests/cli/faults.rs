@@ -94,7 +94,8 @@ fn every_fault_is_caught_by_the_check_nearest_its_cause() {
 #[test]
 fn under_exact_arithmetic_every_fault_is_caught_and_a_wrong_op_is_named() {
     let op = "the bits first part at step 1, in the gradient of lm_head";
-    let attention = "the bits first part at step 1, in the output of model.layers.0.self_attn.softmax";
+    let attention =
+        "the bits first part at step 1, in the output of model.layers.0.self_attn.softmax";
     let mut located = Vec::new();
     for (fault, words) in [
         ("mean-of-means", op),

@@ -21,9 +21,15 @@ fn notes(pair: &Value) -> String {
 #[test]
 fn the_shipped_scenarios_pass_when_honest_and_catch_their_faults() {
     let sandbox = Sandbox::linked_to("scenarios");
-    for (name, faults) in
-        [("qwen2", 0), ("qwen3", 1), ("aux_loss", 1), ("zero", 1), ("fp16", 2), ("packing", 2)]
-    {
+    for (name, faults) in [
+        ("mistral", 0),
+        ("qwen2", 0),
+        ("qwen3", 1),
+        ("aux_loss", 1),
+        ("zero", 1),
+        ("fp16", 2),
+        ("packing", 2),
+    ] {
         let result = sandbox.result(&format!("run scenarios/{name}.toml"), 0);
         let verdicts = column(&result["pairs"], "verdict");
         assert_eq!(verdicts.iter().filter(|it| **it == "diverged").count(), faults, "{name}");

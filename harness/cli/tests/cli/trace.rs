@@ -53,6 +53,21 @@ fn one_trace_is_held_to_a_layout_a_precision_and_a_count() {
 }
 
 #[test]
+fn zero_explains_its_own_calls_and_owes_the_gather_of_new_weights() {
+    let sandbox =
+        Sandbox::with(&[MICRO, &pair("ddp2", "{ layout = 'ddp2', zero = 2 }", "")].concat());
+    sandbox.parity("run --steps 1", 0);
+    for name in sandbox.names("parity-out/traces/parity") {
+        let copy = if name.contains("zero") { "zero.json" } else { "plain.json" };
+        sandbox.write(copy, sandbox.read(&format!("parity-out/traces/parity/{name}")));
+    }
+    sandbox.parity("trace zero.json --layout ddp2 --zero 2 --precision fp32", 0);
+    assert_has(&sandbox.parity("trace zero.json --layout ddp2", 1).stdout, "cannot explain");
+    let table = sandbox.parity("trace plain.json --layout ddp2 --zero 1", 1).stdout;
+    assert_has(&table, "the all-gathers of the new weights are missing");
+}
+
+#[test]
 fn a_trace_of_two_ranks_fails_a_layout_of_four() {
     let table = traced("no-backward-gather").parity("trace honest.json --layout fsdp4", 1).stdout;
     assert_has(&table, "a job with 2 ranks");

@@ -13,8 +13,8 @@ use parity_schema::words::listed;
 
 pub use self::compare::compare;
 pub use self::expect::CountExpectation;
-pub use self::layout::{hold_to_gradient_size, hold_to_layout};
-pub(crate) use self::layout::{hold_to_zero, reduced_elements, without_zero};
+pub(crate) use self::layout::reduced_elements;
+pub use self::layout::{hold_to_gradient_size, hold_to_layout, hold_to_strategy};
 pub use self::waits::wait_findings;
 
 /// The finding, if a trace that states the size of its job is not of a job with this layout.

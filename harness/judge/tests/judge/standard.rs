@@ -1,7 +1,7 @@
 //! Which standard a pair is held to.
 
 use parity_judge::{ArmPlan, Code, Criterion, Expect, NoiseAtHand, PairPlan, choose_standard};
-use parity_schema::arm::{Precision, Resume, Strategy};
+use parity_schema::arm::{Precision, Resume, Strategy, Zero};
 
 fn arm(layout: &str) -> ArmPlan {
     ArmPlan::new(Strategy::new(layout.parse().unwrap(), Precision::Fp32), None)
@@ -88,4 +88,22 @@ fn of_several_stored_pairs_the_strictest_decides_and_the_user_before_any() {
     assert!(asked.criterion == Criterion::Bitwise && !asked.is_stored);
     plan.noise = NoiseAtHand::Variants;
     assert!(!choose_standard(Expect::Noise, Some(&plan)).unwrap().is_stored);
+}
+
+#[test]
+fn zero_owes_the_bits_of_ddp_unless_nccl_or_another_program_orders_its_sums() {
+    let criterion = |layout: &str, zero, code| {
+        let plain = arm(layout);
+        let mut plan = PairPlan::new(plain, plain);
+        plan.candidate.zero = zero;
+        plan.code = code;
+        plan.noise = NoiseAtHand::Reruns;
+        choose_standard(Expect::Auto, Some(&plan)).unwrap().criterion
+    };
+    let [threads, nccl] = [false, true].map(|uses_nccl| Code::RankOrdered { uses_nccl });
+    assert_eq!(criterion("ddp4", Zero::Gradients, threads), Criterion::Bitwise);
+    assert_eq!(criterion("ddp4", Zero::Optimizer, nccl), Criterion::Bitwise);
+    assert_eq!(criterion("ddp2", Zero::Gradients, nccl), Criterion::Bitwise);
+    assert_eq!(criterion("ddp4", Zero::Gradients, nccl), Criterion::Noise);
+    assert_eq!(criterion("ddp2", Zero::Optimizer, Code::Same), Criterion::Noise);
 }

@@ -7,7 +7,7 @@ mod owed;
 use std::collections::{BTreeMap, BTreeSet};
 
 use parity_schema::arm::{Declared, Strategy, Zero};
-use parity_schema::collective::{Count, Trace};
+use parity_schema::collective::Count;
 use parity_schema::recipe::Recipe;
 use parity_schema::record::ArmRecord;
 use parity_schema::result::Check;
@@ -158,7 +158,10 @@ fn hold_to_declaration(
             _ => {
                 let gradients = gradient_elements(case, arm)?;
                 let trace = &attached::for_layout(arm, trace);
-                profiled_problems(trace, &strategy, zero, declared.states_precision, gradients)
+                let dtypes = declared.states_precision;
+                let mut found = traces::hold_to_strategy(trace, &strategy, zero, dtypes, gradients);
+                found.extend(traces::wait_findings(trace));
+                found.into_iter().map(|finding| finding.message).collect()
             }
         };
         for problem in problems {
@@ -169,23 +172,6 @@ fn hold_to_declaration(
         }
     }
     Ok(())
-}
-
-fn profiled_problems(
-    trace: &Trace,
-    strategy: &Strategy,
-    zero: Zero,
-    states_precision: bool,
-    gradient_elements: Option<u64>,
-) -> Vec<String> {
-    let plain = traces::without_zero(trace, strategy, zero);
-    let mut problems = traces::hold_to_layout(&plain, strategy, states_precision);
-    problems.extend(traces::hold_to_zero(trace, zero));
-    if let Some(elements) = gradient_elements {
-        problems.extend(traces::hold_to_gradient_size(&plain, strategy.layout, elements));
-    }
-    problems.extend(traces::wait_findings(trace));
-    problems.into_iter().map(|finding| finding.message).collect()
 }
 
 /// Stops at the first rank that differs: the others would say the same. Returns whether any rank

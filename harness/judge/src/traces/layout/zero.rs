@@ -9,7 +9,7 @@ use super::traffic::is_incidental;
 use crate::traces::finding;
 
 /// The trace as plain ddp would have made it.
-pub(crate) fn without_zero(trace: &Trace, strategy: &Strategy, zero: Zero) -> Trace {
+pub(super) fn without_zero(trace: &Trace, strategy: &Strategy, zero: Zero) -> Trace {
     let layout = strategy.layout;
     let is_only_sharder = layout.fsdp == 1 && layout.cp == 1 && !strategy.sequence_parallel;
     let is_of_zero = |event: &Event| match event.axis {
@@ -28,7 +28,7 @@ pub(crate) fn without_zero(trace: &Trace, strategy: &Strategy, zero: Zero) -> Tr
 }
 
 /// The finding, if no rank hands on the weights that it alone has updated.
-pub(crate) fn hold_to_zero(trace: &Trace, zero: Zero) -> Option<Finding> {
+pub(super) fn hold_to_zero(trace: &Trace, zero: Zero) -> Option<Finding> {
     // Megatron-LM overlaps that with the next forward. PyTorch's own optimizer broadcasts them.
     let shares = |event: &Event| {
         matches!(event.kind, Kind::AllGather | Kind::Broadcast)
