@@ -25,7 +25,7 @@ DATA_PARALLEL = [(1, 1), (2, 1), (8, 1), (64, 1), (512, 1), (1, 2), (1, 8), (1, 
 def draw_case(draw: random.Random) -> tuple[Table, Table, Table]:
     """A config, the scenario's data, and an arm."""
     while True:
-        config = draw_config(draw, with_experts=draw.random() < 0.2)
+        config = draw_config(draw, "deepseek" if draw.random() < 0.2 else "llama")
         hidden, vocab = draw.choice([8, 32, 96, 256]), draw.choice([16, 256, 2048, 8192])
         config |= {"hidden_size": hidden, "intermediate_size": 3 * hidden, "vocab_size": vocab}
         ddp, fsdp = draw.choice(DATA_PARALLEL)

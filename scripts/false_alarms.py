@@ -70,7 +70,7 @@ def draw_config(draw: random.Random, family: str) -> Table:
 def draw_arm(draw: random.Random, config: Table, data: Table, needs_tp: bool) -> Table:
     while True:
         ddp, fsdp, tp, cp, pp, microbatches = (draw.choice([1, 1, 1, 2, 2, 3, 4]) for _ in range(6))
-        experts = config.get("n_routed_experts", config.get("num_experts", 1))
+        experts = int(config.get("n_routed_experts") or config.get("num_experts") or 1)
         ep = draw.choice([n for n in range(1, 9) if experts % n == 0 and fsdp * cp * tp % n == 0])
         schedule = draw.choice(["1f1b", "gpipe", "interleaved"])
         if (

@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
@@ -320,7 +321,7 @@ def train_in_fp16(checkpoint: Path, tokens: Tensor, settings: Settings, margin: 
     """With fp32 master weights. `margin` is the factor that counts as slightly different."""
     master = load_model(checkpoint, torch.float32)
     optimizer = _adamw(master, settings)
-    scaler = torch.amp.GradScaler(
+    scaler = GradScaler(
         "cpu", init_scale=settings.initial_loss_scale, growth_interval=settings.loss_scale_window
     )
     scaling = Scaling()
@@ -328,7 +329,7 @@ def train_in_fp16(checkpoint: Path, tokens: Tensor, settings: Settings, margin: 
     def gradients(step: int, factor: float) -> list[Tensor]:
         half = copy.deepcopy(master).half()
         # A GPU adds up the embedding's gradient in fp32. A CPU's sum in fp16 overflows on its way.
-        embedding = half.get_input_embeddings().float()
+        embedding = half.get_submodule("model.embed_tokens").float()
         embedding.register_forward_hook(lambda _module, _inputs, rows: rows.half())
         loss = scaler.scale(factor * _loss(half, tokens, settings, step))
         return [grad.half().float() for grad in torch.autograd.grad(loss, list(half.parameters()))]
