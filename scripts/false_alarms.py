@@ -177,7 +177,7 @@ def summarise(pairs: list[Table]) -> bool:
     bf16 = sum(pair["candidate"]["precision"] == "bf16" for pair in pairs)
     fp16 = sum(pair["candidate"]["precision"] == "fp16" for pair in pairs)
     notes = [" ".join(pair["notes"]) for pair in pairs]
-    skipping, parting = (sum(it in own for own in notes) for it in ("overflowed", "skipped step"))
+    skipping, parting = (sum(it in own for own in notes) for it in ("overflowed", "only one arm"))
     with_tp = sum("tp" in pair["candidate"]["layout"] for pair in pairs)
     unequal = sum(pair["verdict"] != "bitwise" for pair in pairs)
     longest = max(len(pair["candidate"]["steps"]) for pair in pairs)

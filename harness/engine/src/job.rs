@@ -1,5 +1,6 @@
 //! What the engine is asked to do.
 
+use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut, RangeInclusive};
 use std::path::PathBuf;
 
@@ -90,22 +91,14 @@ pub struct ArmJob {
     pub recipe: Recipe,
     /// What ddp ranks shard.
     pub zero: Zero,
-    /// In fp16, a loss scale that one step takes in place of its own.
-    pub pinned_scale: Option<PinnedScale>,
-}
-
-/// The loss scale of one step.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct PinnedScale {
-    /// Counted from 1.
-    pub step: usize,
-    /// A power of two.
-    pub scale: f64,
+    /// Steps that make no update, as another run's did not. In fp16 each is tried at its loss scale
+    /// here, and the run's own scale stays as it was.
+    pub forced_skips: BTreeMap<usize, f64>,
 }
 
 impl From<Job> for ArmJob {
     fn from(job: Job) -> Self {
-        Self { job, recipe: Recipe::default(), zero: Zero::Off, pinned_scale: None }
+        Self { job, recipe: Recipe::default(), zero: Zero::Off, forced_skips: BTreeMap::new() }
     }
 }
 

@@ -35,6 +35,17 @@ impl Scaler {
     }
 }
 
+/// The loss scale of each of a run's steps, given whether each `overflowed`.
+pub fn loss_scales(recipe: &Recipe, overflowed: impl IntoIterator<Item = bool>) -> Vec<f64> {
+    let mut scaler = Scaler::new(recipe);
+    let step = |overflowed| {
+        let scale = scaler.scale;
+        scaler.end_step(overflowed, recipe);
+        scale
+    };
+    overflowed.into_iter().map(step).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

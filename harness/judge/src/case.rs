@@ -6,7 +6,7 @@ use parity_schema::record::ArmRecord;
 use parity_schema::settings::Training;
 use parity_spec::{SpecError, Table};
 
-use crate::noise::{NormNoise, Shadowed, SiteNoise};
+use crate::noise::{NormNoise, Parting, Shadowed, SiteNoise};
 use crate::{AskedSteps, Band, Comparison};
 
 /// Why two records allow no verdict.
@@ -54,6 +54,8 @@ pub(crate) struct Case<'a> {
     pub(crate) sites: Option<&'a SiteNoise>,
     /// Present if the baseline has each gradient's norm between its probes.
     pub(crate) norms: Option<&'a NormNoise>,
+    /// Present if the arms honestly skipped different steps.
+    pub(crate) parting: Option<&'a Parting>,
 }
 
 impl<'a> Case<'a> {

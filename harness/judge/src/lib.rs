@@ -62,6 +62,7 @@ pub use self::noise::{
     measure_noise, needs_own_rounding, repeats_candidate,
 };
 pub use self::released::{Arm, Pair, judge};
+pub use self::skips::skipped_steps;
 pub use self::standard::{
     ArmPlan, Choice, Code, Criterion, Expect, NoNoiseSource, NoiseAtHand, PairPlan, choose_standard,
 };

@@ -76,6 +76,7 @@ pub fn judge(pair: &Pair, result: &mut PairResult) -> Result<(), JudgeError> {
         shadow: None,
         sites: None,
         norms: None,
+        parting: None,
     };
     let mut judged = JudgedPair::from(result.clone());
     let outcome = verdict::run_checks(&case, &mut judged).map(drop);

@@ -4,21 +4,30 @@
 use parity_schema::arm::Precision;
 use parity_schema::record::ArmRecord;
 
+use crate::attached;
 use crate::case::Side;
 
 /// The first step that only one arm of a pair skipped.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct LoneSkip {
     pub(crate) step: i64,
     /// The arm that skipped it.
     pub(crate) side: Side,
 }
 
-/// A trainer's log shows such a step as a finite loss beside a norm that is not.
+/// The steps at which an arm's loss scaler made no update.
+pub fn skipped_steps(arm: &ArmRecord) -> Vec<i64> {
+    arm.measured.curve.steps.iter().copied().filter(|&step| is_skipped(arm, step)).collect()
+}
+
+/// A log shows such a step as a finite loss beside a norm that is not. An attached arm gives no norm.
 pub(crate) fn is_skipped(arm: &ArmRecord, step: i64) -> bool {
     let is_fp16 = arm.declared.is_some_and(|it| it.strategy.precision == Precision::Fp16);
-    let Some((loss, Some(norm))) = arm.measured.curve.at(step) else { return false };
-    is_fp16 && loss.is_finite() && !norm.is_finite()
+    match arm.measured.curve.at(step) {
+        Some((loss, Some(norm))) => is_fp16 && loss.is_finite() && !norm.is_finite(),
+        Some((_, None)) => attached::recorded(arm, step).is_some_and(|it| it.has_scaler),
+        None => false,
+    }
 }
 
 impl LoneSkip {

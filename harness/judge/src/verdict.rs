@@ -7,9 +7,10 @@ use parity_schema::result::{Check, PairResult, Verdict};
 use crate::case::Case;
 use crate::coverage::{self, Claim};
 use crate::findings::Findings;
+use crate::skips::is_skipped;
 use crate::{
-    Comparison, Criterion, Divergence, Evidence, JudgeError, Noise, Standard, attached, checks,
-    steps,
+    Comparison, Criterion, Divergence, Evidence, JudgeError, Noise, Standard, Subject, attached,
+    checks, steps,
 };
 
 /// Judges a pair. `heading` is its result so far, as from [`PairResult::unjudged`], with whatever
@@ -70,7 +71,7 @@ fn compare(
     result: &mut JudgedPair,
 ) -> Result<Checked, JudgeError> {
     let direct = || Comparison::direct(&baseline.measured, &evidence.candidate.measured);
-    let (standard, comparisons) = match (evidence.terms.criterion, evidence.noise) {
+    let (standard, mut comparisons) = match (evidence.terms.criterion, evidence.noise) {
         (Criterion::Bitwise, _) => (Standard::Bitwise, direct()),
         (Criterion::Printed, _) => (Standard::Printed, direct()),
         (Criterion::Tolerance { atol, rtol }, _) => {
@@ -88,9 +89,18 @@ fn compare(
             return Err(JudgeError::NothingToCompare(problem.into()));
         }
     };
+    // The gradients of a skipped step have overflowed.
+    comparisons.retain(|it| {
+        let is_own_probe = baseline.measured.probes.get(&it.step) == Some(&it.baseline);
+        let has_overflowed = is_skipped(evidence.candidate, it.step)
+            || (is_own_probe && is_skipped(baseline, it.step));
+        it.subject == Subject::Weights || !has_overflowed
+    });
     let table = evidence.table();
+    let parting = evidence.noise.and_then(Noise::parting);
     let shadow = evidence.noise.and_then(Noise::shadow);
-    result.shadow = shadow.map(|shadow| shadow.curve.clone());
+    let followed = parting.and_then(|parting| parting.followed.clone());
+    result.shadow = shadow.map(|shadow| shadow.curve.clone()).or(followed);
     let shadowing = shadow.map(|shadow| {
         let mut arm = baseline.clone();
         arm.measured.curve = shadow.curve.clone();
@@ -114,6 +124,7 @@ fn compare(
         shadow,
         sites: evidence.noise.and_then(Noise::sites),
         norms: evidence.noise.and_then(Noise::norms),
+        parting,
     };
     run_checks(&case, result)
 }

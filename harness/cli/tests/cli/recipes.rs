@@ -75,13 +75,47 @@ fn every_rank_keeps_the_contract_with_all_the_recipes_at_once() {
 }
 
 #[test]
-fn an_honest_skip_in_one_arm_ends_the_curves_and_not_the_gradients() {
+fn after_an_honest_skip_in_one_arm_the_curves_are_compared_to_the_end() {
     let head = head("llama-tiny", "", "initial_loss_scale = 524288,");
-    let pairs = pair("single", "{ layout = 'fsdp2', precision = 'fp16' }", "");
-    let pair = Sandbox::with(&(head + &pairs)).first_pair("run", 0);
-    assert_has(&notes(&pair), "the candidate skipped step 1 and the baseline did not");
-    assert_eq!(pair["judged_through_step"], 1);
-    assert_eq!(pair["checks"]["gradients"], "passed");
+    let fp16 = "{ layout = 'fsdp2', precision = 'fp16' }";
+    let pairs = pair("single", fp16, "") + &pair(fp16, "single", "");
+    let sandbox = Sandbox::with(&(head + &pairs));
+    let result = sandbox.result("run --records", 0);
+    for pair in list(&result["pairs"]) {
+        assert_has(&notes(pair), "only one arm skipped step 1");
+        assert_eq!(pair["judged_through_step"], 8);
+        assert!(pair["max_loss_gap"].as_f64().unwrap() < 2e-3);
+        assert_eq!(pair["checks"]["gradients"], "passed");
+    }
+    let again = sandbox.result("judge parity-out --out again", 0);
+    assert_eq!(again["pairs"][0]["max_loss_gap"], result["pairs"][0]["max_loss_gap"]);
+}
+
+#[test]
+fn skipped_steps_hide_no_bug_that_only_the_curves_can_show() {
+    let arm = "{ layout = 'fsdp2', precision = 'fp16', fault = 'stale-gather' }";
+    let pairs = pair("single", arm, "precision = ['fp16', 'fp32']\nexpect = 'diverge'");
+    for (seed, steps, scale, window) in
+        [(0, 10, 262_144, 1), (2, 9, 262_144, 2000), (0, 19, 524_288, 2)]
+    {
+        let head = format!(
+            "model = {{ preset = 'llama-tiny', seed = {seed} }}\n\
+             data = {{ seq_len = 16, global_batch = 8 }}\n\
+             train = {{ steps = {steps}, lr = 3e-3, initial_loss_scale = {scale}, \
+             loss_scale_window = {window} }}\n"
+        );
+        Sandbox::with(&(head + &pairs)).parity("run", 0);
+    }
+}
+
+#[test]
+fn a_baseline_that_cannot_follow_the_candidates_skips_gives_no_verdict() {
+    let head = head("llama-tiny", "", "initial_loss_scale = 524288,");
+    let sandbox = Sandbox::with(&(head.clone() + &pair("fsdp2", "ddp2", "")));
+    sandbox.parity("run --records --out first", 0);
+    let log = "{ log = 'first/records/parity/ddp2.fp32/metrics.jsonl' }";
+    sandbox.write("parity.toml", head + &pair(log, "{ layout = 'tp2', precision = 'fp16' }", ""));
+    sandbox.cannot_judge("only one arm skipped step 1");
 }
 
 #[test]

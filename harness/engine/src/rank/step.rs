@@ -42,19 +42,24 @@ impl Rank<'_> {
         let seen = observer.finish()?;
         let losses = self.read_losses(&losses, &batches, wants_probe.then_some(step))?;
         let loss = batches.mean_loss(self, &losses)? + seen.aux_loss.unwrap_or(0.0);
-        let Unscaled { gradients, norms, overflowed } = self.unscale(gradients, loss_scale)?;
+        let Unscaled { gradients, mut norms, overflowed } = self.unscale(gradients, loss_scale)?;
 
-        // An overflowed step has no gradients to keep, so the next takes its place.
-        let is_probe = wants_probe && !overflowed;
-        state.owes_probe = wants_probe && overflowed;
+        // A skipped step has no gradients to keep, so the next takes its place.
+        let is_forced = job.forced_skips.contains_key(&step);
+        let is_skipped = overflowed || is_forced;
+        let is_probe = wants_probe && !is_skipped;
+        state.owes_probe = wants_probe && is_skipped;
         audit = audit.filter(|_| is_probe);
+        if is_skipped {
+            norms.global = f64::INFINITY;
+        }
         if audit.is_some() && step > 1 {
             let paused = Instant::now();
             state.export(self, StateSlot::Weight, ExportFile::Weights { step })?;
             started += paused.elapsed();
         }
         if self.updates_at(step) {
-            let skips = overflowed && self.seams.skips_overflow();
+            let skips = is_skipped && self.seams.skips_overflow();
             if !skips {
                 self.update(state, &gradients, step, norms.global, audit.as_mut())?;
             }
@@ -62,7 +67,7 @@ impl Rank<'_> {
             self.balance_load(state, &seen.expert_tokens, skips)?;
             self.share_new_weights(state)?;
         }
-        if let Some(scaler) = &mut state.scaler {
+        if let Some(scaler) = state.scaler.as_mut().filter(|_| !is_forced) {
             scaler.end_step(overflowed, &job.recipe);
         }
         if self.device.overflowed()? {
@@ -105,7 +110,7 @@ impl Rank<'_> {
     /// `None` unless it runs in fp16.
     fn loss_scale(&self, state: &State, step: usize) -> Option<f64> {
         let own = state.scaler?.scale;
-        Some(self.job.pinned_scale.filter(|it| it.step == step).map_or(own, |it| it.scale))
+        Some(self.job.forced_skips.get(&step).copied().unwrap_or(own))
     }
 
     /// Those of each microbatch. At a `probe`, the collector gets them too.
@@ -136,9 +141,6 @@ impl Rank<'_> {
         let factor = self.seams.unscaling(loss_scale);
         let overflowed = norms.largest >= FP16_OVERFLOW;
         norms.scale_by(factor);
-        if overflowed {
-            norms.global = f64::INFINITY;
-        }
         let gradients = scaled.into_iter().map(|gradient| gradient.scaled(factor)).collect();
         Ok(Unscaled { gradients, norms, overflowed })
     }

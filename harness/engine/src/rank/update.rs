@@ -95,7 +95,8 @@ impl Rank<'_> {
         let lr = training.learning_rate(step);
         let clip = training.clip_factor(grad_norm);
         // The schedule goes by the step, and the bias corrections by the updates that were made.
-        let updates = step - state.scaler.map_or(0, |scaler| scaler.skipped_steps);
+        let overflows = state.scaler.map_or(0, |scaler| scaler.skipped_steps);
+        let updates = step - overflows - self.job.forced_skips.range(..step).count();
         let settings = AdamW {
             step: updates,
             lr,

@@ -23,7 +23,8 @@ pub(crate) use self::curves::printed_share;
 pub(crate) use self::update::norm_error;
 use crate::case::Case;
 use crate::findings::Findings;
-use crate::{JudgeError, Standard, attached, steps};
+use crate::noise::Parting;
+use crate::{JudgeError, Standard, attached, skipped_steps, steps};
 
 pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError> {
     ranks::check(case, findings);
@@ -57,21 +58,23 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     check_sight(case, findings)
 }
 
-/// Fails if an arm's loss scaler skipped every step, so that it never trained.
+/// Fails if a loss scaler skipped so much that the arms cannot be compared.
 fn check_updates(case: &Case) -> Result<(), JudgeError> {
+    let advice = "set a lower `initial_loss_scale` under [train]";
     for (side, arm) in case.arms() {
-        let steps = &arm.observed.scaled_steps;
-        if let Some(last) = steps.values().next_back()
-            && steps.values().all(|step| step.overflowed)
-        {
+        if skipped_steps(arm) == arm.measured.curve.steps {
             return Err(JudgeError::NothingToCompare(format!(
-                "every step of the {side} overflowed fp16, the last at a loss scale of {}; set a \
-                 lower `initial_loss_scale` under [train], or run more steps",
-                last.scale
+                "every step of the {side} overflowed fp16; {advice}, or run more steps"
             )));
         }
     }
-    Ok(())
+    match case.parting.and_then(Parting::end) {
+        Some(step) => Err(JudgeError::NothingToCompare(format!(
+            "only one arm skipped step {step}, and the baseline cannot be run again with the \
+             candidate's skips; {advice}, or make a built-in arm the baseline"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// Fails if the bounds were so wide that a pass would say next to nothing.

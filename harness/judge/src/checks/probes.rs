@@ -7,6 +7,7 @@ use parity_spec::{SpecError, TensorSet};
 
 use crate::Subject;
 use crate::case::Case;
+use crate::skips::is_skipped;
 use crate::tensors::Distance;
 
 fn gradient_steps(arm: &ArmRecord) -> impl Iterator<Item = i64> {
@@ -36,7 +37,7 @@ pub(super) fn due_steps(case: &Case) -> BTreeSet<i64> {
             // A resumed run may have nothing from before its resume.
             None => resume.is_none_or(|resume| *step > resume.step as i64),
         };
-        steps.retain(is_kept);
+        steps.retain(|step| is_kept(step) && !is_skipped(arm, *step));
     }
     let compared = case.comparisons.iter().filter(|it| it.subject == Subject::Gradients);
     steps.extend(compared.map(|comparison| comparison.step));

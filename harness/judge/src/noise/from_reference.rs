@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
 use parity_schema::gradient_norms::GradientNorms;
-use parity_schema::record::{Curve, Probe, Record};
+use parity_schema::record::{ArmRecord, Curve, Probe, Record};
 use parity_spec::{SpecError, Table, TensorSet};
 
 use super::flips::{self, Flip};
@@ -51,7 +51,7 @@ impl ReferenceRuns {
 }
 
 /// An honest implementation of a pair's training, on one rank if that fits. The tensors of its
-/// records must last until the verdict.
+/// records must last until the verdict. Its whole runs skip just the steps that the candidate did.
 pub trait Reference {
     /// The parameters of the model.
     fn table(&self) -> &Table;
@@ -107,8 +107,14 @@ pub trait Reference {
         Ok(None)
     }
 
-    /// Whether its gradients in fp16 overflow at `step` under this loss scale. `None` if it cannot say.
-    fn overflows(&self, _step: i64, _scale: f64) -> Result<Option<bool>, RerunError> {
+    /// Of the steps that the candidate skipped, those at which it overflows fp16 too, at `factor`
+    /// times the candidate's loss scale.
+    fn overflows(&self, _factor: f64) -> Result<Vec<i64>, RerunError> {
+        Ok(Vec::new())
+    }
+
+    /// The baseline, run again so that it skips just the candidate's steps. `None` if it cannot be.
+    fn follow_skips(&self) -> Result<Option<ArmRecord>, RerunError> {
         Ok(None)
     }
 }
@@ -141,14 +147,12 @@ pub(super) fn measure(pair: &Trained, reference: &dyn Reference) -> Result<Noise
         sampled: BTreeMap::new(),
         honest: Vec::new(),
         drifts_like: pair.coarsest,
-        lone_skip: None,
     };
-    measurement.allow_for_overflow()?;
     let band = measurement.band()?;
 
     let mut probes = Vec::new();
     let mut drifted = ProbeNoise::direct(pair.baseline, pair.candidate);
-    drifted.retain(|direct| measurement.is_one_run_at(direct.step));
+    drifted.retain(|it| measurement.is_one_run_at(it.step) && !pair.skipped.contains(&it.step));
     for (&step, probe) in &pair.candidate.probes {
         if !measurement.can_isolate(step, probe)? {
             continue;
@@ -196,24 +200,12 @@ struct Measurement<'a> {
     honest: Vec<Compared>,
     /// The precision whose rounding moves a run as far as the arms may honestly drift.
     drifts_like: Precision,
-    /// The step that one arm skipped and the other did not, if both were right.
-    lone_skip: Option<i64>,
 }
 
 impl Measurement<'_> {
-    fn allow_for_overflow(&mut self) -> Result<(), NoiseError> {
-        if let Some(overflow) = self.pair.overflow
-            && overflow.is_honest(self.reference)?
-        {
-            self.lone_skip = Some(overflow.skip.step);
-            self.notes.push(overflow.note());
-        }
-        Ok(())
-    }
-
     /// Whether the arms have made the same updates before this step.
     fn is_one_run_at(&self, step: i64) -> bool {
-        self.lone_skip.is_none_or(|skipped| step <= skipped)
+        self.pair.end.is_none_or(|skipped| step <= skipped)
     }
 
     fn train(&self, moved: Option<Perturbation>, probes: &[i64]) -> Result<Record, NoiseError> {
@@ -260,7 +252,7 @@ impl Measurement<'_> {
             Ok(Band::measure(&plain, &curves, precision))
         };
         let from_runs = |runs| {
-            let band = band_like(self.pair.coarsest, runs)?.ended_by(self.lone_skip);
+            let band = band_like(self.pair.coarsest, runs)?.ended_by(self.pair.end);
             let Some(step) = flipped else { return Ok(band) };
             Ok(band.widened_from(step, &band_like(FLIP_PRECISION, runs)?))
         };
@@ -322,7 +314,7 @@ impl Measurement<'_> {
 
     /// Whether the baseline's gradients can be had from the weights that the candidate had.
     fn can_isolate(&self, step: i64, probe: &Probe) -> Result<bool, NoiseError> {
-        if probe.gradients.is_empty() || step < 1 {
+        if probe.gradients.is_empty() || step < 1 || self.pair.skipped.contains(&step) {
             return Ok(false);
         }
         if step == 1 {

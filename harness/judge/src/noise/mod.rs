@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 use parity_schema::arm::Precision;
 use parity_schema::gradient_norms::GradientNorms;
-use parity_schema::record::{Probe, Record};
+use parity_schema::record::{ArmRecord, Probe, Record};
 use parity_spec::SpecError;
 use serde::{Deserialize, Serialize};
 
@@ -31,13 +31,14 @@ pub use self::from_shadow::{ShadowPerturbation, Shadowing};
 pub(crate) use self::from_shadow::{Shadowed, UpdateNoise};
 pub use self::from_variants::BaselineRerun;
 pub(crate) use self::norms::{HeldNorm, NormNoise};
-use self::overflow::Overflow;
+pub(crate) use self::overflow::Parting;
 pub use self::own::{is_near_miss, needs_own_rounding};
 pub(crate) use self::patterns::{SlopeBound, lasting};
 pub use self::rounding::Rounding;
 pub(crate) use self::rounding::{ScoreGaps, TensorBound};
 pub(crate) use self::sites::{SiteBound, SiteNoise, Strain};
 pub use self::vetting::repeats_candidate;
+use crate::skips::skipped_steps;
 use crate::standard::WAYS_TO_NOISE;
 use crate::{Comparison, Evidence, JudgeError, PairPlan, Subject, checks, precision, steps};
 
@@ -130,6 +131,8 @@ pub struct Noise {
     sites: Option<SiteNoise>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     norms: Option<NormNoise>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    parting: Option<Parting>,
 }
 
 /// What some of the candidate's tensors at one step are held to.
@@ -154,7 +157,16 @@ impl ProbeNoise {
 
 impl Noise {
     fn new(band: Band, probes: Vec<ProbeNoise>, notes: Vec<String>) -> Self {
-        Self { band, probes, notes, is_vouched: false, shadow: None, sites: None, norms: None }
+        Self {
+            band,
+            probes,
+            notes,
+            is_vouched: false,
+            shadow: None,
+            sites: None,
+            norms: None,
+            parting: None,
+        }
     }
 
     /// Adds a note for the result, such as where the honest runs came from.
@@ -190,6 +202,10 @@ impl Noise {
         self.norms.as_ref()
     }
 
+    pub(crate) fn parting(&self) -> Option<&Parting> {
+        self.parting.as_ref()
+    }
+
     pub(crate) fn shadow(&self) -> Option<&Shadowed> {
         self.shadow.as_ref()
     }
@@ -217,6 +233,7 @@ impl Noise {
 }
 
 /// A pair that has been trained, and whose noise is wanted.
+#[derive(Clone, Copy)]
 struct Trained<'a> {
     baseline: &'a Record,
     /// By step, the files of its samples.
@@ -225,12 +242,37 @@ struct Trained<'a> {
     candidate: &'a Record,
     candidate_norms: &'a GradientNorms,
     plan: &'a PairPlan,
-    /// Present if the arms' loss scalers did not skip the same steps.
-    overflow: Option<Overflow>,
+    /// The steps that the candidate's loss scaler skipped.
+    skipped: &'a [i64],
+    /// The step after which the arms are different runs, because only one of them skipped it.
+    end: Option<i64>,
     /// The coarser of the two that the arms compute in.
     precision: Precision,
     /// As `precision`, counting those of their reductions too.
     coarsest: Precision,
+}
+
+impl Trained<'_> {
+    /// The baseline's curves are those of the run that has `followed` the candidate's skips.
+    fn measure_parted(
+        self,
+        parting: Parting,
+        followed: Option<ArmRecord>,
+        reference: &dyn Reference,
+    ) -> Result<Noise, NoiseError> {
+        let mut baseline = self.baseline.clone();
+        let mut pair = Trained { end: parting.end(), ..self };
+        if let Some(followed) = &followed {
+            baseline.curve = followed.measured.curve.clone();
+            baseline.digests = followed.measured.digests.clone();
+            // Its later probes are of the run that is left behind.
+            baseline.probes.retain(|&step, _| step == 1);
+            pair.baseline_norms = &followed.gradient_norms;
+        }
+        pair.baseline = &baseline;
+        let noise = from_reference::measure(&pair, reference)?.with_note(&parting.note());
+        Ok(Noise { parting: Some(parting), ..noise })
+    }
 }
 
 /// Measures what honest rounding does to the pair in `evidence`, which `plan` describes.
@@ -256,7 +298,8 @@ pub fn measure_noise(
         candidate: &evidence.candidate.measured,
         candidate_norms: &evidence.candidate.gradient_norms,
         plan,
-        overflow: Overflow::between(baseline, evidence.candidate),
+        skipped: &skipped_steps(evidence.candidate),
+        end: None,
         precision,
         coarsest: precision::coarser(precision, reductions),
     };
@@ -264,7 +307,12 @@ pub fn measure_noise(
         NoiseSource::Variants(variants) => from_variants::given(&pair, variants),
         NoiseSource::Baseline(rerun) => from_variants::by_rerunning(&pair, rerun),
         NoiseSource::Shadow(shadow) => from_shadow::measure(baseline, evidence.candidate, shadow),
-        NoiseSource::Reference(reference) => from_reference::measure(&pair, reference),
+        NoiseSource::Reference(reference) => {
+            match overflow::honest_parting(baseline, evidence.candidate, reference)? {
+                Some((parting, followed)) => pair.measure_parted(parting, followed, reference),
+                None => from_reference::measure(&pair, reference),
+            }
+        }
     }?;
     let summing = checks::norm_error(baseline)? + checks::norm_error(evidence.candidate)?;
     noise.band = noise.band.with_norm_error(summing);

@@ -1,56 +1,57 @@
-//! Whether rounding explains a step that only one arm skipped.
+//! Two arms in fp16 may honestly skip different steps. The baseline is then run again with the
+//! candidate's skips, so that their curves can be compared to the end.
 
-use parity_schema::arm::Precision;
-use parity_schema::record::ArmRecord;
+use parity_schema::record::{ArmRecord, Curve};
+use parity_schema::words::named_steps;
+use serde::{Deserialize, Serialize};
 
 use super::{NoiseError, Reference};
-use crate::case::Side;
-use crate::skips::LoneSkip;
+use crate::skips::{LoneSkip, skipped_steps};
 
 /// One rank's or one microbatch's part of a gradient may be this many times the whole, where the
 /// parts cancel.
 const MOST_PARTIAL: f64 = 4.0;
-/// No rounding shrinks a gradient by this factor.
-const LEAST_MARGIN: f64 = 0.5;
 
-/// A lone skip, with what is known of the loss scale.
-#[derive(Clone, Copy)]
-pub(super) struct Overflow {
-    pub(super) skip: LoneSkip,
-    scale: f64,
-    /// Whether the arm that made its update was in fp16 too.
-    are_both_scaled: bool,
+/// Of arms that skipped different steps, where the gradients' size explains all of the candidate's.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Parting {
+    /// The first step that only one of them skipped.
+    pub(crate) step: i64,
+    /// The baseline's, with the candidate's skips. `None` if it cannot be run so.
+    pub(crate) followed: Option<Curve>,
 }
 
-impl Overflow {
-    /// Until that step, two arms in fp16 have had the same scale.
-    pub(super) fn between(baseline: &ArmRecord, candidate: &ArmRecord) -> Option<Self> {
-        let skip = LoneSkip::first(baseline, candidate)?;
-        let arms = [candidate, baseline];
-        let scaled = arms.iter().find_map(|arm| arm.observed.scaled_steps.get(&skip.step))?;
-        let is_fp16 = |arm: &&ArmRecord| {
-            arm.declared.is_some_and(|it| it.strategy.precision == Precision::Fp16)
-        };
-        Some(Self { skip, scale: scaled.scale, are_both_scaled: arms.iter().all(is_fp16) })
+/// Returns the baseline's second run too. `None` if the arms skipped the same steps, or the
+/// candidate one that it should not have.
+pub(super) fn honest_parting(
+    baseline: &ArmRecord,
+    candidate: &ArmRecord,
+    reference: &dyn Reference,
+) -> Result<Option<(Parting, Option<ArmRecord>)>, NoiseError> {
+    let Some(LoneSkip { step, .. }) = LoneSkip::first(baseline, candidate) else { return Ok(None) };
+    let skipped = skipped_steps(candidate);
+    if !skipped.is_empty()
+        && reference.overflows(MOST_PARTIAL).map_err(NoiseError::Rerun)? != skipped
+    {
+        return Ok(None);
     }
+    let followed = reference.follow_skips().map_err(NoiseError::Rerun)?;
+    let curve = followed.as_ref().map(|arm| arm.measured.curve.clone());
+    Ok(Some((Parting { step, followed: curve }, followed)))
+}
 
-    /// Whether the reference's gradients are near enough to fp16's limit for both arms to be right.
-    pub(super) fn is_honest(&self, reference: &dyn Reference) -> Result<bool, NoiseError> {
-        let overflows = |factor: f64| {
-            reference.overflows(self.skip.step, factor * self.scale).map_err(NoiseError::Rerun)
-        };
-        Ok(overflows(MOST_PARTIAL)? == Some(true)
-            && (!self.are_both_scaled || overflows(LEAST_MARGIN)? == Some(false)))
+impl Parting {
+    /// The step after which the curves are of different runs, if there is one.
+    pub(crate) fn end(&self) -> Option<i64> {
+        self.followed.is_none().then_some(self.step)
     }
 
     pub(super) fn note(&self) -> String {
-        let LoneSkip { step, side } = self.skip;
-        let other = if side == Side::Baseline { Side::Candidate } else { Side::Baseline };
-        format!(
-            "the {side} skipped step {step} and the {other} did not, as the gradients' size at a \
-             loss scale of {} explains; their curves are not compared after it, and a lower \
-             `initial_loss_scale` would keep them together",
-            self.scale
-        )
+        let sequel = match self.followed {
+            Some(_) => "so the baseline was run again with the candidate's skips",
+            None => "and their curves are not compared after it",
+        };
+        let step = named_steps(&[self.step]);
+        format!("only one arm skipped {step}, as the gradients' size explains, {sequel}")
     }
 }

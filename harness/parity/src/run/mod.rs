@@ -12,6 +12,7 @@ mod reference;
 mod room;
 mod session;
 mod shadow;
+mod skips;
 mod sources;
 
 use std::collections::BTreeMap;

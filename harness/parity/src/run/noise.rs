@@ -93,7 +93,7 @@ impl PairRun<'_> {
         let Some(layout) = self.planned.noise_layout.or_else(unplanned) else {
             return Ok(by_rerunning()?);
         };
-        let records = [&arms[1].record, &arms[0].record];
+        let records = arms.map(|arm| &arm.record);
         let engine = EngineReference::new(self, inputs, baseline, records, layout);
         let mut noise = measure_noise(evidence, plan, NoiseSource::Reference(&engine))?;
         runs.extend(engine.into_runs());

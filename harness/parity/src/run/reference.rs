@@ -1,11 +1,11 @@
 //! The built-in engine in native arithmetic, as the honest reference that measures a pair's noise.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use parity_engine::{ArmJob, PinnedScale, TransportKind};
+use parity_engine::{ArmJob, TransportKind};
 use parity_judge::{Look, Perturbation, Reference, Replayer, RerunError};
 use parity_schema::arm::Precision;
 use parity_schema::gradient_norms::GradientNorms;
@@ -14,6 +14,7 @@ use parity_spec::Table;
 
 use super::RunKey;
 use super::pair::PairRun;
+use super::skips::Skips;
 use crate::arms::{ArmRunner, Run, Variation};
 use crate::plan::{EngineInputs, NoiseLayout};
 use crate::{Error, Result};
@@ -25,8 +26,9 @@ pub(super) struct EngineReference<'a> {
     pair: &'a PairRun<'a>,
     inputs: &'a EngineInputs,
     baseline: &'a dyn ArmRunner,
-    /// The candidate's record and the baseline's.
-    records: [&'a ArmRecord; 2],
+    skips: Skips,
+    /// Whether the baseline has been run again with the candidate's skips, which then stands for it.
+    is_following: Cell<bool>,
     layout: NoiseLayout,
     /// All that it has handed out, whose tensors must last.
     runs: RefCell<Vec<Arc<Run>>>,
@@ -39,14 +41,15 @@ impl<'a> EngineReference<'a> {
         pair: &'a PairRun<'a>,
         inputs: &'a EngineInputs,
         baseline: &'a dyn ArmRunner,
-        records: [&'a ArmRecord; 2],
+        records: [&ArmRecord; 2],
         layout: NoiseLayout,
     ) -> Self {
         Self {
             pair,
             inputs,
             baseline,
-            records,
+            skips: Skips::new(records[0], records[1], &inputs.job_of(baseline.arm())),
+            is_following: Cell::new(false),
             layout,
             runs: RefCell::default(),
             replays: RefCell::default(),
@@ -61,6 +64,18 @@ impl<'a> EngineReference<'a> {
         let mut job = self.inputs.job(self.layout.strategy(precision));
         job.training.pieces = None;
         job
+    }
+
+    /// For a run of several steps.
+    fn whole_job(&self, precision: Precision) -> ArmJob {
+        self.skips.force_on(self.job(precision), 1.0)
+    }
+
+    /// `None` unless the engine trains the baseline.
+    fn following_baseline(&self) -> Option<ArmJob> {
+        let mut job = self.skips.force_on(self.baseline.replayable_job()?, 1.0);
+        job.resume = self.baseline.arm().resume;
+        Some(job)
     }
 
     fn train_alone(&self, job: &ArmJob, transport: TransportKind) -> Result<Run> {
@@ -83,7 +98,7 @@ impl<'a> EngineReference<'a> {
         perturbation: Option<Perturbation>,
     ) -> Result<Arc<Run>> {
         let keeps_first = perturbation.is_none() && self.inputs.table.routing().is_none();
-        let mut job = self.job(precision);
+        let mut job = self.whole_job(precision);
         job.perturbation = perturbation;
         job.probes.extend(keeps_first.then_some(1));
         self.train_shared(&job, self.layout.transport)
@@ -92,7 +107,7 @@ impl<'a> EngineReference<'a> {
     /// A whole run that is made anyway, and whose first step is that of `job`.
     fn run_beginning_with(&self, job: &ArmJob) -> Result<Option<Arc<Run>>> {
         let precision = self.layout.runs.precision;
-        if *job != self.job(precision) || self.inputs.table.routing().is_some() {
+        if *job != self.whole_job(precision) || self.inputs.table.routing().is_some() {
             return Ok(None);
         }
         let run = match self.is_baseline(precision) {
@@ -103,7 +118,7 @@ impl<'a> EngineReference<'a> {
     }
 
     /// One step of `job`, from the weights and with the routing of `start`. In fp16 it takes the
-    /// arms' loss scale, or the largest below that at which it does not overflow.
+    /// candidate's loss scale, or the largest below that at which it does not overflow.
     fn train_step(
         &self,
         mut job: ArmJob,
@@ -111,9 +126,8 @@ impl<'a> EngineReference<'a> {
         step: i64,
         start: &Probe,
     ) -> Result<Probe> {
-        if let Some(scaled) = self.records.iter().find_map(|it| it.observed.scaled_steps.get(&step))
-        {
-            job.recipe.initial_loss_scale = scaled.scale;
+        if job.strategy.precision == Precision::Fp16 {
+            job.recipe.initial_loss_scale = self.skips.scale_at(step);
         }
         loop {
             let run = self.run_step(&job, transport, step, start)?;
@@ -176,7 +190,7 @@ impl Reference for EngineReference<'_> {
 
     fn is_baseline(&self, precision: Precision) -> bool {
         self.baseline.arm().resume.is_none()
-            && self.baseline.replayable_job() == Some(self.job(precision))
+            && self.baseline.replayable_job() == Some(self.whole_job(precision))
     }
 
     fn can_replay_baseline(&self) -> bool {
@@ -192,7 +206,7 @@ impl Reference for EngineReference<'_> {
         let run = if probes.is_empty() {
             self.train_whole(precision, perturbation)?
         } else {
-            let mut job = self.job(precision);
+            let mut job = self.whole_job(precision);
             job.perturbation = perturbation;
             job.probes = probes.iter().map(|&step| step as usize).collect();
             // Only a watched run keeps its weights.
@@ -248,10 +262,16 @@ impl Reference for EngineReference<'_> {
             runner.probe_at(last).map(|variation| self.pair.run_arm(runner, variation)).transpose()
         };
         let run = match run {
+            Look::Baseline if self.is_following.get() => {
+                let mut job = self.following_baseline().ok_or("the baseline cannot follow")?;
+                job.steps = 1..=last;
+                job.probes = vec![last];
+                Some(Arc::new(self.train_alone(&job, self.pair.planned.replay_transport)?))
+            }
             Look::Baseline => of_arm(self.baseline)?,
             Look::Candidate => of_arm(&*self.pair.runner(&self.pair.pair.candidate))?,
             Look::Reference(precision, perturbation) => {
-                let mut job = self.job(precision);
+                let mut job = self.whole_job(precision);
                 job.steps = 1..=last;
                 job.probes = vec![last];
                 job.perturbation = perturbation;
@@ -268,10 +288,16 @@ impl Reference for EngineReference<'_> {
         Ok(probe)
     }
 
-    fn overflows(&self, step: i64, scale: f64) -> Result<Option<bool>, RerunError> {
-        let mut job = self.job(Precision::Fp16);
-        job.steps = 1..=step as usize;
-        job.pinned_scale = Some(PinnedScale { step: step as usize, scale });
-        Ok(Some(self.train_shared(&job, self.layout.transport)?.record.overflowed_at(step)))
+    fn overflows(&self, factor: f64) -> Result<Vec<i64>, RerunError> {
+        let job = self.skips.force_on(self.job(Precision::Fp16), factor);
+        let run = self.train_shared(&job, self.layout.transport)?;
+        let tried = job.forced_skips.keys().map(|&step| step as i64);
+        Ok(tried.filter(|&step| run.record.overflowed_at(step)).collect())
+    }
+
+    fn follow_skips(&self) -> Result<Option<ArmRecord>, RerunError> {
+        let Some(job) = self.following_baseline() else { return Ok(None) };
+        self.is_following.set(true);
+        Ok(Some(self.train_shared(&job, self.pair.planned.replay_transport)?.record.clone()))
     }
 }

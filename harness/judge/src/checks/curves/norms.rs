@@ -9,7 +9,7 @@ use crate::Standard;
 use crate::case::Case;
 use crate::coverage::Seen;
 use crate::findings::{Findings, Symptom};
-use crate::skips::LoneSkip;
+use crate::skips::{LoneSkip, is_skipped};
 use crate::steps::Logged;
 
 pub(super) fn check(case: &Case, norms: &[Point], findings: &mut Findings) {
@@ -39,8 +39,12 @@ fn check_blown_up(case: &Case, findings: &mut Findings) -> bool {
     let mut has_blown_up = false;
     for (side, arm) in case.arms() {
         let curve = &arm.measured.curve;
-        // The engine's scaler may take many steps to find a scale, and says which.
-        let is_lost = |&(step, norm): &(i64, f64)| !norm.is_finite() && !arm.overflowed_at(step);
+        // A scaler may take many steps to find its scale, which the engine can bear out.
+        let is_borne_out = |step| {
+            case.arms().iter().any(|(_, either)| either.overflowed_at(step))
+                || (case.parting.is_some() && is_skipped(arm, step))
+        };
+        let is_lost = |&(step, norm): &(i64, f64)| !norm.is_finite() && !is_borne_out(step);
         let lost = Vec::from_iter(norms_of(curve).filter(is_lost));
         let all = norms_of(curve).count();
         if 2 * lost.len() > all && curve.loss.iter().all(|loss| loss.is_finite()) {

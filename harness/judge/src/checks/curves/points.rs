@@ -62,7 +62,9 @@ fn norm(record: &Record, index: usize) -> Option<Reading> {
 
 impl Points {
     pub(super) fn of(case: &Case) -> Self {
-        let baseline = &case.baseline.measured;
+        let followed = case.parting.and_then(|parting| parting.followed.clone());
+        let followed = followed.map(|curve| Record { curve, ..Record::default() });
+        let baseline = followed.as_ref().unwrap_or(&case.baseline.measured);
         let candidate = &case.candidate.measured;
         let mut points = Self::default();
         for (index, &step) in baseline.curve.steps.iter().enumerate() {
@@ -122,7 +124,7 @@ impl<'a> Bounds<'a> {
         // A scaler's skipped step logs a norm that is not finite, and two such logs agree.
         let are_lost = !baseline.value.is_finite() && !candidate.value.is_finite();
         let are_nan = baseline.value.is_nan() && candidate.value.is_nan();
-        // The band has no end once the arms have honestly skipped different steps.
+        // The band is unbounded where the baseline could not follow an honest skip.
         let is_excused = is_skipped && (are_lost || band.is_some_and(f64::is_infinite));
         Point {
             step: self.step,
