@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use parity_nn::{Failure, Tap};
-use parity_spec::digest::mix;
+use parity_spec::sampling::{Key, MOST_CHANNELS, folded};
 use parity_spec::{HostTensor, SpecError, write_tensors};
 use serde::{Deserialize, Serialize};
 
@@ -13,10 +13,6 @@ use crate::report::OpOrder;
 
 /// Those with the lowest keys are kept. A trainer keeps more, and so has these too.
 const MOST_TOKENS: usize = 32;
-/// A wider row is folded to this width, with random signs, which keeps its distances.
-const MOST_CHANNELS: usize = 128;
-/// A key is stored as two fp32 values, each of which holds so many bits exactly.
-const HALF_KEY_BITS: u32 = 24;
 /// Each op whose output no module of a checkpoint has, and the module that it is the input of.
 const INNER_OPS: [(&str, &str); 2] = [(".softmax", ".o_proj"), (".swiglu", ".down_proj")];
 /// The site of each token's loss.
@@ -25,7 +21,7 @@ const LOSS: &str = "loss|1|0|";
 /// Sorts by its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Token {
-    key: u64,
+    key: Key,
     /// In the global batch, where two sequences may be equal.
     index: usize,
 }
@@ -33,13 +29,7 @@ pub(crate) struct Token {
 impl Token {
     /// `document` is the digest of its document's inputs.
     pub(crate) fn new(index: usize, document: u64, position: usize) -> Self {
-        let hash = mix(mix(position as u64 + 1) ^ mix(document));
-        Self { key: hash % (1 << (2 * HALF_KEY_BITS)), index }
-    }
-
-    /// The values that its row begins with.
-    fn columns(self) -> [f32; 2] {
-        [self.key >> HALF_KEY_BITS, self.key % (1 << HALF_KEY_BITS)].map(|half| half as f32)
+        Self { key: Key::of_token(document, position), index }
     }
 }
 
@@ -66,19 +56,14 @@ impl Excerpt {
         lowest.truncate(MOST_TOKENS);
         let (tokens, rows): (Vec<Token>, Vec<i64>) = lowest.into_iter().unzip();
 
-        let columns = tap.first_column..tap.first_column + tap.tensor.cols();
-        let sign = |column: usize| if mix(column as u64 + 1) & 1 == 1 { 1.0 } else { -1.0 };
-        let signs: Vec<f32> = columns.clone().map(sign).collect();
+        let width = tap.first_column + tap.tensor.cols();
         let values = tap.tensor.gather_rows(&rows).to_f32()?;
-        let mut folded = vec![0.0; tokens.len() * MOST_CHANNELS];
-        for (row, sums) in values.chunks(signs.len().max(1)).zip(folded.chunks_mut(MOST_CHANNELS)) {
-            for ((column, value), sign) in columns.clone().zip(row).zip(&signs) {
-                sums[column % MOST_CHANNELS] += if value.is_finite() { sign * value } else { 0.0 };
-            }
-        }
+        let rows = values.chunks(tap.tensor.cols().max(1));
+        let mut values = Vec::from_iter(rows.flat_map(|row| folded(row, tap.first_column)));
+        values.resize(tokens.len() * MOST_CHANNELS, 0.0);
         let order = OpOrder::of(tap);
         let op = tap.op.to_owned();
-        Ok((Self { order, op, is_gradient: tap.gradient, width: columns.end, tokens }, folded))
+        Ok((Self { order, op, is_gradient: tap.gradient, width, tokens }, values))
     }
 }
 
@@ -108,7 +93,7 @@ impl Site {
         let channels = self.width.min(MOST_CHANNELS);
         let mut values = Vec::new();
         for (token, row) in &self.rows {
-            values.extend(token.columns());
+            values.extend(token.key.columns());
             values.extend_from_slice(&row[..channels]);
         }
         HostTensor { shape: vec![self.rows.len(), 2 + channels], values }
@@ -148,7 +133,7 @@ impl Samples {
 fn loss_table(losses: &BTreeMap<Token, f32>) -> HostTensor {
     let mut values = Vec::new();
     for (token, &loss) in losses {
-        values.extend(token.columns());
+        values.extend(token.key.columns());
         values.push(loss);
     }
     HostTensor { shape: vec![losses.len(), 3], values }

@@ -1,6 +1,8 @@
 //! What a model is, as data: its config, its blocks' ops, its table of parameters and their
 //! placements, its checkpoints and its tokens. Nothing here trains.
 
+#[cfg(feature = "approx")]
+mod approximate;
 mod block;
 mod checkpoint;
 mod config;
@@ -12,6 +14,7 @@ mod first_layers;
 mod held;
 mod label;
 mod op;
+pub mod sampling;
 mod seed;
 mod stored_weights;
 mod table;

@@ -20,6 +20,7 @@ pub(crate) fn controls(run: &ObservedRun) -> Option<String> {
     let words = run.controls.iter().map(|control| match control.as_str() {
         "seed" => "seeds set",
         "deterministic" => "deterministic kernels",
+        "repeatable" => "held to repeat itself",
         "no_dropout" => "dropout off",
         "no_shuffle" => "no shuffling",
         other => other,

@@ -30,7 +30,7 @@ pub fn parse(text: &str) -> serde_json::Result<GradientNorms> {
 }
 
 /// What [`parse`] reads.
-pub(crate) fn to_text(all: &GradientNorms) -> serde_json::Result<String> {
+pub fn to_text(all: &GradientNorms) -> serde_json::Result<String> {
     let mut by_step: BTreeMap<i64, BTreeMap<String, f64>> = BTreeMap::new();
     for (name, norms) in all {
         for (&step, &norm) in norms {

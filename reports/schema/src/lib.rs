@@ -4,6 +4,8 @@
 //! [`golden`] is an accepted curve. Floats round-trip exactly; non-finite ones are `"nan"`, `"inf"`
 //! and `"-inf"`.
 
+#[cfg(feature = "approx")]
+mod approximate;
 pub mod arm;
 pub mod collective;
 pub mod float;

@@ -1,6 +1,7 @@
-//! What two first runs of the Python package say, before any shadow run: whether more runs are
+//! What two first runs of a recorder say, before any shadow run: whether more runs are
 //! needed, whether they can be made, and how.
 
+mod keeping;
 mod repetition;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use parity_schema::recording::{RecordedStep, Recording};
 use parity_schema::result::Check;
 use parity_schema::words::{listed, named_steps};
 
+pub use self::keeping::{ShadowGap, kept_steps};
 pub use self::repetition::check_repeats;
 use self::repetition::{Part, parting};
 pub(crate) use self::repetition::{Repetition, check_repetition, check_shadow_repeats, owes_bits};

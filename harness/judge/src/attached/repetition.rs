@@ -110,7 +110,7 @@ pub(crate) fn check_repetition(
 /// Whether a second run of its command must give the same bits.
 pub(crate) fn owes_bits(arm: &ArmRecord) -> bool {
     let mut controls = arm.observed.run.iter().flat_map(|run| &run.controls);
-    recording(arm).is_some() && controls.any(|control| control == "deterministic")
+    recording(arm).is_some() && controls.any(|it| it == "deterministic" || it == "repeatable")
 }
 
 /// Fails unless a second plain shadow was seen at no distance from the first, at each of `steps`.

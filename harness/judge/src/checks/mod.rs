@@ -44,6 +44,7 @@ pub(crate) fn run(case: &Case, findings: &mut Findings) -> Result<(), JudgeError
     inputs::check(case, findings)?;
     activations::check(case, findings)?;
     causes::loss::check(case, findings);
+    causes::tf32::check(case, findings);
     accumulation::check(case, findings);
     for note in attached::other_settings(case.baseline, case.candidate) {
         findings.note(note);

@@ -11,7 +11,7 @@ use parity_spec::{SpecError, Table, TensorSet};
 use rayon::prelude::*;
 
 pub(crate) use self::distance::{Distance, DistanceSums, gap_squares, is_bf16, square_sum};
-pub(crate) use self::rows::OffRows;
+pub(crate) use self::rows::{OffRows, row_width};
 
 /// The upper one of two, and 0 of none.
 pub(crate) fn median(mut values: Vec<f64>) -> f64 {

@@ -19,15 +19,6 @@ use super::pair::{PairRun, TrainedArm};
 use crate::arms::{ArmRunner, Orders, Run};
 use crate::{Error, Result};
 
-/// Tensors are stored in fp32 at most.
-const ELEMENT_BYTES: u64 = 4;
-/// Of the whole model: the baseline's, the candidate's, and that of the run which repeats a failure.
-const STARTING_COPIES: u64 = 3;
-/// Of the trained weights, at each step: gradients and new weights, in the candidate and the shadow.
-const STEP_COPIES: u64 = 4;
-/// Each has a row in the result for every tensor.
-const MOST_KEPT_STEPS: u64 = 200;
-
 /// The baseline's command, ready to follow the candidate's record.
 pub(super) struct Shadow<'a> {
     pair: &'a PairRun<'a>,
@@ -89,7 +80,7 @@ impl PairRun<'_> {
             orders.leader = baseline.run.folder.clone();
         }
         if self.planned.terms.criterion == Criterion::Noise && self.pair.noise.is_empty() {
-            orders.kept_steps = kept_steps(due, self.session.options.disk_bytes);
+            orders.kept_steps = attached::kept_steps(&due.tensors, self.session.options.disk_bytes);
             orders.equal_gradients = due.at(1).map(|it| it.checksums.clone()).unwrap_or_default();
         }
         Ok(Some(orders))
@@ -170,7 +161,8 @@ impl PairRun<'_> {
     fn run_for_tensors(&self, arm: &mut TrainedArm, mut orders: Orders) -> Result<()> {
         let budget = self.session.options.disk_bytes;
         orders.purpose = Some("again, for its tensors");
-        orders.kept_steps = recording(arm).map_or(1, |recording| kept_steps(recording, budget));
+        orders.kept_steps =
+            recording(arm).map_or(1, |it| attached::kept_steps(&it.tensors, budget));
         // Its first run may have filled the budget already.
         arm.run = Arc::new(Run::default());
         let run = self.run_to_order(&*arm.runner, &orders)?;
@@ -194,17 +186,6 @@ fn recording<'a>(arm: &'a TrainedArm) -> Option<&'a Recording> {
 fn early_clips(arm: &TrainedArm) -> BTreeMap<i64, Vec<u64>> {
     let steps = recording(arm).into_iter().flat_map(|recording| &recording.steps);
     steps.map(|recorded| (recorded.step, recorded.early_clips.clone())).collect()
-}
-
-/// At least one, since with none there would be nothing to judge.
-fn kept_steps(recording: &Recording, budget: u64) -> usize {
-    let bytes = |is_wanted: fn(bool) -> bool| -> u64 {
-        let tensors = recording.tensors.iter().filter(|tensor| is_wanted(tensor.is_trained));
-        ELEMENT_BYTES * tensors.map(|tensor| tensor.elements).sum::<u64>()
-    };
-    let room = budget.saturating_sub(STARTING_COPIES * bytes(|_| true));
-    let step_bytes = STEP_COPIES * bytes(|is_trained| is_trained);
-    (room / step_bytes.max(1)).clamp(1, MOST_KEPT_STEPS) as usize
 }
 
 /// Other kinds of arm keep the weights that a step starts from, which the step before ended with.

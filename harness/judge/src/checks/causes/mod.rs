@@ -4,6 +4,7 @@ pub(super) mod loss;
 mod parts;
 mod passes;
 mod scale;
+pub(super) mod tf32;
 
 use std::ops::Range;
 

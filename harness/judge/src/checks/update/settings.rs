@@ -69,7 +69,26 @@ fn rate_words(
 
 pub(super) fn other_rates(case: &Case, step: i64) -> Option<String> {
     let steps = &case.baseline.measured.curve.steps;
-    rate_words(&rates(case.candidate, step), step, "baseline", steps, |at| rates(case.baseline, at))
+    let schedule = |at| rates(case.baseline, at);
+    let words = rate_words(&rates(case.candidate, step), step, "baseline", steps, schedule)?;
+    Some(words + &stepped_too_often(case, step).unwrap_or_default())
+}
+
+/// Says so, if the candidate's rates are the baseline's taken once for each microbatch, at every step
+/// that the baseline's run reaches.
+fn stepped_too_often(case: &Case, step: i64) -> Option<String> {
+    let passes = recorded(case.candidate, step)?.microbatches.iter().filter(|it| it.rank == 0);
+    let count = passes.count() as i64;
+    // A step's rate may be that of its last microbatch, or of its first.
+    let fits = |lag: i64| {
+        let steps = case.candidate.measured.curve.steps.iter().filter(|&&at| at >= step);
+        let each =
+            steps.map(|&at| (rates(case.baseline, at * count - lag), rates(case.candidate, at)));
+        let mut known = each.filter(|(due, seen)| !due.is_empty() && !seen.is_empty()).peekable();
+        known.peek().is_some() && known.all(|(due, seen)| !differ(&due, &seen))
+    };
+    (count > 1 && (fits(0) || fits(count - 1)))
+        .then(|| format!(", as when a scheduler is stepped once for each of {count} microbatches"))
 }
 
 /// For each setting that is not as `due`, which is `whose`.

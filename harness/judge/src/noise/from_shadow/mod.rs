@@ -48,7 +48,7 @@ pub trait Shadowing {
 }
 
 /// The relative sizes of the noise on what a shadow takes. The other sign gives the opposite noise.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ShadowPerturbation {
     /// On each weight, for forward and backward.

@@ -1,5 +1,5 @@
 //! Gets the Python package into a command that knows nothing of it, and says what went wrong if no
-//! record comes of that.
+//! record comes of that. A burn program has its recorder built in, which reads the same orders.
 
 use std::path::{Path, PathBuf};
 
@@ -91,6 +91,7 @@ impl Attachment {
             path += &format!(":{own}");
         }
         command.env.push(("PYTHONPATH".into(), path));
+        command.env.push(("PARITY_ORDERS".into(), site.join("orders.json").display().to_string()));
         if controls.seed && command.variable("PYTHONHASHSEED").is_none() {
             command.env.push(("PYTHONHASHSEED".into(), "0".into()));
         }
@@ -121,9 +122,12 @@ impl Attachment {
     }
 
     fn explain_silence(&self) -> Error {
-        let problem = if self.sign("python").is_none() {
+        let problem = if self.sign("burn").is_some() {
+            "never steps the optimizer that `parity_burn::record` gave it"
+        } else if self.sign("python").is_none() {
             "started no Python that parity could attach to. That takes Python 3.10 or later, \
-             without -I, -E or -S, and a wrapper that adds to PYTHONPATH and does not replace it"
+             without -I, -E or -S, and a wrapper that adds to PYTHONPATH and does not replace it. \
+             A burn program must call `parity_burn::record`"
         } else if self.sign("torch").is_none() {
             "never imports torch; `parity diff` compares the logs of any other trainer"
         } else {

@@ -1,0 +1,6 @@
+//! Pairs of closures, on burn's CPU backend.
+
+mod approximate;
+mod learner;
+mod pairs;
+mod support;
