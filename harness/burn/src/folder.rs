@@ -12,6 +12,9 @@ use serde_json::json;
 
 use crate::error::{Error, Result, write};
 
+/// The folder of the weights that `record` returned, if the first update started from others.
+pub(crate) const INITIAL: &str = "initial";
+
 /// All but the tensors, which are written as they come.
 #[derive(Default)]
 pub(crate) struct Folder {

@@ -12,12 +12,13 @@ use parity_spec::{HostTensor, TensorSet, checkpoint_files, digest, write_tensors
 
 use crate::backend::dtype_name;
 use crate::error::{Result, unrecordable, write};
-use crate::folder::{Folder, tensor_file};
+use crate::folder::{Folder, INITIAL, tensor_file};
 use crate::params::{Gradient, Names, Naming, Weight, Writes};
 use crate::pass::Pass;
 use crate::plan::Plan;
 use crate::samples::Samples;
 use crate::shadow::{self, Shadow};
+use crate::untrained::Untrained;
 
 /// Of the steps that a shadow follows, so many have their activations sampled.
 const SAMPLED_STEPS: i64 = 8;
@@ -29,6 +30,9 @@ pub(crate) struct Ledger {
     pub(crate) naming: Naming,
     folder: Folder,
     shadow: Shadow,
+    untrained: Untrained,
+    /// The weights that `record` returned. They are kept until the first update.
+    initial: Vec<Weight>,
     /// The step under way.
     step: Step,
     has_started: bool,
@@ -55,6 +59,10 @@ impl Step {
         step.recorded.step = number;
         step
     }
+}
+
+fn named(weights: Vec<Weight>) -> Named {
+    weights.into_iter().map(|weight| (weight.name, weight.tensor)).collect()
 }
 
 fn norm(tensor: &HostTensor) -> f64 {
@@ -119,6 +127,8 @@ impl Ledger {
             plan,
             folder,
             shadow: Shadow::default(),
+            untrained: Untrained::default(),
+            initial: Vec::new(),
             step: Step::new(1),
             has_started: false,
             thread: None,
@@ -197,7 +207,14 @@ impl Ledger {
             Some(folder) => load_seed(folder, &mut weights, self.naming.names)?,
             None => Writes::new(),
         };
-        writes.extend(self.shadow.begin(&self.plan.orders, 1, weights)?);
+        writes.extend(self.shadow.begin(&self.plan.orders, 1, &weights)?);
+        self.untrained = Untrained::new(&weights, &writes);
+        for weight in &mut weights {
+            if let Some(written) = writes.get(&weight.name) {
+                weight.tensor = written.clone();
+            }
+        }
+        self.initial = weights;
         Ok(writes)
     }
 
@@ -280,12 +297,34 @@ impl Ledger {
         }
         let Some(mut weights) = weights else { return Ok(Writes::new()) };
         let writes = self.shadow.restore(&mut weights);
+        if self.number() == 1 {
+            self.keep_initial(&mut weights)?;
+        }
         if self.number() == 1 || self.is_probed() {
-            let weights = Named::from_iter(weights.into_iter().map(|it| (it.name, it.tensor)));
+            let weights = named(weights);
             let file = tensor_file(&self.plan.out, TensorKind::Weights.folder(), self.number());
             write_tensors(&file, &weights)?;
         }
         Ok(writes)
+    }
+
+    /// Code may change weights between `record` and the first update. The other arm must not be given
+    /// that change, since it would hide a missing one, and double one that both arms make.
+    fn keep_initial(&mut self, weights: &mut [Weight]) -> Result<()> {
+        let initial = std::mem::take(&mut self.initial);
+        let mut has_changed = false;
+        for (weight, first) in weights.iter_mut().zip(&initial) {
+            if weight.is_trained || weight.name != first.name {
+                has_changed |= weight.tensor != first.tensor;
+            } else {
+                // Forward has moved running statistics, which is no difference in the start.
+                weight.tensor = first.tensor.clone();
+            }
+        }
+        if has_changed && self.plan.orders.perturbation.is_none() {
+            write_tensors(&tensor_file(&self.plan.out, INITIAL, 1), &named(initial))?;
+        }
+        Ok(())
     }
 
     fn check_step(&mut self) -> Result<()> {
@@ -308,6 +347,7 @@ impl Ledger {
     /// Ends the step. Returns the weights that the next starts from, where they are not these.
     pub(crate) fn after_update(&mut self, rate: f64, weights: Vec<Weight>) -> Result<Writes> {
         let number = self.number();
+        self.untrained.update(&weights);
         let trained = weights.iter().filter(|weight| weight.is_trained);
         let updated = Named::from_iter(trained.map(|it| (it.name.clone(), it.tensor.clone())));
         self.folder.digests.updated.insert(number, digest_of_all(&updated));
@@ -326,7 +366,7 @@ impl Ledger {
         if self.is_over() {
             return Ok(Writes::new());
         }
-        self.shadow.begin(&self.plan.orders, number + 1, weights)
+        self.shadow.begin(&self.plan.orders, number + 1, &weights)
     }
 
     fn add_step(&mut self, Step { mut recorded, rows, tokens, grad_norm, .. }: Step, rate: f64) {
@@ -357,11 +397,20 @@ impl Ledger {
     }
 
     /// For a closure that has returned.
-    pub(crate) fn finish(mut self) -> Result<()> {
+    pub(crate) fn finish(mut self) -> Result<Untrained> {
+        let passes = self.step.recorded.microbatches.len();
+        // Fewer are what an epoch leaves over when gradients are accumulated.
+        let last_step = self.folder.recording.steps.last();
+        let has_unseen_step = last_step.is_some_and(|last| passes >= last.microbatches.len());
         match (self.has_started, self.number()) {
             (false, _) => unrecordable("it never calls `parity_burn::record` on its own thread"),
             (true, 1) => unrecordable("it never steps the optimizer that `record` gave it"),
-            (true, _) => self.flush(),
+            (true, next) if has_unseen_step => unrecordable(format!(
+                "after step {} it goes on calling `backward`, and never steps the optimizer that \
+                 `record` gave it; train with that one to the end",
+                next - 1
+            )),
+            (true, _) => self.flush().map(|()| self.untrained),
         }
     }
 }

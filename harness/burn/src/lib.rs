@@ -22,6 +22,7 @@ mod run;
 mod samples;
 mod settings;
 mod shadow;
+mod untrained;
 
 pub use approx;
 pub use parity_schema::judged::JudgedPair;

@@ -58,6 +58,7 @@ where
         }
         ledger.naming.names = names;
         let weights = ledger.naming.weights(&model);
+        ledger.naming.check_ties(&model)?;
         let device = model.devices().into_iter().next().unwrap_or_default();
         let has_fp32 = weights.iter().any(|weight| weight.dtype == DType::F32);
         let uses_tf32 = has_fp32 && multiplies_in_tf32::<B::InnerBackend>(&device);
@@ -119,6 +120,7 @@ impl<O> Recorded<O> {
         parts: &mut [&mut GradientsParams],
     ) -> M {
         self.rewrite(model, |ledger, model| {
+            ledger.naming.check_ties(model)?;
             if !ledger.has_gradients() {
                 read_gradients(ledger, model, parts, false)?;
             }

@@ -1,12 +1,13 @@
 //! Two closures in, a verdict out: what `parity compare` does to two commands, inside one process.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::SystemTime;
 
 use parity_import::recorded::Files;
+use parity_judge::attached::State;
 use parity_judge::{
     ArmPlan, Criterion, Evidence, NoiseSource, PairPlan, RerunError, ShadowPerturbation, Shadowing,
     Terms, attached, decide, measure_noise,
@@ -21,6 +22,7 @@ use crate::error::{Error, Result};
 use crate::outcome::Outcome;
 use crate::plan::{Controls, Orders, Plan};
 use crate::run::Run;
+use crate::untrained::Untrained;
 
 const DEFAULT_DISK_BYTES: u64 = 2_000_000_000;
 
@@ -56,6 +58,7 @@ pub struct Pair<'a> {
 struct Trained {
     folder: PathBuf,
     record: ArmRecord,
+    untrained: Untrained,
 }
 
 /// The runs of one pair, each in a folder of its own.
@@ -69,7 +72,9 @@ struct Runs<'a> {
 struct Shadow<'a> {
     runs: &'a Runs<'a>,
     orders: Orders,
-    first: std::cell::OnceCell<PathBuf>,
+    first: OnceCell<PathBuf>,
+    /// What each run ended with. The first is the plain one.
+    states: RefCell<Vec<State>>,
 }
 
 impl<'a> Pair<'a> {
@@ -135,9 +140,20 @@ impl<'a> Pair<'a> {
         let mut candidate = runs.candidate(&orders)?;
         // With the same tensors under other names, it has yet to be given the baseline's weights.
         orders.names = attached::renaming(&baseline.record, &candidate.record);
-        if !orders.names.is_empty() {
+        // If only one arm calls `before_clip`, both are read where their optimizers get them.
+        orders.after_clipping = attached::clips_by_hand(&baseline.record, &candidate.record);
+        if !orders.names.is_empty() || orders.after_clipping {
             candidate = runs.candidate(&orders)?;
         }
+        // Sharing is for weights that are drawn. A mask or a table that differs is a finding.
+        if candidate.untrained.has_replaced() {
+            orders.constants = candidate.untrained.constants(&runs.candidate(&orders)?.untrained);
+        }
+        if !orders.constants.is_empty() {
+            candidate = runs.candidate(&orders)?;
+        }
+        // Its reruns start as it did, also in weights that the baseline lacks.
+        orders.leader = Some(candidate.folder.clone());
         if self.terms.require.contains(&Check::Repeat) {
             candidate.record.repeat = Some(runs.candidate(&orders)?.record.measured);
         }
@@ -189,13 +205,13 @@ impl Runs<'_> {
             Plan { out: folder.clone(), orders, is_attached: true, disk_bytes, ..Plan::default() };
         let unrecorded =
             |error| Error::Unrecordable(format!("the {role} cannot be recorded: {error}"));
-        Run::of_closure(plan, closure).map_err(unrecorded)?;
+        let untrained = Run::of_closure(plan, closure).map_err(unrecorded)?;
         let mut record = Files { folder: Some(folder.clone()), ..Files::default() }.import()?.arm;
         record.observed.probe_steps = Some(record.updated.keys().copied().collect());
-        Ok(Trained { folder, record })
+        Ok(Trained { folder, record, untrained })
     }
 
-    /// `orders` are those that the candidate had.
+    /// `orders` are for a rerun of the candidate.
     fn judge(
         &self,
         baseline: &Trained,
@@ -206,22 +222,28 @@ impl Runs<'_> {
         let terms = &self.pair.terms;
         let mut evidence = Evidence::new(Some(&baseline.record), &candidate.record, terms);
         let mut noise = None;
+        let mut states = Vec::new();
         if terms.criterion == Criterion::Noise && !attached::is_settled(&evidence) {
             let orders = Orders {
                 kept_steps: candidate.record.updated.len() as i64,
                 leader: Some(candidate.folder.clone()),
                 follows: true,
+                after_clipping: orders.after_clipping,
                 ..Orders::default()
             };
-            let shadow = Shadow { runs: self, orders, first: Default::default() };
+            let shadow =
+                Shadow { runs: self, orders, first: OnceCell::new(), states: RefCell::default() };
             let unknown = ArmPlan::recorded(Precision::Fp32);
             let plan = PairPlan::new(unknown, unknown);
             noise = Some(measure_noise(&evidence, &plan, NoiseSource::Shadow(&shadow))?);
+            states = shadow.states.take();
         }
         evidence.noise = noise.as_ref();
-        let result = decide(&evidence, heading);
+        let mut result = decide(&evidence, heading);
+        let (due, perturbed) = states.split_first().unwrap_or((&baseline.untrained.state, &[]));
+        attached::check_state(&mut result, terms, [due, &candidate.untrained.state], perturbed);
         // A finding counts only if it is not of chance.
-        if result.verdict == Verdict::Diverged && self.pair.shares_weights {
+        if result.verdict == Verdict::Diverged {
             attached::check_repeats(&candidate.record, &self.candidate(orders)?.record, true)?;
         }
         Ok(result)
@@ -234,10 +256,11 @@ impl Shadowing for Shadow<'_> {
         let run =
             self.runs.baseline(Orders { perturbation, reference, ..self.orders.clone() }, None)?;
         self.first.get_or_init(|| run.folder);
+        self.states.borrow_mut().push(run.untrained.state);
         Ok(run.record)
     }
 
     fn reads_alike(&self) -> bool {
-        true
+        !self.orders.after_clipping
     }
 }

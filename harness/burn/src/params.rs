@@ -6,7 +6,9 @@ use burn_core::module::{AutodiffModule, ModuleMapper, ModuleVisitor, Param, Para
 use burn_core::tensor::backend::{AutodiffBackend, Backend};
 use burn_core::tensor::{DType, Tensor, TensorData};
 use burn_optim::GradientsParams;
-use parity_spec::HostTensor;
+use parity_spec::{HostTensor, digest};
+
+use crate::error::{Result, unrecordable};
 
 /// What a module's tensors are called in a record and in a seed, and how they are laid out.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,6 +112,9 @@ pub(crate) fn to_host<B: Backend, const D: usize>(tensor: Tensor<B, D>) -> HostT
 /// What is done with each float parameter. A tied one comes once, under its first name.
 trait Visit<B: AutodiffBackend> {
     fn visit<const D: usize>(&mut self, path: &Path, id: ParamId, weight: Tensor<B, D>);
+
+    /// For each further field that has a tied one.
+    fn visit_copy<const D: usize>(&mut self, _: &Path, _: ParamId, _: Tensor<B, D>) {}
 }
 
 struct Visitor<'a, V> {
@@ -130,6 +135,8 @@ impl<B: AutodiffBackend, V: Visit<B>> ModuleVisitor<B> for Visitor<'_, V> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<B, D>>) {
         if self.seen.insert(param.id) {
             self.each.visit(&self.path, param.id, param.val());
+        } else {
+            self.each.visit_copy(&self.path, param.id, param.val());
         }
     }
 }
@@ -142,6 +149,27 @@ impl<B: AutodiffBackend> Visit<B> for Vec<Weight> {
             dtype: weight.dtype(),
             tensor: path.read(weight.inner()),
         });
+    }
+}
+
+/// Looks for two fields that have one parameter, and different values.
+struct CopyChecker<B: AutodiffBackend> {
+    firsts: HashMap<ParamId, (String, Tensor<B::InnerBackend, 1>)>,
+    parted: Option<[String; 2]>,
+}
+
+impl<B: AutodiffBackend> Visit<B> for CopyChecker<B> {
+    fn visit<const D: usize>(&mut self, path: &Path, id: ParamId, weight: Tensor<B, D>) {
+        self.firsts.insert(id, (path.name(), weight.inner().reshape([-1])));
+    }
+
+    fn visit_copy<const D: usize>(&mut self, path: &Path, id: ParamId, weight: Tensor<B, D>) {
+        let Some((name, first)) = self.firsts.get(&id) else { return };
+        let [first, copy] = [to_host(first.clone()), to_host(weight.inner())]
+            .map(|host| digest::of_floats(0, &host.values));
+        if first != copy {
+            self.parted = Some([name.clone(), path.name()]);
+        }
     }
 }
 
@@ -227,6 +255,20 @@ impl Naming {
         module: &impl AutodiffModule<B>,
     ) -> Vec<Weight> {
         self.visit(module, Vec::new())
+    }
+
+    /// A tied weight is recorded once, so a copy that differed would go unseen.
+    pub(crate) fn check_ties<B: AutodiffBackend>(
+        &self,
+        module: &impl AutodiffModule<B>,
+    ) -> Result<()> {
+        let checker = self.visit(module, CopyChecker { firsts: HashMap::new(), parted: None });
+        let Some([first, copy]) = checker.parted else { return Ok(()) };
+        unrecordable(format!(
+            "`{first}` and `{copy}` are one parameter, and have different values. burn updates only \
+             the first, and draws each anew if it was cloned before its first use; keep a tied weight \
+             in one field, or copy it again after each step"
+        ))
     }
 
     pub(crate) fn gradients<B: AutodiffBackend>(

@@ -57,6 +57,8 @@ pub(crate) struct Orders {
     pub(crate) after_clipping: bool,
     /// What the other arm calls those of this one's tensors that it names otherwise.
     pub(crate) names: BTreeMap<String, String>,
+    /// Tensors that keep their own values, whatever the leader's are.
+    pub(crate) constants: Vec<String>,
 }
 
 /// Those of `parity compare`'s controls that burn has a counterpart of.

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use crate::error::{Error, Result};
 use crate::ledger::Ledger;
 use crate::plan::Plan;
+use crate::untrained::Untrained;
 
 thread_local! {
     static OF_THREAD: RefCell<Option<Arc<Run>>> = const { RefCell::new(None) };
@@ -50,7 +51,7 @@ impl Run {
     }
 
     /// Records whatever `train` does on this thread.
-    pub(crate) fn of_closure(plan: Plan, train: &dyn Fn()) -> Result<()> {
+    pub(crate) fn of_closure(plan: Plan, train: &dyn Fn()) -> Result<Untrained> {
         let run = Self::new(plan, false);
         let restore = Restore(OF_THREAD.replace(Some(run.clone())));
         train();

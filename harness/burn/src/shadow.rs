@@ -9,6 +9,7 @@ use parity_spec::{HostTensor, TensorSet, digest};
 
 use crate::backend::rounded;
 use crate::error::Result;
+use crate::folder::INITIAL;
 use crate::params::{Gradient, Weight, Writes};
 use crate::plan::Orders;
 
@@ -51,15 +52,20 @@ fn followed(orders: &Orders, step: i64) -> Option<&Path> {
 
 impl Shadow {
     /// The weights that `step` is to start from, where they are not the run's `own`.
-    pub(crate) fn begin(&mut self, orders: &Orders, step: i64, own: Vec<Weight>) -> Result<Writes> {
+    pub(crate) fn begin(&mut self, orders: &Orders, step: i64, own: &[Weight]) -> Result<Writes> {
         let leader = match (&orders.leader, followed(orders, step)) {
+            (Some(leader), _) if step == 1 && leader.join(INITIAL).exists() => {
+                open(leader, INITIAL, 1)?
+            }
             (Some(leader), _) if step == 1 => open(leader, TensorKind::Weights.folder(), 1)?,
             (_, Some(leader)) => open(leader, UPDATED, step - 1)?,
             _ => TensorSet::default(),
         };
         let mut writes = Writes::new();
-        for Weight { name, is_trained, dtype, tensor } in own {
-            let mut due = read_like(&leader, &name, &tensor)?.unwrap_or_else(|| tensor.clone());
+        for &Weight { ref name, is_trained, dtype, ref tensor } in own {
+            let led =
+                read_like(&leader, name, tensor)?.filter(|_| !orders.constants.contains(name));
+            let mut due = led.unwrap_or_else(|| tensor.clone());
             due.values.iter_mut().for_each(|value| *value = rounded(*value, dtype));
             // A weight that never changes is moved once, and stays so.
             if let Some(noise) = orders.perturbation.filter(|_| is_trained || step == 1) {
@@ -74,8 +80,8 @@ impl Shadow {
                 self.shifts.extend(is_trained.then(|| (name.clone(), shift.collect())));
             }
             // Equal values are left alone, since an fp64 weight has more digits than its record.
-            if due != tensor {
-                writes.insert(name, due);
+            if due != *tensor {
+                writes.insert(name.clone(), due);
             }
         }
         Ok(writes)

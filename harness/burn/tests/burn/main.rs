@@ -3,4 +3,5 @@
 mod approximate;
 mod learner;
 mod pairs;
+mod state;
 mod support;

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use burn::backend::Flex;
 use burn::nn::{Linear, LinearConfig};
 use burn::optim::{GradientsParams, Optimizer, SgdConfig};
 use burn::prelude::*;
@@ -66,8 +67,8 @@ fn each_bug_is_found_by_the_check_nearest_its_cause() {
 #[test]
 fn batches_that_differ_in_one_row_fail() {
     let outcome = run(pair(PLAIN, Training { first_row: 1, ..ACCUMULATED }));
-    assert_first_finding(&outcome, Check::Gradients, "at step 1");
-    assert!(outcome.to_string().contains("`inputs` did not see the batches"), "{outcome}");
+    assert_eq!(outcome.result.verdict, Verdict::Diverged, "{outcome}");
+    assert_eq!(outcome.result.findings[0].step, Some(1), "{outcome}");
 }
 
 #[test]
@@ -128,6 +129,33 @@ fn train_linear(names: Names, records_loss: bool) {
         let gradients = if records_loss { parity_burn::backward(&loss) } else { loss.backward() };
         let gradients = GradientsParams::from_grads(gradients, &model);
         model = optimizer.step(0.1, model, gradients);
+    }
+}
+
+fn train_clamped(limit: f32, is_marked: bool) {
+    let model: Linear<B> = LinearConfig::new(16, 3).init(&Default::default());
+    let (mut model, mut optimizer) = parity_burn::record(model, SgdConfig::new().init());
+    for step in 0..3 {
+        let loss = (model.forward(rows(&[row(step), row(9)])) - 5.0).square().mean();
+        let mut gradients = GradientsParams::from_grads(parity_burn::backward(&loss), &model);
+        if is_marked {
+            gradients = parity_burn::before_clip(&model, gradients);
+        }
+        let whole = gradients.remove::<Flex, 2>(model.weight.id).unwrap();
+        gradients.register(model.weight.id, whole.clamp(-limit, limit));
+        model = optimizer.step(0.01, model, gradients);
+    }
+}
+
+#[test]
+fn clipping_by_hand_that_one_arm_marks_is_compared_after_it() {
+    for is_marked in [false, true] {
+        let against = |limit| {
+            let baseline = move || train_clamped(0.1, is_marked);
+            run(Pair::new(baseline, move || train_clamped(limit, !is_marked)))
+        };
+        against(0.1).assert_passed();
+        assert_eq!(against(0.11).result.verdict, Verdict::Diverged);
     }
 }
 

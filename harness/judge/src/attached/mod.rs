@@ -3,6 +3,7 @@
 
 mod keeping;
 mod repetition;
+mod state;
 
 use std::collections::BTreeMap;
 
@@ -15,6 +16,7 @@ pub use self::keeping::{ShadowGap, kept_steps};
 pub use self::repetition::check_repeats;
 use self::repetition::{Part, parting};
 pub(crate) use self::repetition::{Repetition, check_repetition, check_shadow_repeats, owes_bits};
+pub use self::state::{State, check_state};
 use crate::case::Side;
 use crate::format::Format;
 use crate::noise::norm_gap;

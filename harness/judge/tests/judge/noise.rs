@@ -64,21 +64,23 @@ fn variants_that_show_no_noise_or_far_too_much_give_no_verdict() {
 #[test]
 fn tf32_is_blamed_only_in_an_arm_that_uses_it_and_for_gaps_of_its_size() {
     let tensors = Tensors::new();
-    let off_by =
-        |[a, b, c]: [f32; 3]| tensors.arm(&[("a", &[1.0, a]), ("b", &[1.0, b]), ("c", &[1.0, c])]);
-    let mut variant = off_by([1e-7; 3]).measured;
+    let off_by = |scale: f32, [a, b, c]: [f32; 3]| {
+        tensors.arm(&[("a", &[scale, a]), ("b", &[scale, b]), ("c", &[scale, c])])
+    };
+    let mut variant = off_by(1.0, [1e-7; 3]).measured;
     variant.curve.loss = shifted(1e-6).into();
-    let is_blamed = |gaps, dtype: &str| {
-        let mut candidate = off_by(gaps);
+    let is_blamed = |scale, gaps, dtype: &str| {
+        let mut candidate = off_by(scale, gaps);
         candidate.observed.run.get_or_insert_default().dtypes.compute.push(dtype.into());
-        let result = among(&off_by([0.0; 3]), &candidate, &variant);
+        let result = among(&off_by(1.0, [0.0; 3]), &candidate, &variant);
         assert_first_finding(&result, Check::Gradients, "at step 1");
         result.findings[0].message.contains("the candidate's matrix products round their inputs")
     };
-    assert!(is_blamed([5e-4; 3], "tfloat32"));
-    assert!(!is_blamed([5e-4; 3], "float32"));
-    assert!(!is_blamed([5e-4, 5e-4, 0.5], "tfloat32"));
-    assert!(!is_blamed([0.0, 0.0, 5e-3], "tfloat32"));
+    assert!(is_blamed(1.0, [5e-4; 3], "tfloat32"));
+    assert!(!is_blamed(1.0, [5e-4; 3], "float32"));
+    assert!(!is_blamed(1.0, [5e-4, 5e-4, 0.5], "tfloat32"));
+    assert!(!is_blamed(1.0, [0.0, 0.0, 5e-3], "tfloat32"));
+    assert!(!is_blamed(1.005, [5e-4; 3], "tfloat32"));
 }
 
 #[test]
